@@ -1,0 +1,39 @@
+"""Every error that symrl raises on purpose."""
+
+__all__ = [
+    "CheckpointError",
+    "DivergenceError",
+    "InvalidInputError",
+    "MissingExtraError",
+    "StorageError",
+    "SymrlError",
+    "UsageError",
+]
+
+
+class SymrlError(Exception):
+    """The base of all errors below."""
+
+
+class InvalidInputError(SymrlError, ValueError):
+    """An argument, an option or a value from the environment cannot be used."""
+
+
+class UsageError(SymrlError, RuntimeError):
+    """A call came at a time or place where it cannot work."""
+
+
+class DivergenceError(SymrlError, FloatingPointError):
+    """An update gave NaN or infinity. It was discarded, so the last finite weights remain."""
+
+
+class StorageError(SymrlError, OSError):
+    """A path cannot be read or written."""
+
+
+class CheckpointError(StorageError, ValueError):
+    """A checkpoint is missing, damaged, foreign, too new, or does not fit what it is loaded into."""
+
+
+class MissingExtraError(SymrlError, ImportError):
+    """An optional dependency is not installed."""

@@ -1,0 +1,62 @@
+"""Dicts and tuples of arrays. Anything else, a list included, is a leaf."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+Path = tuple[Any, ...]
+
+
+def leaves(nest: Any, path: Path = ()) -> list[tuple[Path, Any]]:
+    """Every leaf with the keys and indices that lead to it, in the nest's own order."""
+    if type(nest) is np.ndarray or not isinstance(nest, dict | tuple | Mapping):
+        return [(path, nest)]
+    items = enumerate(nest) if isinstance(nest, tuple) else nest.items()
+    return [leaf for key, child in items for leaf in leaves(child, (*path, key))]
+
+
+def rebuild(template: Any, values: Iterable[Any]) -> Any:
+    """A nest shaped like `template` that holds `values`, taken in the order of `leaves`."""
+    return _rebuild(template, iter(values))
+
+
+def _rebuild(template: Any, values: Iterator[Any]) -> Any:
+    if isinstance(template, tuple):
+        return tuple([_rebuild(child, values) for child in template])
+    if isinstance(template, dict | Mapping):
+        return {key: _rebuild(child, values) for key, child in template.items()}
+    return next(values)
+
+
+def apply(function: Callable[[Any], Any], nest: Any) -> Any:
+    """The nest with `function` applied to each leaf."""
+    return rebuild(nest, [function(leaf) for _, leaf in leaves(nest)])
+
+
+def pick(nest: Any, path: Path) -> Any:
+    """The leaf at `path`."""
+    for key in path:
+        nest = nest[key]
+    return nest
+
+
+def stack(rows: Sequence[Any]) -> Any:
+    """Nests of one structure as a single nest whose leaves have a new first axis."""
+    if type(rows[0]) is np.ndarray:
+        return np.array(rows)
+    paths = [path for path, _ in leaves(rows[0])]
+    return rebuild(rows[0], [np.array([pick(row, path) for row in rows]) for path in paths])
+
+
+def unstack(nest: Any) -> list[Any]:
+    """The inverse of `stack`."""
+    if type(nest) is np.ndarray:
+        return list(nest)
+    columns = [leaf for _, leaf in leaves(nest)]
+    return [rebuild(nest, row) for row in zip(*columns, strict=True)]
+
+
+def label(path: Path) -> str:
+    """A path as text, such as `obs/goal/0`."""
+    return "/".join(map(str, path))

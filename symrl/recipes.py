@@ -1,0 +1,57 @@
+"""Describes built-in objects as JSON, so that a checkpoint can rebuild them without running code."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from symrl.errors import CheckpointError
+
+_CLASSES: dict[str, type] = {}
+
+
+class NoRecipeError(Exception):
+    """The object holds code, such as a network function or a class of the user's own."""
+
+
+class HasRecipe:
+    """A base for objects that can list the keywords that construct them."""
+
+    def __init_subclass__(cls) -> None:
+        if cls.__module__.startswith("symrl."):
+            _CLASSES[cls.__name__] = cls
+
+    def _recipe(self) -> dict[str, Any]:
+        raise NoRecipeError
+
+
+def describe(value: Any) -> Any:
+    """`value` as JSON data. Raises `NoRecipeError` if data cannot hold it."""
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tolist()
+    if isinstance(value, list | tuple):
+        return [describe(item) for item in value]
+    if isinstance(value, Mapping):
+        return {"items": [[key, describe(item)] for key, item in value.items()]}
+    if isinstance(value, HasRecipe) and _CLASSES.get(type(value).__name__) is type(value):
+        keywords = {key: describe(item) for key, item in value._recipe().items()}
+        return {"class": type(value).__name__, "keywords": keywords}
+    raise NoRecipeError
+
+
+def build(recipe: Any, **keywords: Any) -> Any:
+    """The object that `describe` described; `keywords` are added to those of the outermost one."""
+    if isinstance(recipe, list):
+        return [build(item) for item in recipe]
+    if not isinstance(recipe, dict):
+        return recipe
+    if "items" in recipe:
+        return {key: build(item) for key, item in recipe["items"]}
+    if recipe["class"] not in _CLASSES:
+        raise CheckpointError(
+            f"The checkpoint names {recipe['class']!r}, which symrl does not have."
+        )
+    stored = {key: build(item) for key, item in recipe["keywords"].items()}
+    return _CLASSES[recipe["class"]](**stored | keywords)

@@ -1,0 +1,230 @@
+"""Gymnasium spaces as symrl sees them: checked arrays in, valid actions out."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+
+from symrl import checks, nests
+from symrl.errors import InvalidInputError
+
+_ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+
+# Gymnasium environments write the largest float32 where they mean "no bound".
+_UNBOUNDED = 1e30
+
+
+class Field:
+    """Checks and converts the values of one Box, Discrete, MultiDiscrete or MultiBinary space.
+
+    A float Box is converted to `float_dtype`; other spaces keep their own dtype. `counts` and
+    `start` give the choices of each discrete component, flat; for a Box they are None.
+    """
+
+    def __init__(self, name: str, space: Any, float_dtype: Any = np.float32) -> None:
+        if not isinstance(space, _ARRAY_SPACES):
+            raise InvalidInputError(
+                f"The space of {name} is {space!r:.80}, but must be a Gymnasium Box, Discrete, "
+                "MultiDiscrete or MultiBinary (or, for observations, a Dict or Tuple of those)."
+            )
+        self.name = name
+        self.space: Any = space
+        self.shape: tuple[int, ...] = tuple(map(int, self.space.shape))
+        self.size = math.prod(self.shape)
+        if self.size == 0:
+            raise InvalidInputError(f"The space of {name} is empty: {space}.")
+        self.is_float = self.space.dtype.kind == "f"
+        self.dtype = np.dtype(float_dtype if self.is_float else space.dtype)
+        self.counts: Any = None
+        self.start: Any = None
+        if isinstance(space, spaces.MultiBinary):
+            self.counts, self.start = np.full(self.size, 2), np.zeros(self.size, np.int64)
+        elif not isinstance(space, spaces.Box):
+            counts = space.n if isinstance(space, spaces.Discrete) else space.nvec
+            self.counts = np.array(counts, np.int64).ravel()
+            self.start = np.array(space.start, np.int64).ravel()
+        self.one_hot = isinstance(space, spaces.Discrete | spaces.MultiDiscrete)
+        self.flat_dim = int(self.counts.sum()) if self.one_hot else self.size
+
+    def one(self, value: Any) -> np.ndarray:
+        """A checked copy of one value, shaped like the space."""
+        if type(value) is not np.ndarray or value.dtype.kind != "f":
+            value = checks.array(self.name, value)
+        if value.shape != self.shape:
+            if value.size != 1 or self.size != 1:
+                raise InvalidInputError(
+                    f"{self.name} must have shape {self.shape}, got {value.shape}."
+                )
+            value = value.reshape(self.shape)
+        return self._converted(value)
+
+    def batch(self, value: Any) -> np.ndarray:
+        """A checked copy of a batch, shaped `(B, *shape)`."""
+        value = checks.array(self.name, value)
+        return self._converted(value.reshape(self.batch_shape(value.shape)))
+
+    def batch_shape(self, shape: tuple[Any, ...]) -> tuple[int, ...]:
+        """The shape to give a batch that came as `shape`: `(B,)` and `(B, 1)` are the same."""
+        fits = shape[1:] == self.shape or (self.size == 1 and shape[1:] in ((), (1,)))
+        if not shape or not fits:
+            wanted = ", ".join(["batch", *map(str, self.shape)])
+            raise InvalidInputError(f"{self.name} must have shape ({wanted}), got {shape}.")
+        return (-1, *self.shape)
+
+    def _converted(self, value: np.ndarray) -> np.ndarray:
+        if self.is_float:
+            return self._finite(value.astype(self.dtype))
+        result = self._finite(value).astype(self.dtype)
+        fits = value.dtype == self.dtype or (result == value).all()
+        if fits and self.counts is not None:
+            index = result.reshape(-1, self.size) - self.start
+            fits = ((index >= 0) & (index < self.counts)).all()
+        if not fits:
+            raise InvalidInputError(f"{self.name} must lie in {self.space}, got {value!s:.80}.")
+        return result
+
+    def _finite(self, value: np.ndarray) -> np.ndarray:
+        if checks.all_finite(value):
+            return value
+        raise InvalidInputError(f"{self.name} must be finite, but holds NaN or infinity.")
+
+
+class ObservationFormat:
+    """Checks and converts observations, which have one `Field` for each leaf of their space."""
+
+    def __init__(self, space: Any, float_dtype: Any = np.float32, name: str = "obs") -> None:
+        self._name = name
+        self._template = _as_nest(space)
+        found = nests.leaves(self._template)
+        if not found:
+            raise InvalidInputError(f"The observation space is empty: {space}.")
+        self.paths = [path for path, _ in found]
+        self.fields = [Field(nests.label((name, *path)), leaf, float_dtype) for path, leaf in found]
+        self.is_nested = self.paths != [()]
+        self.flat_dim = sum(field.flat_dim for field in self.fields)
+        self.nbytes = sum(field.size * field.dtype.itemsize for field in self.fields)
+
+    def split(self, obs: Any) -> list[Any]:
+        """The leaves of `obs` in the order of `fields`, matched by key and not yet checked."""
+        if not self.is_nested:
+            return [obs]
+        try:
+            if not isinstance(obs, np.ndarray):
+                return [nests.pick(obs, path) for path in self.paths]
+        except (KeyError, IndexError, TypeError):
+            pass
+        got = f"the keys {list(obs)}" if isinstance(obs, Mapping) else f"{obs!r:.80}"
+        wanted = ", ".join(field.name for field in self.fields)
+        raise InvalidInputError(f"{self._name} must be a dict or tuple with {wanted}; got {got}.")
+
+    def join(self, leaves: list[Any]) -> Any:
+        """The inverse of `split`."""
+        return nests.rebuild(self._template, leaves) if self.is_nested else leaves[0]
+
+    def one(self, obs: Any) -> Any:
+        """A checked copy of one observation."""
+        if not self.is_nested:
+            return self.fields[0].one(obs)
+        return self.join(
+            [f.one(leaf) for f, leaf in zip(self.fields, self.split(obs), strict=True)]
+        )
+
+    def is_batch(self, obs: Any) -> bool:
+        """Whether `obs` has a batch axis."""
+        field = self.fields[0]
+        return checks.array(field.name, self.split(obs)[0]).ndim > len(field.shape)
+
+
+def _as_nest(space: Any) -> Any:
+    if isinstance(space, spaces.Dict):
+        return {key: _as_nest(child) for key, child in space.spaces.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(_as_nest(child) for child in space.spaces)
+    # A bare tuple or dict is no space; as a leaf it gets Field's message.
+    return repr(space) if isinstance(space, tuple | Mapping) else space
+
+
+class ActionBounds:
+    """The limits of a float Box in `dtype`, rounded inward so that they lie inside the space."""
+
+    def __init__(self, space: spaces.Box, dtype: Any) -> None:
+        with np.errstate(over="ignore"):
+            low, high = space.low.astype(dtype), space.high.astype(dtype)
+            self.low = np.where(low < space.low, np.nextafter(low, high), low)
+            self.high = np.where(high > space.high, np.nextafter(high, low), high)
+        bounded = (space.low > -_UNBOUNDED) & (space.high < _UNBOUNDED)
+        self.is_bounded = bool(bounded.all())
+        low = np.where(bounded, space.low, -1).astype(np.float64)
+        high = np.where(bounded, space.high, 1).astype(np.float64)
+        # A component without both bounds has centre 0 and radius 1.
+        self.center = np.asarray((low + high) / 2, dtype)
+        self.radius = np.asarray((high - low) / 2, dtype)
+
+    def clip(self, actions: np.ndarray) -> np.ndarray:
+        return np.minimum(np.maximum(actions, self.low), self.high)
+
+
+class EnvSpec:
+    """The observation and action spaces of an environment.
+
+    `observation_dim` and `action_dim` are flat sizes, in which a discrete component counts
+    once for each of its choices.
+    """
+
+    def __init__(self, observation_space: gym.Space, action_space: gym.Space) -> None:
+        self.observation_space = observation_space
+        self.action_space = action_space
+        self.observation_dim = ObservationFormat(observation_space).flat_dim
+        self.action_dim = Field("action", action_space).flat_dim
+
+    @classmethod
+    def from_env(cls, env: Any) -> "EnvSpec":
+        """The spec of an environment, or of one member of a vector environment."""
+        if isinstance(env, gym.vector.VectorEnv):
+            return cls(env.single_observation_space, env.single_action_space)
+        if not hasattr(env, "observation_space") or not hasattr(env, "action_space"):
+            raise InvalidInputError(f"Expected a Gymnasium environment, got {env!r:.80}.")
+        if not isinstance(env.observation_space, gym.Space):
+            raise old_gym_error("its spaces are not Gymnasium's")
+        return cls(env.observation_space, env.action_space)
+
+    def __eq__(self, other: object) -> bool:
+        return (
+            isinstance(other, EnvSpec)
+            and self.observation_space == other.observation_space
+            and self.action_space == other.action_space
+        )
+
+    def __repr__(self) -> str:
+        return f"EnvSpec({self.observation_space}, {self.action_space})"
+
+
+def is_continuous(space: Any) -> bool:
+    return isinstance(space, spaces.Box) and space.dtype is not None and space.dtype.kind == "f"
+
+
+def continuous_bounds(user: str, space: Any, dtype: Any, *, bounded: bool = True) -> ActionBounds:
+    """The bounds of an action space that `user` needs to be a float Box."""
+    if not is_continuous(space):
+        raise InvalidInputError(
+            f"{user} needs continuous actions (a Box of floats), got {space}. "
+            "For discrete actions use PPO or a CategoricalMLPPolicy."
+        )
+    bounds = ActionBounds(space, dtype)
+    if bounded and not bounds.is_bounded:
+        raise InvalidInputError(
+            f"{user} squashes its actions and so needs finite bounds, but {space} is unbounded. "
+            "Give the space bounds (gymnasium.wrappers.TransformAction), or use PPO."
+        )
+    return bounds
+
+
+def old_gym_error(sign: str) -> InvalidInputError:
+    return InvalidInputError(
+        f"This environment follows the old Gym API: {sign}. symrl needs Gymnasium's, where "
+        "reset(seed=) returns (obs, info) and step returns (obs, reward, terminated, truncated, "
+        "info). Port the environment, or wrap it with the shimmy package."
+    )
