@@ -34,6 +34,8 @@ class ReplayBuffer(HasRecipe):
     dicts and tuples. The first step sets the shapes and dtypes.
     """
 
+    _BYTES_PER_DRAW = 48
+
     def __init__(self, capacity: int, seed: int | None = 0) -> None:
         self._capacity = checks.integer("capacity", capacity)
         check_capacity(self._capacity, _SMALLEST_ROW)
@@ -154,12 +156,10 @@ class ReplayBuffer(HasRecipe):
         slots, extras = self._draw(ring, (batch_size,) if blocks is None else (blocks, batch_size))
         return ring.gather(slots, gamma, n_step) | extras
 
-    _BYTES_PER_DRAW = 48
-
     def _draw(self, ring: Ring, shape: tuple[int, ...]) -> tuple[np.ndarray, dict[str, Any]]:
         """Slots, and what a batch has to say about them."""
         # Quicker than `integers`, and a block draws the same slots as single batches do.
-        return (self._rng.random(shape) * len(ring)).astype(np.intp), {}
+        return (self._rng.random(shape) * float(len(ring))).astype(np.intp), {}
 
     def get_state(self) -> dict[str, Any]:
         """The steps, open episodes and generator. Its arrays are views that `add` overwrites."""

@@ -1,7 +1,6 @@
 """What a step must hold, and the checks that turn one into values a replay can store."""
 
 import math
-import numbers
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,6 +11,8 @@ from symrl.errors import InvalidInputError
 
 Step = Mapping[str, Any]
 Worker = int | str
+
+_FLOATS = (float, np.float32)
 
 
 def require(step: Any, *keys: str) -> None:
@@ -25,7 +26,7 @@ def require(step: Any, *keys: str) -> None:
 
 def worker_key(worker: Any) -> Worker:
     """The worker as a plain int or str, which a checkpoint can hold."""
-    if isinstance(worker, numbers.Integral):
+    if isinstance(worker, int | np.integer):
         return int(worker)
     if isinstance(worker, str):
         return str(worker)
@@ -102,7 +103,6 @@ class Column:
         self.name, self.shape, self.size = name, shape, math.prod(shape)
         self.dtype = np.dtype(np.dtype(dtype).name)  # In this machine's byte order.
         self.nbytes = self.size * self.dtype.itemsize
-        self._is_short = len(shape) == 1 and self.size <= 64
         if self.size == 0:
             raise InvalidInputError(f"{name} is empty: its shape is {shape}.")
 
@@ -121,15 +121,10 @@ class Column:
 
     def one(self, value: Any) -> bytes:
         """One checked value, as stored."""
-        if type(value) is np.ndarray and value.dtype is self.dtype and value.shape == self.shape:
-            if self._is_short and math.isfinite(sum(value.tolist())):
-                return value.tobytes()
-        else:
+        if type(value) is not np.ndarray or value.dtype != self.dtype:
             value = checks.array(self.name, value)
-            if value.shape != self.shape and not value.size == self.size == 1:
-                raise InvalidInputError(
-                    f"{self.name} must have shape {self.shape}, got {value.shape}."
-                )
+        if value.shape != self.shape and not value.size == self.size == 1:
+            raise InvalidInputError(f"{self.name} must have shape {self.shape}, got {value.shape}.")
         return self._converted(value).tobytes()
 
     def many(self, value: Any, count: int) -> np.ndarray:
@@ -140,7 +135,8 @@ class Column:
         return self._converted(array.reshape(shape))
 
     def _converted(self, array: np.ndarray) -> np.ndarray:
-        checks.finite(self.name, array)
+        if not checks.all_finite(array):
+            raise InvalidInputError(f"{self.name} must be finite, but holds NaN or infinity.")
         if array.dtype == self.dtype:
             return array
         with np.errstate(over="ignore", invalid="ignore"):
@@ -167,6 +163,9 @@ class Layout:
         is_double = any(column.dtype == np.float64 for column in (*obs, action))
         self.reward = Column("reward", (), np.float64 if is_double else np.float32)
         self._largest_reward = float(np.finfo(self.reward.dtype).max)
+        self._short_vectors = None
+        if template is None and all(len(c.shape) == 1 and c.size <= 64 for c in (*obs, action)):
+            self._short_vectors = (obs[0].dtype, obs[0].shape) * 2 + (action.dtype, action.shape)
 
     @classmethod
     def like(cls, step: Step, *, batched: bool = False) -> "Layout":
@@ -191,6 +190,14 @@ class Layout:
             raise
         if not (isinstance(reward, _FLOATS) and abs(float(reward)) <= self._largest_reward):
             reward = np.frombuffer(self.reward.one(reward), self.reward.dtype)[0]
+        # The usual step, three short vectors as stored, is checked in one go.
+        if (
+            type(obs) is type(next_obs) is type(action) is np.ndarray
+            and (obs.dtype, obs.shape, next_obs.dtype, next_obs.shape, action.dtype, action.shape)
+            == self._short_vectors
+            and math.isfinite(sum(obs.tolist() + next_obs.tolist() + action.tolist()))
+        ):
+            return obs.tobytes(), next_obs.tobytes(), action.tobytes(), reward
         if self.template is None:
             obs, next_obs = self.obs[0].one(obs), self.next_obs[0].one(next_obs)
         else:
@@ -208,9 +215,6 @@ class Layout:
     def summary(self) -> dict[str, str]:
         """The dtype and shape of each column, by name."""
         return {c.name: f"{c.dtype}{list(c.shape)}" for c in (*self.obs, self.action)}
-
-
-_FLOATS = (float, np.float32, int)
 
 
 def _template(obs: Any) -> Any:

@@ -14,6 +14,9 @@ from symrl.experience.steps import Layout
 OPEN = 0  # Truncated, cut, or its worker's newest step: the value of next_obs counts.
 TERMINATED = -1
 
+# NumPy takes longer to convert a Python int than to add it to a batch.
+_ONE = np.array(1, np.int32)
+
 
 class Ring:
     """The newest `capacity` steps, one row each. Step number n lies in slot `n % capacity`.
@@ -41,7 +44,7 @@ class Ring:
         fields += [] if self.shares else [("next_obs", self._obs_type)]
         fields += [("action", action.dtype, action.shape), ("reward", reward.dtype), ("link", "i4")]
         # The system hands out zeroed pages only as they are written.
-        self.rows = np.zeros(capacity, fields)
+        self.rows: Any = np.zeros(capacity, fields)
 
     def __len__(self) -> int:
         return min(self.count, self.capacity)
@@ -109,8 +112,10 @@ class Ring:
         """The n-step transitions that start in `slots`, in fresh arrays."""
         first = last = self.rows.take(slots)
         reward, link = _aligned(first["reward"]), first["link"]
-        discount: Any = gamma
-        if n_step > 1:
+        if n_step == 1:
+            # A lookup in which TERMINATED gives 0, and every other link is clipped to gamma.
+            discount = np.array((0.0, gamma), reward.dtype).take(link + _ONE, mode="clip")
+        else:
             slots, reward, discount = self._follow(slots, reward, link, gamma, n_step)
             last = self.rows.take(slots)
             link = last["link"]
@@ -119,13 +124,13 @@ class Ring:
             "action": _aligned(first["action"]),
             "reward": reward,
             "next_obs": self._nest(self._next(slots, link) if self.shares else last["next_obs"]),
-            "discount": np.multiply(link != TERMINATED, discount, dtype=reward.dtype),
+            "discount": discount,
         }
 
     def _follow(
         self, slots: np.ndarray, reward: np.ndarray, link: np.ndarray, gamma: float, n_step: int
     ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The last slot of each return, its discounted sum, and gamma to its length."""
+        """The last slot of each return, its discounted sum, and the discount of what follows."""
         rewards, links = self.rows["reward"], self.rows["link"]
         total, discount = reward.astype(np.float64), np.full(slots.shape, gamma)
         for _ in range(n_step - 1):
@@ -136,7 +141,8 @@ class Ring:
             total += discount * goes_on * rewards[slots]
             discount[goes_on] *= gamma
             link = links[slots]
-        return slots, total.astype(reward.dtype), discount
+        discount[link == TERMINATED] = 0
+        return slots, total.astype(reward.dtype), discount.astype(reward.dtype)
 
     def _next(self, slots: np.ndarray, link: np.ndarray) -> np.ndarray:
         obs = self.rows.take(slots + link, mode="wrap")["obs"]
