@@ -1,15 +1,5 @@
 """Every error that symrl raises on purpose."""
 
-__all__ = [
-    "CheckpointError",
-    "DivergenceError",
-    "InvalidInputError",
-    "MissingExtraError",
-    "StorageError",
-    "SymrlError",
-    "UsageError",
-]
-
 
 class SymrlError(Exception):
     """The base of all errors below."""

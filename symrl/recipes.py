@@ -29,12 +29,14 @@ def describe(value: Any) -> Any:
     """`value` as JSON data. Raises `NoRecipeError` if data cannot hold it."""
     if value is None or isinstance(value, bool | int | float | str):
         return value
-    if isinstance(value, np.ndarray | np.generic):
-        return value.tolist()
-    if isinstance(value, list | tuple):
+    if isinstance(value, np.generic):
+        return describe(value.item())
+    if isinstance(value, list):
         return [describe(item) for item in value]
+    if isinstance(value, tuple):
+        return {"tuple": describe(list(value))}
     if isinstance(value, Mapping):
-        return {"items": [[key, describe(item)] for key, item in value.items()]}
+        return {"items": [[describe(key), describe(item)] for key, item in value.items()]}
     if isinstance(value, HasRecipe) and _CLASSES.get(type(value).__name__) is type(value):
         keywords = {key: describe(item) for key, item in value._recipe().items()}
         return {"class": type(value).__name__, "keywords": keywords}
@@ -47,8 +49,10 @@ def build(recipe: Any, **keywords: Any) -> Any:
         return [build(item) for item in recipe]
     if not isinstance(recipe, dict):
         return recipe
+    if "tuple" in recipe:
+        return tuple(build(recipe["tuple"]))
     if "items" in recipe:
-        return {key: build(item) for key, item in recipe["items"]}
+        return {build(key): build(item) for key, item in recipe["items"]}
     if recipe["class"] not in _CLASSES:
         raise CheckpointError(
             f"The checkpoint names {recipe['class']!r}, which symrl does not have."

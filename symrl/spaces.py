@@ -1,7 +1,7 @@
 """Gymnasium spaces as symrl sees them: checked arrays in, valid actions out."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import gymnasium as gym
@@ -31,6 +31,7 @@ class Field:
                 "MultiDiscrete or MultiBinary (or, for observations, a Dict or Tuple of those)."
             )
         self.name = name
+        self.hint = ""  # ends the message about a wrong shape
         self.space: Any = space
         self.shape: tuple[int, ...] = tuple(map(int, self.space.shape))
         self.size = math.prod(self.shape)
@@ -56,7 +57,7 @@ class Field:
         if value.shape != self.shape:
             if value.size != 1 or self.size != 1:
                 raise InvalidInputError(
-                    f"{self.name} must have shape {self.shape}, got {value.shape}."
+                    f"{self.name} must have shape {self.shape}, got {value.shape}.{self.hint}"
                 )
             value = value.reshape(self.shape)
         return self._converted(value)
@@ -71,7 +72,9 @@ class Field:
         fits = shape[1:] == self.shape or (self.size == 1 and shape[1:] in ((), (1,)))
         if not shape or not fits:
             wanted = ", ".join(["batch", *map(str, self.shape)])
-            raise InvalidInputError(f"{self.name} must have shape ({wanted}), got {shape}.")
+            raise InvalidInputError(
+                f"{self.name} must have shape ({wanted}), got {shape}.{self.hint}"
+            )
         return (-1, *self.shape)
 
     def _converted(self, value: np.ndarray) -> np.ndarray:
@@ -131,6 +134,22 @@ class ObservationFormat:
         return self.join(
             [f.one(leaf) for f, leaf in zip(self.fields, self.split(obs), strict=True)]
         )
+
+    def row(self, obs: Any) -> list[np.ndarray]:
+        """The checked leaves of one observation, as batches of one."""
+        if not self.is_nested:
+            return [self.fields[0].one(obs)[None]]
+        return [leaf[None] for leaf in self.split(self.one(obs))]
+
+    def batch(self, obs: Any) -> Any:
+        """A checked copy of a batch."""
+        return self.join([f.batch(x) for f, x in zip(self.fields, self.split(obs), strict=True)])
+
+    def stack(self, observations: Sequence[Any]) -> list[np.ndarray]:
+        """The leaves of a batch made of checked observations."""
+        if not self.is_nested:
+            return [np.array(observations)]
+        return self.split(nests.stack(observations))
 
     def is_batch(self, obs: Any) -> bool:
         """Whether `obs` has a batch axis."""
@@ -228,3 +247,8 @@ def old_gym_error(sign: str) -> InvalidInputError:
         "reset(seed=) returns (obs, info) and step returns (obs, reward, terminated, truncated, "
         "info). Port the environment, or wrap it with the shimmy package."
     )
+
+
+def as_spec(spec: Any) -> EnvSpec:
+    """An `EnvSpec`, given as one or as an environment."""
+    return spec if isinstance(spec, EnvSpec) else EnvSpec.from_env(spec)

@@ -1,0 +1,152 @@
+"""One library in a process of its own, which `speed.py` drives by lines of JSON.
+
+Usage: contestant.py LIBRARY [CORES]
+"""
+
+import json
+import os
+import sys
+import time
+
+LIBRARY = sys.argv[1]
+if len(sys.argv) > 2:  # before any library sizes its thread pool
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: int(sys.argv[2])])
+    os.environ["OMP_NUM_THREADS"] = sys.argv[2]
+
+import gymnasium as gym  # noqa: E402
+import numpy as np  # noqa: E402
+
+WARMUP = 512
+
+
+class Symrl:
+    def __init__(self):
+        import symrl
+        import symrl.agents
+
+        self.symrl = symrl
+
+    def off_policy(self, algorithm, env, width, batch, block):
+        agent = getattr(self.symrl, algorithm)(
+            env,
+            hidden=(width, width),
+            batch_size=batch,
+            update_every=block,
+            updates_per_step=1,
+            warmup_steps=WARMUP,
+            n_step=1,
+            layer_norm=False,
+            normalize_observations=False,
+        )
+        return lambda steps: agent.train(steps, progress=False)
+
+    def ppo(self):
+        agent = self.symrl.PPO(
+            "CartPole-v1", n_envs=8, rollout_steps=128, batch_size=256, epochs=4, hidden=(64, 64)
+        )
+        return lambda steps: agent.train(steps, progress=False)
+
+    def acting(self):
+        policy = self.symrl.DeterministicMLPPolicy(gym.make("Pendulum-v1"), hidden=(256, 256))
+        return _repeatedly(policy.get_action)
+
+
+class Parts(Symrl):
+    """DDPG as a user's script makes it from the public parts."""
+
+    def off_policy(self, algorithm, env, width, batch, block):
+        sys.path.insert(0, os.path.join(os.path.dirname(__file__), "..", "examples"))
+        from ddpg_from_parts import make_ddpg
+
+        return make_ddpg(gym.make(env), (width, width), batch, block, WARMUP)[1]
+
+
+class Numpy:
+    def acting(self):
+        """Pendulum's policy as one would write it by hand, without any checks."""
+        rng = np.random.default_rng(0)
+        shapes = [(3, 256), (256,), (256, 256), (256,), (256, 1), (1,)]
+        w1, b1, w2, b2, w3, b3 = (0.1 * rng.standard_normal(s, np.float32) for s in shapes)
+
+        def act(obs):
+            hidden = np.maximum(np.maximum(obs @ w1 + b1, 0) @ w2 + b2, 0)
+            return 2 * np.tanh(hidden @ w3 + b3)
+
+        return _repeatedly(act)
+
+    def sgemm(self):
+        a = np.ones((256, 256), np.float32)
+        out = np.empty_like(a)
+        return _repeatedly(lambda obs: np.matmul(a, a, out=out))
+
+
+class Peer:
+    def __init__(self):
+        self.library = __import__({"sb3": "stable_baselines3", "sbx": "sbx"}[LIBRARY])
+
+    def off_policy(self, algorithm, env, width, batch, block):
+        from stable_baselines3.common.noise import NormalActionNoise
+
+        shape = gym.make(env).action_space.shape
+        noise = NormalActionNoise(np.zeros(shape), np.full(shape, 0.1))
+        model = getattr(self.library, algorithm)(
+            "MlpPolicy",
+            env,
+            policy_kwargs={"net_arch": [width, width]},
+            batch_size=batch,
+            train_freq=block,
+            gradient_steps=block,
+            learning_starts=WARMUP,
+            learning_rate=1e-3,
+            action_noise=None if algorithm == "SAC" else noise,
+            seed=0,
+        )
+        return lambda steps: model.learn(steps, reset_num_timesteps=False)
+
+    def ppo(self):
+        from stable_baselines3.common.env_util import make_vec_env
+
+        model = self.library.PPO(
+            "MlpPolicy",
+            make_vec_env("CartPole-v1", 8),
+            policy_kwargs={"net_arch": [64, 64]},
+            n_steps=128,
+            batch_size=256,
+            n_epochs=4,
+            seed=0,
+        )
+        return lambda steps: model.learn(steps, reset_num_timesteps=False)
+
+    def acting(self):
+        model = self.library.DDPG(
+            "MlpPolicy", "Pendulum-v1", policy_kwargs={"net_arch": [256, 256]}
+        )
+        return _repeatedly(lambda obs: model.predict(obs, deterministic=True))
+
+
+def _repeatedly(act):
+    obs = np.array([0.6, 0.8, -1.5], np.float32)
+
+    def run(calls):
+        for _ in range(calls):
+            act(obs)
+
+    return run
+
+
+def main():
+    answers, sys.stdout = sys.stdout, sys.stderr
+    library = run = None
+    for line in sys.stdin:
+        request, start = json.loads(line), time.perf_counter()
+        if library is None:
+            library = {"symrl": Symrl, "parts": Parts, "numpy": Numpy}.get(LIBRARY, Peer)()
+        elif "case" in request:
+            run = getattr(library, request["case"])(**request["settings"])
+        else:
+            run(request["steps"])
+        print(time.perf_counter() - start, file=answers, flush=True)
+
+
+if __name__ == "__main__":
+    main()

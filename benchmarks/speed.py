@@ -1,0 +1,138 @@
+"""Steps per second of symrl, SBX and Stable-Baselines3, with the same settings on each side.
+
+The libraries take turns, so that a noisy machine slows them alike. Each peer runs on one core and
+on all, and the better counts; symrl runs as it comes. Run it on an idle machine: `make bench`.
+"""
+
+import argparse
+import json
+import os
+import statistics
+import subprocess
+import sys
+from pathlib import Path
+
+# DDPG's products on HalfCheetah (17 inputs, 6 actions), per row, in multiply-adds.
+_POLICY, _CRITIC = 17 * 256 + 256 * 256 + 256 * 6, 23 * 256 + 256 * 256 + 256
+_DDPG_PRODUCTS = (4 * _POLICY - 17 * 256) + (6 * _CRITIC - 23 * 256 - 17 * 256)
+
+
+def cases():
+    """name -> (kind, settings, steps in a turn of the slowest peer, contestants beside the peers)."""
+    found = {}
+    for env, width, batch, steps in [
+        ("Pendulum-v1", 64, 64, 512),
+        ("HalfCheetah-v5", 256, 256, 128),
+    ]:
+        for algorithm in ("DDPG", "TD3", "SAC"):
+            for block in (1, 16):
+                settings = {
+                    "algorithm": algorithm,
+                    "env": env,
+                    "width": width,
+                    "batch": batch,
+                    "block": block,
+                }
+                others = ["parts"] if (algorithm, width) == ("DDPG", 64) else []
+                found[f"{algorithm} {env} every {block}"] = "off_policy", settings, steps, others
+    found["PPO CartPole-v1"] = "ppo", {}, 4096, []
+    found["get_action 256-256"] = "acting", {}, 2000, ["numpy"]
+    return found
+
+
+class Contestant:
+    def __init__(self, python, library, cores=None):
+        self.library = library
+        self.name = library if cores is None else f"{library}, {cores} cores"
+        command = [python, str(Path(__file__).with_name("contestant.py")), library]
+        self._process = subprocess.Popen(
+            command + ([] if cores is None else [str(cores)]),
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+        self.import_seconds = self.ask()
+
+    def ask(self, **request):
+        """The seconds that the request took."""
+        print(json.dumps(request), file=self._process.stdin, flush=True)
+        return float(self._process.stdout.readline())
+
+    def close(self):
+        self._process.communicate()
+
+
+def race(name, case, contestants, rounds):
+    kind, settings, steps, others = case
+    field = [c for c in contestants if c.library in ("symrl", "sbx", "sb3", *others)]
+    first, turn = {}, {}
+    for one in field:
+        # The first steps include warm-up and compilation; the next ones size the turns.
+        first[one] = one.ask(case=kind, settings=settings) + one.ask(
+            steps=2048 if kind == "ppo" else 576
+        )
+        turn[one] = steps * max(1, round(0.8 / one.ask(steps=steps)))
+    has_limit = name == "DDPG HalfCheetah-v5 every 16"
+    numpy = next(c for c in contestants if c.library == "numpy")
+    if has_limit:
+        numpy.ask(case="sgemm", settings={})
+    rates, limits = {one: [] for one in field}, []
+    for _ in range(rounds):
+        for one in field:
+            rates[one].append(turn[one] / one.ask(steps=turn[one]))
+        if has_limit:
+            limits.append(1000 * 256**3 / numpy.ask(steps=1000) / (256 * _DDPG_PRODUCTS))
+
+    print(f"\n{name}")
+    ours = rates[field[0]]
+    for library in dict.fromkeys(one.library for one in field):
+        best = max(
+            (c for c in field if c.library == library), key=lambda c: statistics.median(rates[c])
+        )
+        ratios = [a / b for a, b in zip(ours, rates[best], strict=True)]
+        against = "" if library == "symrl" else f"  symrl/this {spread(ratios, '.2f')}"
+        print(
+            f"  {best.name:14} {spread(rates[best], ',.0f'):>28} /s  set-up {first[best]:4.1f} s{against}"
+        )
+    if has_limit:
+        shares = [a / b for a, b in zip(ours, limits, strict=True)]
+        print(
+            f"  {'sgemm limit':14} {spread(limits, ',.0f'):>28} /s  symrl/this {spread(shares, '.2f')}"
+        )
+
+
+def spread(values, form):
+    return f"{statistics.median(values):{form}} ({min(values):{form}}-{max(values):{form}})"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--peers", required=True, help="a Python that has sbx-rl and stable-baselines3"
+    )
+    parser.add_argument("--libraries", nargs="*", default=["sbx", "sb3"])
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("only", nargs="*", help="run the cases whose names contain one of these")
+    arguments = parser.parse_args()
+
+    contestants = [Contestant(sys.executable, name) for name in ("symrl", "parts", "numpy")]
+    cores = sorted({1, len(os.sched_getaffinity(0))})
+    contestants += [
+        Contestant(arguments.peers, name, n) for name in arguments.libraries for n in cores
+    ]
+    imports = {
+        one.library: one.import_seconds
+        for one in contestants
+        if one.library not in ("parts", "numpy")
+    }
+    print("Import:", ", ".join(f"{name} {seconds:.1f} s" for name, seconds in imports.items()))
+    print("Medians, with the range over the rounds. Set-up covers building, warm-up and compiling.")
+    for name, case in cases().items():
+        if not arguments.only or any(part in name for part in arguments.only):
+            race(name, case, contestants, arguments.rounds)
+    for one in contestants:
+        one.close()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,320 @@
+"""What all agents share: acting, the training loop, saving and export."""
+
+import dataclasses
+import shlex
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+import numpy as np
+
+from symrl import checkpoints, checks, files, nests, recipes
+from symrl.agents.assembly import Assembly, resolve_config
+from symrl.configs import AgentConfig
+from symrl.errors import InvalidInputError, UsageError
+from symrl.experience.collecting import Collector, make_step, open_collector
+from symrl.experience.environments import EnvSource, names_a_module
+from symrl.experience.explorers import Actor, Choice, Explorer
+from symrl.parts import Part
+from symrl.space_records import space_to_record
+from symrl.training import Evaluation, Trainer
+from symrl.training.reporting import Callback
+
+
+class Agent:
+    """The base of the built-in agents.
+
+    `env` is an id, an Env, a VectorEnv, a function that makes an Env, or an `EnvSpec` if you own
+    the loop. Keywords are the fields of the agent's config, and parts to swap in.
+    """
+
+    config_type: ClassVar[type[AgentConfig]]
+    _part_names: ClassVar[tuple[str, ...]] = ("policy", "critic")
+    config: Any
+    policy: Any
+    critic: Any = None
+    replay: Any = None
+    _explorer: Explorer
+
+    def __init__(
+        self, env: Any, *, env_kwargs: Mapping[str, Any] | None = None, **options: Any
+    ) -> None:
+        parts = {k: part for k in self._part_names if (part := options.pop(k, None)) is not None}
+        # A bad option is refused before the environment, which may be slow, is made.
+        self.config_type.from_keywords(options | {"n_envs": options.get("n_envs", 4096)})
+        source = EnvSource(env, env_kwargs)
+        try:
+            self._assemble(source, resolve_config(self.config_type, options, source, parts), parts)
+        except BaseException:
+            source.close()
+            raise
+
+    def _assemble(self, source: EnvSource, config: Any, parts: Mapping[str, Any]) -> None:
+        self.config, self.spec = config, source.spec
+        self.updates = 0
+        self._sampled: dict[int, tuple[np.ndarray, Any]] = {}
+        self._trainer = _AgentTrainer(self, source, n_envs=config.n_envs, seed=config.seed)
+        self._build(Assembly(type(self).__name__, source, config, parts))
+
+    @property
+    def steps(self) -> int:
+        """Environment steps so far."""
+        return self._trainer.steps
+
+    def train(
+        self,
+        steps: int,
+        *,
+        run_dir: files.PathLike | None = None,
+        eval_env: Any = None,
+        callbacks: Iterable[Callback] | Callback = (),
+        **options: Any,
+    ) -> Self:
+        """Trains for `steps` more environment steps; two calls equal one. Returns the agent.
+
+        `run_dir` receives metrics, checkpoints and the best policy. Each callback is called with
+        the agent and each row of metrics, and stops the training by returning True. `options` are
+        the fields of `symrl.configs.RunOptions`, such as `progress`, `eval_every`,
+        `target_return` and `checkpoint_every`.
+        """
+        self._trainer.train(
+            steps, run_dir=run_dir, eval_env=eval_env, callbacks=callbacks, **options
+        )
+        return self
+
+    def evaluate(self, episodes: int = 10, *, seed: int | None = 0, env: Any = None) -> Evaluation:
+        """Plays greedy episodes in `env`, or in a new copy of the training environment."""
+        return self._trainer.evaluate(episodes, seed, env)
+
+    def predict(self, obs: Any) -> Any:
+        """The greedy action for `env.step`; for a batch of observations, a batch of actions."""
+        policy = self.policy
+        if policy._format.is_batch(obs):
+            actions = policy._actions(policy._observations(obs))
+        else:
+            actions = policy.get_action(obs)
+        return actions.astype(self.spec.action_space.dtype, copy=False)
+
+    def prepare(self) -> None:
+        """Compiles acting and learning now, so that neither stalls later. Changes nothing."""
+        self._actor(self.config.n_envs)
+        self.policy._host()
+        self._prepare_learning()
+
+    def sample(self, obs: Any) -> Any:
+        """An exploring action; or, for a batch with a row for each environment, one for each."""
+        format = self.policy._format
+        is_batch = format.is_batch(obs)
+        observations = nests.unstack(format.batch(obs)) if is_batch else [format.one(obs)]
+        if not observations:
+            raise InvalidInputError("obs is a batch without rows.")
+        actions, stored = self._explore(observations)
+        self._sampled = dict(enumerate(zip(actions.copy(), stored, strict=True)))
+        return actions if is_batch else actions[0]
+
+    def observe(
+        self,
+        obs: Any,
+        action: Any,
+        reward: Any,
+        next_obs: Any,
+        terminated: Any,
+        truncated: Any,
+        *,
+        worker: int = 0,
+    ) -> None:
+        """Takes one transition of environment `worker`, or a batch with a row for each."""
+        format, field = self.policy._format, self.policy._action
+        worker = checks.integer("worker", worker, at_least=0)
+        if format.is_batch(obs):
+            columns = {
+                "obs": nests.unstack(format.batch(obs)),
+                "action": field.batch(action),
+                "reward": np.ravel(checks.array("reward", reward)),
+                "next_obs": nests.unstack(format.batch(next_obs)),
+                "terminated": np.ravel(terminated),
+                "truncated": np.ravel(truncated),
+            }
+            if len(set((lengths := {k: len(rows) for k, rows in columns.items()}).values())) > 1:
+                raise InvalidInputError(f"The batches differ in length: {lengths}.")
+            rows = list(zip(*columns.values(), strict=True))
+        else:
+            obs, action = format.one(obs), field.one(action)
+            try:
+                rows = [(obs, action, reward, format.one(next_obs), terminated, truncated)]
+            except InvalidInputError as error:
+                raise InvalidInputError(f"next_{error}") from None
+        steps = {env: make_step(*row) for env, row in enumerate(rows, start=worker)}
+        for env, step in steps.items():
+            step["action"] = self._stored_action(step["action"], env)
+        for env, step in steps.items():
+            self._record(step, env)
+
+    def learn(self, *, max_updates: int | None = None, **batch: Any) -> dict[str, float]:
+        """Makes the updates that are due, at most `max_updates`; returns the last one's metrics.
+
+        Given a batch as `obs=`, `action=`, `reward=`, ..., it takes one update on that instead.
+        """
+        if batch:
+            return self._learn_from(batch)
+        if max_updates is not None:
+            max_updates = checks.integer("max_updates", max_updates, at_least=0)
+        return {} if max_updates == 0 else self._learn_due(max_updates)
+
+    def end_episode(self, worker: int | None = None) -> None:
+        """Cuts the episode of one environment, or of all, so that no return spans the gap."""
+        if worker is not None:
+            worker = checks.integer("worker", worker, at_least=0)
+        self._explorer.reset(worker)
+        self._cut(worker)
+
+    def save(self, path: files.PathLike, *, replay: bool = True) -> None:
+        """Writes a checkpoint that `symrl.load` opens. Without the replay it is far smaller."""
+        source = self._trainer.source
+        state = {name: part.get_state() for name, part in self._stateful().items()}
+        keeps_replay = checks.flag("replay", replay) and hasattr(self.replay, "get_state")
+        content = {
+            "agent": type(self).__name__,
+            "config": dataclasses.asdict(self.config),
+            "env": source.origin,
+            "observation_space": space_to_record(self.spec.observation_space),
+            "action_space": space_to_record(self.spec.action_space),
+            "recipes": {
+                name: _recipe(getattr(self, name))
+                for name in self._part_names
+                if getattr(self, name) is not None
+            },
+            "normalizes": self.policy.normalizer is not None,
+            "parts": state,
+            "replay": self.replay.get_state() if keeps_replay else None,
+            "updates": self.updates,
+            "progress": self._get_progress(),
+        }
+        checkpoints.write(path, "agent", content)
+
+    def export(self, path: files.PathLike, *, format: str | None = None) -> Path:
+        """Writes the greedy policy as a "savedmodel", or as "onnx" or "litert". Returns the path."""
+        return self.policy.export(path, format=format)
+
+    def close(self) -> None:
+        """Closes the environments that symrl made, and stops any workers."""
+        self._trainer.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        where = self._trainer.source.id or self.spec
+        return f"<{type(self).__name__} on {where}, {self.steps:,} steps, {self.updates:,} updates>"
+
+    def _explore(self, observations: list[Any]) -> Choice:
+        return self._explorer(
+            self._actor(len(observations)), self.policy._format.stack(observations)
+        )
+
+    def _actor(self, rows: int) -> Actor:
+        return self.policy._host(rows, self._explorer.samples)
+
+    def _record(self, step: dict[str, Any], env: int) -> None:
+        self._store(step, env)
+        self._trainer.steps += 1
+        if step["is_last"]:
+            self._explorer.reset(env)
+
+    def _stored_action(self, action: np.ndarray, env: int) -> Any:
+        """What to store for an action that the user reports: the record of our own sample."""
+        sampled, stored = self._sampled.get(env, (None, None))
+        if sampled is None or not np.allclose(action, sampled, rtol=1e-6, atol=1e-7):
+            raise UsageError(
+                f"{type(self).__name__} learns only from its own choices, so observe needs the "
+                f"action that sample last returned ({sampled}); got {action}. If a filter changes "
+                "the action, still report the sampled one."
+            )
+        return stored
+
+    def _stateful(self) -> dict[str, Any]:
+        """Everything with `get_state` that a checkpoint holds, apart from the replay."""
+        parts = {
+            name: part
+            for name, part in vars(self).items()
+            if isinstance(part, Part) and name[0] != "_"
+        }
+        return parts | {"explorer": self._explorer, "trainer": self._trainer}
+
+    # Each family of agents writes the methods below.
+
+    def _build(self, assembly: Assembly) -> None:
+        raise NotImplementedError
+
+    def _store(self, step: dict[str, Any], env: int) -> None:
+        raise NotImplementedError
+
+    def _cut(self, env: int | None) -> None:
+        raise NotImplementedError
+
+    def _prepare_learning(self) -> None:
+        raise NotImplementedError
+
+    def _learn_due(self, limit: int | None) -> dict[str, float]:
+        raise NotImplementedError
+
+    def _learn_from(self, batch: dict[str, Any]) -> dict[str, float]:
+        raise UsageError(f"{type(self).__name__} learns from whole episodes, not from a batch.")
+
+    def _get_progress(self) -> dict[str, Any]:
+        """What has been gathered towards the next update."""
+        raise NotImplementedError
+
+    def _set_progress(self, state: Mapping[str, Any]) -> None:
+        raise NotImplementedError
+
+
+class _AgentTrainer(Trainer):
+    """Feeds a built-in agent the collector's steps, which are checked already."""
+
+    agent: Any
+
+    def _make_collector(self) -> Collector:
+        config = self.agent.config
+        return open_collector(self.source, config.n_envs, config.seed, self.agent.policy.dtype)
+
+    def _transitions(self, collector: Collector, limit: int) -> Iterable[Any]:
+        return collector.collect(self.agent._explore)
+
+    def _record(self, step: dict[str, Any], env: int) -> None:
+        self.agent._record(step, env)
+
+    def _save(self, path: Any, replay: bool) -> bool:
+        self.agent.save(path, replay=replay)
+        return True
+
+    def _resume_advice(self, run_dir: str, remaining: int) -> str:
+        agent, origin = self.agent, self.source.origin
+        needed = [
+            k
+            for k in agent._part_names
+            if getattr(agent, k) is not None and not _recipe(getattr(agent, k))["part"]
+        ]
+        needed += [] if origin else ["env"]
+        if not needed:
+            permission = " --allow-import" if names_a_module(self.source.id) else ""
+            return f"Resume with: symrl resume {shlex.quote(run_dir)}{permission}"
+        arguments = "".join(f", {name}=..." for name in needed)
+        return f"Resume with: symrl.load({run_dir!r}{arguments}).train({remaining}, run_dir={run_dir!r})"
+
+
+def _recipe(part: Any) -> dict[str, Any]:
+    """How to rebuild a part and its updater; None for what holds the user's code."""
+    found = {}
+    pieces = {"part": part}
+    if isinstance(part, Part):
+        pieces |= {"updater": part.updater, "grad_req": part.executor.grad_req}
+    for name, value in pieces.items():
+        try:
+            found[name] = recipes.describe(value)
+        except recipes.NoRecipeError:
+            found[name] = None
+    return found

@@ -1,0 +1,123 @@
+"""PPO with a KL penalty, optimised by L-BFGS-B."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import scipy.optimize
+import tensorflow as tf
+
+from symrl import checks
+from symrl.agents.assembly import Assembly
+from symrl.agents.on_policy import OnPolicyAgent
+from symrl.configs import PenaltyPPOConfig
+from symrl.errors import DivergenceError
+from symrl.executors import Context
+from symrl.executors.compiled import compile
+
+_PENALTY_RANGE = (1e-4, 1e4)
+
+
+class PenaltyPPO(OnPolicyAgent):
+    """Minimises penalty · KL - surrogate over the flat parameters, and then refits the baseline.
+
+    Keywords are the fields of `symrl.configs.PenaltyPPOConfig`, and the parts `policy` and
+    `critic`. L-BFGS-B needs no learning rate, so `policy_lr` has no effect; parameters that the
+    policy's updater freezes stay frozen. `penalty` is the present weight of the KL.
+    """
+
+    config_type = PenaltyPPOConfig
+
+    def _build(self, assembly: Assembly) -> None:
+        super()._build(assembly)
+        self.penalty = self.config.penalty
+        self._objective = compile(self._lagrangian, seed=assembly.seed("dropout"))
+        self._measure = compile(self._measurements)
+
+    def _lagrangian(self, ctx: Context, penalty: tf.Tensor, data: dict[str, Any]) -> Any:
+        batch = data["pdist"], data["obs"], data["action"], data["advantage"]
+        return self.policy.compute_lagrangian(
+            penalty, *batch, surrogate=self.config.surrogate, training=True
+        )
+
+    def _measurements(self, ctx: Context, data: dict[str, Any]) -> Any:
+        batch = data["pdist"], data["obs"], data["action"], data["advantage"]
+        surrogate, kl = self.policy.compute_surr_kl(*batch, surrogate=self.config.surrogate)
+        return surrogate, kl, tf.reduce_mean(self.policy.compute_entropy(data["pdist"]))
+
+    def _improve(self, data: dict[str, Any]) -> dict[str, float]:
+        config, start = self.config, self.policy.get_parameters_flat()
+        surrogate_before, kl_before, entropy = map(float, self._measure(data))
+        try:
+            proposal = self._search(start, data)
+            proposed_kl = self._kl_at(proposal, data)
+            # Go back along the step until it is within max_kl; the last resort is no step.
+            for fraction in (*(0.7**n for n in range(20)), 0.0):
+                if self._kl_at(start + fraction * (proposal - start), data) <= config.max_kl:
+                    break
+        except BaseException:
+            self.policy.set_parameters_flat(start)
+            raise
+        surrogate, kl, _ = map(float, self._measure(data))
+        metrics = {
+            "surrogate_before": surrogate_before,
+            "surrogate_after": surrogate,
+            "kl_before": kl_before,
+            "kl_after": kl,
+            "penalty": self.penalty,
+            "entropy": entropy,
+            "perplexity": math.exp(min(entropy, 700)),
+        }
+        if config.adapt_penalty and not 1 / 1.5 <= proposed_kl / config.target_kl <= 1.5:
+            factor = 2 if proposed_kl > config.target_kl else 0.5
+            self.penalty = float(np.clip(self.penalty * factor, *_PENALTY_RANGE))
+        return metrics | self._run_epochs(data)
+
+    def _search(self, start: np.ndarray, data: dict[str, Any]) -> np.ndarray:
+        """The best finite point that L-BFGS-B finds."""
+        policy, draws = self.policy, self._objective.get_state()
+        frozen = {name for name, request in policy.executor.grad_req.items() if request == "null"}
+        moves = np.ones(start.size)
+        for name, span in policy.params.spans.items():
+            moves[span] = name not in frozen and policy.updater.optimizer_of(name) is not None
+        best: list[Any] = [math.inf, start]
+
+        def loss(flat: np.ndarray) -> tuple[float, np.ndarray]:
+            self._objective.set_state(draws)  # a line search needs one fixed dropout mask
+            try:
+                policy.set_parameters_flat(flat)
+                value, gradient = self._objective(self.penalty, data)
+            except DivergenceError:
+                return 1e30, np.zeros_like(flat)
+            if -value < best[0]:
+                best[:] = -value, flat.copy()
+            return -float(value), -gradient.astype(np.float64) * moves
+
+        options = {"maxiter": self.config.lbfgs_iterations}
+        scipy.optimize.minimize(
+            loss, start.astype(np.float64), jac=True, method="L-BFGS-B", options=options
+        )
+        return best[1]
+
+    def _kl_at(self, flat: np.ndarray, data: dict[str, Any]) -> float:
+        self.policy.set_parameters_flat(flat)
+        try:
+            return float(self._measure(data)[1])
+        except DivergenceError:
+            return math.inf
+
+    def _prepare_learning(self) -> None:
+        super()._prepare_learning()
+        self._objective.prepare(self.penalty, self._blank_data())
+        self._measure.prepare(self._blank_data())
+
+    def _stateful(self) -> dict[str, Any]:
+        return super()._stateful() | {"objective": self._objective}
+
+    def _get_progress(self) -> dict[str, Any]:
+        return super()._get_progress() | {"penalty": self.penalty}
+
+    def _set_progress(self, state: Mapping[str, Any]) -> None:
+        super()._set_progress(state)
+        self.penalty = checks.number("penalty", state["penalty"], at_least=0)

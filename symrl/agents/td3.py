@@ -1,0 +1,51 @@
+"""Twin delayed DDPG (Fujimoto et al., 2018)."""
+
+from typing import Any
+
+import tensorflow as tf
+
+from symrl.agents.assembly import Assembly
+from symrl.agents.ddpg import DDPG
+from symrl.configs import TD3Config
+from symrl.executors import Context
+
+
+class TD3(DDPG):
+    """DDPG with twin critics, noisy target actions and delayed policy updates.
+
+    Keywords are the fields of `symrl.configs.TD3Config`, and the parts `policy`, `critic`,
+    `replay` and `noise`. `twin_critic` is a sibling of `critic`.
+    """
+
+    config_type = TD3Config
+
+    def _build(self, assembly: Assembly) -> None:
+        super()._build(assembly)
+        self.twin_critic = self.critic.sibling(seed=assembly.seed("twin"))
+        self.target_twin_critic = self.twin_critic.clone()
+
+    def _update(self, ctx: Context, batch: dict[str, Any]) -> dict[str, Any]:
+        config, bounds = self.config, self._bounds
+        obs, next_obs = batch["obs"], batch["next_obs"]
+
+        noise = config.target_noise * ctx.normal(batch["action"].shape)
+        noise = tf.clip_by_value(noise, -config.target_noise_clip, config.target_noise_clip)
+        next_action = self.target_policy.get_actions(next_obs) + bounds.radius * noise
+        next_action = tf.clip_by_value(next_action, bounds.low, bounds.high)
+        next_q = tf.minimum(
+            self.target_critic.get_qvals(next_obs, next_action),
+            self.target_twin_critic.get_qvals(next_obs, next_action),
+        )
+        y = batch["reward"] + batch["discount"] * next_q
+        metrics = self._fit(self.critic, batch, y)
+        metrics["twin_critic_loss"] = self._fit(self.twin_critic, batch, y)["critic_loss"]
+
+        def update_policy_and_targets() -> None:
+            dq_da = self.critic.action_gradient(obs, self.policy.get_actions(obs))
+            self.policy.update_params(-dq_da / y.shape[0], obs=obs)
+            self.policy.sync_weights_to(self.target_policy, tau=config.tau)
+            self.critic.sync_weights_to(self.target_critic, tau=config.tau)
+            self.twin_critic.sync_weights_to(self.target_twin_critic, tau=config.tau)
+
+        ctx.every(config.policy_delay, update_policy_and_targets)
+        return metrics | {"target_q": tf.reduce_mean(y)}

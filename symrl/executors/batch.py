@@ -1,0 +1,196 @@
+"""`Executor`: forward and backward over batches."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from symrl import checks, nests
+from symrl.errors import InvalidInputError, UsageError
+from symrl.executors import tracing
+from symrl.executors.methods import active_trace, graph_method, operand, same_rows
+from symrl.executors.parameters import Parameters, match
+from symrl.executors.single import SingleExecutor, by_name
+from symrl.executors.tracing import Cell
+from symrl.graphs import Graph, inject_gradient
+from symrl.randomness import Streams, check_seed, derive
+
+
+class Executor:
+    """Runs a graph on batches, and finds its gradients.
+
+    It makes its own parameters from `seed`, `init` and `device`, or shares `params` with another
+    executor. `grad_req` is "write", "add" (accumulate) or "null" (none) for all parameters, or
+    maps names and globs to those. Inputs get a gradient only when it is asked for by name.
+    """
+
+    def __init__(
+        self,
+        graph: Graph,
+        *,
+        params: Parameters | None = None,
+        seed: int | None = 0,
+        init: Any = None,
+        device: str = "cpu",
+        grad_req: str | Mapping[str, str] = "write",
+    ) -> None:
+        if not isinstance(graph, Graph):
+            raise InvalidInputError(f"Executor needs a symrl.graphs.Graph, got {graph!r:.80}.")
+        if params is not None and (getattr(params, "graph", None) is not graph or init is not None):
+            raise InvalidInputError("params must belong to the same graph, and excludes init.")
+        seed = check_seed(seed)
+        self.graph = graph
+        self.grad_req = _requests(graph, grad_req)
+        self.params = (
+            Parameters(graph, seed=seed, init=init, device=device) if params is None else params
+        )
+        self._streams = Streams(derive(seed, "draws"))
+        self._plans: dict[Any, Any] = {}
+        self._notes: dict[Any, Any] = {}
+        self._sums = {
+            name: Cell(f"the gradient of {name}", np.zeros(d.shape, d.dtype), self.params.device)
+            for name, d in graph.parameters.items()
+            if self.grad_req[name] == "add"
+        }
+
+    def forward(self, inputs: Mapping[str, Any], training: bool = False) -> Any:
+        """The outputs for batches `(B, ...)`. Training applies dropout and updates state."""
+        batches = self._batches(inputs)
+        outputs, replay = self._forward(batches, training=bool(training))
+        self._memory()[self, "forward"] = batches, replay, outputs, bool(training)
+        return outputs
+
+    def backward(self, out_grads: Any = None) -> dict[str, Any]:
+        """Fills and returns `grads`, given a loss's gradient for the last forward's outputs.
+
+        `out_grads` is shaped like the outputs, and is all ones by default. Rows are summed.
+        """
+        memory = self._memory()
+        if (self, "forward") not in memory:
+            raise UsageError("backward needs a forward before it.")
+        batches, replay, outputs, training = memory[self, "forward"]
+        grads = self._backward(batches, _seeds(outputs, out_grads), replay, training=training)
+        for name, earlier in memory.get((self, "grads"), {}).items():
+            if name in self.graph.inputs and self.grad_req[name] == "add":
+                same_rows(earlier=earlier, now=grads[name])
+                grads[name] = earlier + grads[name]
+        memory[self, "grads"] = grads = self.gather(grads)
+        return grads
+
+    @property
+    def grads(self) -> dict[str, Any]:
+        """The gradients of the last backward by name, without those that are "null"."""
+        return self._memory().get((self, "grads"), {})
+
+    def zero_grads(self) -> None:
+        """Starts the sums of "add" gradients again."""
+        self._memory().pop((self, "grads"), None)
+        for cell in self._sums.values():
+            cell.set(np.zeros(cell.shape, cell.dtype))
+
+    def gather(self, grads: Mapping[str, Any]) -> dict[str, Any]:
+        """Applies `grad_req` to fresh gradients: drops the "null" and accumulates the "add"."""
+        kept = {name: grad for name, grad in grads.items() if self.grad_req[name] != "null"}
+        for name, cell in self._sums.items():
+            kept[name] = cell.get() + kept[name]
+            cell.set(kept[name])
+        return kept
+
+    def single(self) -> SingleExecutor:
+        """An executor for one example at a time, over the same parameters."""
+        return SingleExecutor(self.params)
+
+    def get_state(self) -> dict[str, Any]:
+        sums = {name: cell.array() for name, cell in self._sums.items()}
+        return {
+            "params": self.params.get_state(),
+            "streams": self._streams.get_state(),
+            "sums": sums,
+        }
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        self.params.set_state(state["params"])
+        self._streams.set_state(state["streams"])
+        for name in self._sums.keys() & state["sums"].keys():
+            self._sums[name].set(np.reshape(state["sums"][name], self._sums[name].shape))
+
+    def _memory(self) -> dict[Any, Any]:
+        """Where forward and backward leave their results; symbolic ones must not outlive a trace."""
+        trace = tracing.current()
+        return self._notes if trace is None or isinstance(trace, tracing.BareTrace) else trace.notes
+
+    def _batches(self, inputs: Mapping[str, Any]) -> tuple[Any, ...]:
+        batches = {}
+        for name, value in by_name(self.graph, inputs).items():
+            batches[name] = operand(name, value, self.graph.inputs[name].dtype.name)
+            self.graph.check_batch_shape(name, tuple(batches[name].shape))
+        same_rows(**batches)
+        return tuple(batches.values())
+
+    @graph_method
+    def _forward(self, batches: tuple[tf.Tensor, ...], *, training: bool) -> tuple[Any, Any]:
+        """The outputs, and the draws and state with which backward can repeat this pass."""
+        trace = active_trace()
+        state = {name: trace.read(cell) for name, cell in self.params.state_cells.items()}
+        draws: list[tf.Tensor] = []
+
+        def draw(kind: str, shape: Any) -> tf.Tensor:
+            draws.append(trace.draw(kind, shape))
+            return draws[-1]
+
+        return self.params.forward(batches, trace, training, draw), (tuple(draws), state)
+
+    @graph_method
+    def _backward(self, batches: Any, seeds: Any, replay: Any, *, training: bool) -> dict[str, Any]:
+        draws, state = iter(replay[0]), replay[1]
+        values = self.params.named(active_trace().read(self.params.flat_cell))
+        wanted = dict(zip(self.graph.inputs, batches, strict=True)) | values
+        wanted = {name: x for name, x in wanted.items() if self.grad_req[name] != "null"}
+        values |= {name: tf.reshape(x, self.graph.state[name].shape) for name, x in state.items()}
+
+        def draw(kind: str, shape: Any) -> tf.Tensor:
+            return tf.ensure_shape(next(draws), shape)
+
+        with tf.GradientTape() as tape:
+            tape.watch(wanted)
+            outputs, _ = self.graph.call(values, batches, training=training, draw=draw)
+            pairs = zip(nests.leaves(outputs), seeds, strict=True)
+            hooks = [inject_gradient(x, seed) for (_, x), seed in pairs if x.dtype.is_floating]
+        grads = tape.gradient(hooks, wanted, unconnected_gradients="zero")
+        return {name: tf.convert_to_tensor(grads[name]) for name in wanted}
+
+
+def _requests(graph: Graph, grad_req: str | Mapping[str, str]) -> dict[str, str]:
+    requests = dict.fromkeys(graph.inputs, "null") | dict.fromkeys(graph.parameters, "write")
+    if isinstance(grad_req, Mapping):
+        requests |= match("grad_req", grad_req, requests)
+    else:
+        requests |= dict.fromkeys(graph.parameters, grad_req)
+    requests = {
+        k: checks.choice("grad_req", v, ("write", "add", "null")) for k, v in requests.items()
+    }
+    for name, spec in graph.inputs.items():
+        if requests[name] != "null" and not spec.dtype.is_floating:
+            raise InvalidInputError(f"{name} is {spec.dtype.name}, so it has no gradient.")
+    return requests
+
+
+def _seeds(outputs: Any, out_grads: Any) -> tuple[Any, ...]:
+    """One checked gradient for each output."""
+    seeds = []
+    for path, output in nests.leaves(outputs):
+        name, shape = nests.label(("out_grads", *path)), tuple(output.shape)
+        if out_grads is None:
+            seeds.append(tf.ones_like(output) if tf.is_tensor(output) else np.ones_like(output))
+            continue
+        try:
+            seed = operand(name, nests.pick(out_grads, path), output.dtype.name)
+        except (KeyError, IndexError, TypeError):
+            raise InvalidInputError(f"{name} is missing: give one for each output.") from None
+        if tuple(seed.shape) == (1, *shape) and isinstance(out_grads, list | tuple):
+            seed = seed[0]  # MXNet's spelling: a list with the one output's gradient
+        if tuple(seed.shape) != shape:
+            raise InvalidInputError(f"{name} must have shape {shape}, got {tuple(seed.shape)}.")
+        seeds.append(seed)
+    return tuple(seeds)

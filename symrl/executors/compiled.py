@@ -1,0 +1,228 @@
+"""`symrl.compile`: a whole learning step as one XLA call."""
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from symrl import checks, nests
+from symrl.errors import InvalidInputError, UsageError
+from symrl.executors import tracing
+from symrl.executors.methods import active_trace
+from symrl.executors.plans import XlaPlan
+from symrl.executors.staging import Survey, as_tensors, fill, present
+from symrl.graphs.scope import static_shape
+from symrl.randomness import Streams
+
+# Each shape costs a compilation and megabytes. Beyond this many, the oldest is dropped.
+_MAX_PLANS = 16
+
+
+class Context:
+    """The first argument of a compiled function: what Python would freeze at trace time."""
+
+    def __init__(self, dtype: Any) -> None:
+        self._dtype = dtype
+
+    @property
+    def count(self) -> tf.Tensor:
+        """The number of steps before this one, over all calls; int64."""
+        return active_trace().count()
+
+    def every(self, period: int, function: Callable[[], Any]) -> Any:
+        """Runs `function()` when `count` is a multiple of `period`; else its result is zeros."""
+        period = checks.integer("period", period)
+        return function() if period == 1 else active_trace().every(period, function)
+
+    def normal(self, shape: Sequence[int]) -> tf.Tensor:
+        """Standard normal draws."""
+        return tf.cast(active_trace().draw("normal", static_shape(shape)), self._dtype)
+
+    def uniform(self, shape: Sequence[int]) -> tf.Tensor:
+        """Uniform draws in [0, 1)."""
+        return tf.cast(active_trace().draw("uniform", static_shape(shape)), self._dtype)
+
+    def permutation(self, size: int) -> tf.Tensor:
+        """The numbers below `size` in random order; int32."""
+        return active_trace().draw("permutation", static_shape(size))
+
+
+def compile(
+    function: Callable[..., Any] | None = None,
+    *,
+    repeat: bool = False,
+    shared: Sequence[str] = (),
+    seed: int | None = 0,
+) -> Any:
+    """Compiles `function(ctx, *arguments)`, with every update that it makes, to one XLA call.
+
+    Arguments are arrays, or dicts and tuples of arrays, and so are the results. Floats are
+    converted to the dtype of the parameters. With `repeat`, the arguments have a leading block
+    axis, the function runs once for each row, and its outputs are stacked; the arguments named in
+    `shared` have no such axis. A result that is not finite raises `DivergenceError`, and the
+    whole call then changes no parameter.
+    """
+    if function is None:
+        return functools.partial(compile, repeat=repeat, shared=shared, seed=seed)
+    return Compiled(function, repeat=repeat, shared=shared, seed=seed)
+
+
+class Compiled:
+    """A function compiled by `symrl.compile`. `count` is the number of steps that it has run."""
+
+    def __init__(
+        self, function: Callable[..., Any], *, repeat: bool, shared: Sequence[str], seed: int | None
+    ) -> None:
+        parameters = (
+            list(inspect.signature(function).parameters.values()) if callable(function) else []
+        )
+        if not parameters:
+            raise InvalidInputError(f"compile needs a function (ctx, ...), got {function!r:.80}.")
+        self._signature = inspect.Signature(parameters[1:])
+        self._names = list(self._signature.parameters)
+        self._is_plain = all(p.kind is p.POSITIONAL_OR_KEYWORD for p in parameters)
+        shared = [shared] if isinstance(shared, str) else shared
+        self._shared = [checks.choice("argument", name, self._names) for name in shared]
+        self._function, self._repeat = function, checks.flag("repeat", repeat)
+        self.__name__ = getattr(function, "__qualname__", "step").rpartition("<locals>.")[2]
+        self.__doc__ = function.__doc__
+        self._streams = Streams(seed)
+        self._float: Any = np.float32
+        self._plans: dict[Any, tuple[XlaPlan, Any]] = {}
+        self.count = 0
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        call = self._bind(args, kwargs)
+        if tracing.is_eager():
+            outputs = self._with_float_type(lambda: self._run_eagerly(call))
+        else:
+            plan, template = self._plan(call)
+            stacked = plan.run(call.arrays, call.steps, self.count, self._streams)
+            if stacked is None:
+                call.check_finite(self._float)
+            assert stacked is not None
+            outputs = fill(template, stacked if self._repeat else [row[0] for row in stacked])
+        self.count += call.steps
+        return outputs
+
+    def prepare(self, *args: Any, **kwargs: Any) -> None:
+        """Compiles now for arguments shaped like these, or with fewer blocks. Changes nothing."""
+        if not tracing.is_eager():
+            self._plan(self._bind(args, kwargs))[0].compile()
+
+    def get_state(self) -> dict[str, Any]:
+        return {"count": self.count, "streams": self._streams.get_state()}
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        count = checks.integer("count", state["count"], at_least=0)
+        self._streams.set_state(state["streams"])
+        self.count = count
+
+    def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "_Call":
+        if tracing.current() is not None:
+            raise UsageError(f"{self.__name__} is compiled, so it cannot run inside another trace.")
+        if self._is_plain and not kwargs and len(args) == len(self._names):
+            return _Call(dict(zip(self._names, args, strict=True)), self._repeat, self._shared)
+        try:
+            arguments = self._signature.bind(*args, **kwargs).arguments
+        except TypeError as error:
+            raise InvalidInputError(
+                f"{self.__name__} takes {self._signature} after its first argument, ctx: {error}."
+            ) from None
+        return _Call(dict(arguments), self._repeat, self._shared)
+
+    def _on_tensors(self, template: Any, *tensors: tf.Tensor) -> Any:
+        bound = inspect.BoundArguments(self._signature, fill(template, tensors))
+        return self._function(Context(self._float), *bound.args, **bound.kwargs)
+
+    def _with_float_type(self, attempt: Callable[[], Any]) -> Any:
+        streams = self._streams.get_state()
+        try:
+            return attempt()
+        except tracing.NeedsFloat64:
+            self._float = np.float64
+            self._streams.set_state(streams)
+            return attempt()
+
+    def _plan(self, call: "_Call") -> tuple[XlaPlan, Any]:
+        found = self._plans.get(call.kind)
+        if found is not None and found[0].capacity >= call.steps:
+            return found
+        function = functools.partial(self._on_tensors, call.template())
+        survey = self._with_float_type(
+            lambda: Survey(function, call.specs(self._float), self._float)
+        )
+        # Doubling bounds the number of compilations when the blocks keep growing.
+        capacity = call.steps if found is None else max(call.steps, 2 * found[0].capacity)
+        plan = XlaPlan(
+            self.__name__, function, survey, call.specs(self._float), call.blocked, capacity
+        )
+        if found is None and len(self._plans) == _MAX_PLANS:
+            del self._plans[next(iter(self._plans))]
+        self._plans[call.kind] = plan, survey.outputs
+        return self._plans[call.kind]
+
+    def _run_eagerly(self, call: "_Call") -> Any:
+        call.check_finite(self._float)
+        trace = tracing.EagerTrace(self._streams, self.count, self._float)
+        columns = list(zip(call.arrays, call.blocked, call.specs(self._float), strict=True))
+        rows = []
+        with trace.activated():
+            for i in range(call.steps):
+                tensors = [
+                    tf.constant(np.asarray(x[i] if blocked else x, spec.dtype.name))
+                    for x, blocked, spec in columns
+                ]
+                outputs = as_tensors(self._on_tensors(call.template(), *tensors))
+                rows.append(tuple(tensor.numpy() for tensor in present(outputs)))
+                trace.next_step()
+        outputs = fill(outputs, nests.stack(rows) if self._repeat else rows[0])
+        trace.commit(self.__name__, outputs)
+        return outputs
+
+
+class _Call:
+    """The arguments of one call, flattened. `kind` is all that a plan depends on."""
+
+    def __init__(self, arguments: dict[str, Any], repeat: bool, shared: Sequence[str]) -> None:
+        self._arguments = arguments
+        self.paths, self.arrays, self.blocked, kind = [], [], [], []
+        lengths = set()
+        for path, leaf in nests.leaves(arguments):
+            if leaf is None:
+                continue
+            if type(leaf) is not np.ndarray or leaf.dtype.kind not in "biuf":
+                leaf = checks.array(nests.label(path), leaf)
+            blocked = repeat and path[0] not in shared
+            if blocked:
+                lengths.add(leaf.shape[:1])
+            self.paths.append(path)
+            self.arrays.append(leaf)
+            self.blocked.append(blocked)
+            kind.append((path, leaf.shape[blocked:], leaf.dtype.kind == "f" or leaf.dtype.char))
+        self.kind = tuple(kind)
+        if repeat and (len(lengths) != 1 or lengths & {(), (0,)}):
+            shapes = {nests.label(p): x.shape for p, x in zip(self.paths, self.arrays, strict=True)}
+            raise InvalidInputError(
+                "With repeat=True the arguments need a leading block axis of the same length, as "
+                f"from replay.sample(batch_size, blocks=k); got {shapes}."
+            )
+        self.steps: int = lengths.pop()[0] if repeat else 1
+
+    def template(self) -> Any:
+        """The structure of the arguments, without keeping their data alive."""
+        return nests.apply(lambda leaf: None if leaf is None else 0, self._arguments)
+
+    def specs(self, float_dtype: Any) -> list[tf.TensorSpec]:
+        """What one step receives."""
+        return [
+            tf.TensorSpec(x.shape[blocked:], float_dtype if x.dtype.kind == "f" else x.dtype)
+            for x, blocked in zip(self.arrays, self.blocked, strict=True)
+        ]
+
+    def check_finite(self, float_dtype: Any) -> None:
+        for path, array in zip(self.paths, self.arrays, strict=True):
+            checks.finite(nests.label(path), array, float_dtype)

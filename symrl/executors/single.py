@@ -1,0 +1,113 @@
+"""`SingleExecutor`: one example at a time, without entering TensorFlow."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from symrl import checks, nests
+from symrl.errors import InvalidInputError
+from symrl.executors import runtime, tracing
+from symrl.executors.lowering import CannotLowerError, lower
+from symrl.executors.parameters import Parameters
+from symrl.graphs import Graph
+
+
+class HostFunction:
+    """A graph, traced for a fixed number of rows and run on the host with the latest parameters.
+
+    `head(outputs, *extra)` continues the graph and returns a tuple of tensors; `extra` gives the
+    specs of its own inputs. Calling this takes unchecked arrays, the graph's inputs and then the
+    extra ones, and returns a tuple of arrays.
+    """
+
+    def __init__(
+        self,
+        params: Parameters,
+        rows: int,
+        head: Callable[..., Sequence[tf.Tensor]],
+        extra: Sequence[tf.TensorSpec] = (),
+    ) -> None:
+        graph, self.cells = params.graph, params.cells
+        self._versions: list[int] = []
+
+        def function(flat: tf.Tensor, *rest: tf.Tensor) -> list[tf.Tensor]:
+            values = params.named(flat) | dict(zip(graph.state, rest, strict=False))
+            inputs = rest[len(graph.state) :]
+            outputs, _ = graph.call(values, inputs[: len(graph.inputs)])
+            return list(head(outputs, *inputs[len(graph.inputs) :]))
+
+        specs = [tf.TensorSpec(cell.shape, cell.dtype) for cell in self.cells]
+        specs += [tf.TensorSpec([rows, *x.shape[1:]], x.dtype) for x in graph.inputs.values()]
+        self._function = function
+        self.direct = runtime.DirectCall(function, [*specs, *extra], jit=False)
+        try:
+            self.program = lower(self.direct.concrete, len(self.cells))
+            self.route = "numpy"
+        except CannotLowerError as reason:
+            self.program = None
+            self.route = f"tensorflow: {reason}"
+
+    def __call__(self, *inputs: np.ndarray) -> Sequence[np.ndarray]:
+        if tracing.is_eager():
+            tensors = [cell.tensor() for cell in self.cells] + [tf.constant(x) for x in inputs]
+            return [output.numpy() for output in self._function(*tensors)]
+        versions = [cell.version for cell in self.cells]
+        if versions != self._versions:
+            self._run = self.bind(*self.values())
+            self._versions = versions
+        return self._run(*inputs)
+
+    def values(self) -> list[np.ndarray]:
+        """The flat parameters, then each piece of state."""
+        return [cell.array() for cell in self.cells]
+
+    def bind(self, *values: np.ndarray) -> Callable[..., Sequence[np.ndarray]]:
+        """The function for given values of the flat parameters and of each piece of state."""
+        if self.program is not None:
+            return self.program.bind(*values)
+        constants = [tf.constant(value) for value in values]
+        direct = self.direct
+        return lambda *inputs: [x.numpy() for x in direct(constants + [*map(tf.constant, inputs)])]
+
+
+class SingleExecutor:
+    """Runs a graph on one example, and always sees the latest parameters.
+
+    The traced graph is lowered to NumPy calls. `route` is "numpy", or "tensorflow: <reason>" for
+    a graph that cannot be lowered and runs, more slowly, through TensorFlow.
+    """
+
+    def __init__(self, params: Parameters) -> None:
+        self.params = params
+
+        def head(outputs: Any) -> list[tf.Tensor]:
+            self._template = nests.apply(lambda output: None, outputs)
+            return [leaf for _, leaf in nests.leaves(outputs)]
+
+        self._function = HostFunction(params, 1, head)
+        self._inputs = {
+            k: (tuple(x.shape[1:]), x.dtype.name) for k, x in params.graph.inputs.items()
+        }
+        self.route = self._function.route
+
+    def forward(self, inputs: Mapping[str, Any]) -> Any:
+        """The outputs for one example. Neither inputs nor outputs have a batch axis."""
+        rows = []
+        for name, value in by_name(self.params.graph, inputs).items():
+            shape, dtype = self._inputs[name]
+            value = checks.finite(name, value, dtype)
+            if value.shape != shape:
+                raise InvalidInputError(f"{name} must have shape {shape}, got {value.shape}.")
+            rows.append(value[None])
+        outputs = self._function(*rows)
+        return nests.rebuild(self._template, [x[0] if x.shape[:1] == (1,) else x for x in outputs])
+
+
+def by_name(graph: Graph, inputs: Mapping[str, Any]) -> dict[str, Any]:
+    """The inputs in the graph's order."""
+    if not isinstance(inputs, Mapping) or inputs.keys() != graph.inputs.keys():
+        got = list(inputs) if isinstance(inputs, Mapping) else type(inputs).__name__
+        raise InvalidInputError(f"Expected a dict of the inputs {list(graph.inputs)}, got {got}.")
+    return {name: inputs[name] for name in graph.inputs}

@@ -1,0 +1,251 @@
+"""How graph code reads and changes what lives between calls.
+
+Numbers live in `Cell`s as immutable tensors. While a function runs, a `Trace` holds the cells'
+current values; they are stored back only when the whole call has succeeded. That is why a failed
+update changes nothing, and why a NumPy view of a cell can never go stale unnoticed.
+"""
+
+import contextlib
+import contextvars
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from symrl import checks, nests
+from symrl.errors import DivergenceError, UsageError
+from symrl.executors import runtime
+from symrl.graphs.scope import Shape
+from symrl.randomness import Streams
+
+_active: contextvars.ContextVar["Trace | None"] = contextvars.ContextVar("trace", default=None)
+_eager = contextvars.ContextVar(
+    "eager", default=os.environ.get("SYMRL_EAGER", "0") not in ("", "0")
+)
+
+is_eager = _eager.get
+
+
+@contextlib.contextmanager
+def eager(enabled: bool = True) -> Iterator[None]:
+    """Runs every graph and compiled step as plain Python, so that print and breakpoints work.
+
+    The environment variable `SYMRL_EAGER=1` does the same for a whole program.
+    """
+    token = _eager.set(enabled)
+    try:
+        yield
+    finally:
+        _eager.reset(token)
+
+
+def current() -> "Trace | None":
+    """The trace that the calling code runs in, or None for ordinary Python."""
+    trace = _active.get()
+    if trace is None and not tf.executing_eagerly():
+        return BareTrace()
+    return trace
+
+
+class Cell:
+    """One array that outlives calls. `version` changes whenever its value does."""
+
+    def __init__(self, name: str, value: np.ndarray, device: str = runtime.CPU) -> None:
+        self.name, self.device = name, device
+        self.shape, self.dtype = value.shape, value.dtype
+        self.version = 0
+        self._mirror: tf.Variable | None = None
+        self.store(value)
+
+    def get(self) -> Any:
+        """The value: a tensor in a trace, otherwise a read-only array."""
+        trace = current()
+        return self.array() if trace is None else trace.read(self)
+
+    def set(self, value: Any) -> None:
+        """Changes the value: at once, or in a trace when its call has succeeded."""
+        trace = current()
+        if trace is None:
+            self.store(np.asarray(value))
+        else:
+            # A tensor shared with another cell would share its gradients too.
+            trace.write(self, tf.identity(tf.convert_to_tensor(value, self.dtype)))
+
+    def store(self, value: Any) -> None:
+        """Takes a tensor, or a copy of an array."""
+        self._tensor: tf.Tensor | None = None
+        self._array: np.ndarray | None = None
+        if isinstance(value, np.ndarray):
+            self._array = np.array(value, self.dtype)
+            self._array.flags.writeable = False
+        else:
+            self._tensor = value
+        self.version += 1
+        if self._mirror is not None:
+            self._mirror.assign(value)
+
+    def array(self) -> np.ndarray:
+        if self._array is None:
+            self._array = runtime.view(self._tensor)
+        return self._array
+
+    def tensor(self) -> tf.Tensor:
+        if self._tensor is None:
+            self._tensor = tf.constant(self._array)
+        return self._tensor
+
+    def mirror(self) -> tf.Variable:
+        """A variable that follows this cell, for the user's own `tf.function`s."""
+        if self._mirror is None:
+            with tf.init_scope():
+                self._mirror = tf.Variable(self.array(), trainable=False)
+        return self._mirror
+
+
+class Clock:
+    """Counts updates, and computes in Python the numbers that each one needs.
+
+    Learning rates reach a compiled step this way, so no change of them ever recompiles it.
+    """
+
+    def __init__(self, row: Callable[[int], Sequence[float]], dtype: np.dtype) -> None:
+        self.row, self.dtype = row, dtype
+        self.count = 0
+
+
+class NeedsFloat64(BaseException):
+    """Restarts a trace that guessed float32 for its arguments and then met float64 parameters."""
+
+
+class Trace(ABC):
+    """The state of one run of a function: cells read and written, and the draws made."""
+
+    def __init__(self, float_dtype: Any = None) -> None:
+        self.float_dtype = float_dtype
+        self.values: dict[Cell, tf.Tensor] = {}
+        self.written: dict[Cell, None] = {}
+        self.training: list[Any] = []
+        """The parameters whose networks run in training mode."""
+        self.notes: dict[Any, Any] = {}
+        """What executors remember between forward and backward."""
+
+    @contextlib.contextmanager
+    def activated(self) -> Iterator[None]:
+        token = _active.set(self)
+        try:
+            yield
+        finally:
+            _active.reset(token)
+
+    def read(self, cell: Cell) -> tf.Tensor:
+        if cell not in self.values:
+            if not self.values and cell.dtype == np.float64 and self.float_dtype == np.float32:
+                raise NeedsFloat64
+            self.values[cell] = self._initial(cell)
+        return self.values[cell]
+
+    def write(self, cell: Cell, value: tf.Tensor) -> None:
+        self.read(cell)
+        if value.shape != cell.shape:
+            value = tf.reshape(value, cell.shape)
+        self.values[cell] = value
+        self.written[cell] = None
+
+    @abstractmethod
+    def _initial(self, cell: Cell) -> tf.Tensor: ...
+
+    @abstractmethod
+    def tick(self, clock: Clock) -> tf.Tensor:
+        """Advances the clock, and gives its row for this update."""
+
+    @abstractmethod
+    def draw(self, kind: str, shape: Shape) -> tf.Tensor: ...
+
+    def count(self) -> tf.Tensor:
+        """How many times the function has run before, as int64."""
+        raise NotImplementedError
+
+    def every(self, period: int, function: Callable[[], Any]) -> Any:
+        raise NotImplementedError
+
+
+class EagerTrace(Trace):
+    """Runs a function on real tensors. `commit` stores its changes."""
+
+    def __init__(self, streams: Streams, count: int = 0, float_dtype: Any = None) -> None:
+        super().__init__(float_dtype)
+        self._streams = streams
+        self._count = count
+        self._draws = 0
+        self._ticks: dict[Clock, int] = {}
+
+    def next_step(self) -> None:
+        self._count += 1
+        self._draws = 0
+        self.notes.clear()
+
+    def _initial(self, cell: Cell) -> tf.Tensor:
+        return tf.identity(cell.tensor())
+
+    def tick(self, clock: Clock) -> tf.Tensor:
+        count = self._ticks.get(clock, clock.count)
+        self._ticks[clock] = count + 1
+        return tf.constant(clock.row(count), clock.dtype)
+
+    def draw(self, kind: str, shape: Shape) -> tf.Tensor:
+        self._draws += 1
+        return tf.constant(self._streams.draw(self._draws - 1, kind, shape))
+
+    def count(self) -> tf.Tensor:
+        return tf.constant(self._count, tf.int64)
+
+    def every(self, period: int, function: Callable[[], Any]) -> Any:
+        if self._count % period == 0:
+            return function()
+        # Run it and forget it: that gives the zeros their shapes, and uses up the same draws
+        # as the compiled step does.
+        kept = dict(self.values), dict(self.written), dict(self._ticks)
+        outputs = function()
+        self.values, self.written, self._ticks = kept
+        return nests.apply(lambda x: None if x is None else tf.zeros_like(x), outputs)
+
+    def commit(self, name: str, outputs: Any) -> None:
+        results = {cell.name: self.values[cell] for cell in self.written}
+        results |= {nests.label(path): x for path, x in nests.leaves(outputs, ("output",))}
+        for what, value in results.items():
+            if value is not None and not checks.all_finite(np.asarray(value)):
+                raise divergence(name, what)
+        for cell in self.written:
+            cell.store(self.values[cell])
+        for clock, count in self._ticks.items():
+            clock.count = count
+
+
+class BareTrace(Trace):
+    """Inside a plain `tf.function`, whose calls symrl does not see: reading only."""
+
+    def _initial(self, cell: Cell) -> tf.Tensor:
+        return cell.mirror().read_value()
+
+    def write(self, cell: Cell, value: tf.Tensor) -> None:
+        raise _needs_compile("change parameters")
+
+    def tick(self, clock: Clock) -> tf.Tensor:
+        raise _needs_compile("change parameters")
+
+    def draw(self, kind: str, shape: Shape) -> tf.Tensor:
+        raise _needs_compile("draw fresh random numbers")
+
+
+def _needs_compile(what: str) -> UsageError:
+    return UsageError(f"A plain tf.function cannot {what}. Decorate it with symrl.compile instead.")
+
+
+def divergence(function: str, what: str) -> DivergenceError:
+    return DivergenceError(
+        f"{function} diverged: {what} became NaN or infinite. The update was discarded, and the "
+        "last finite weights remain. Lower the learning rate, clip gradients, or scale the rewards."
+    )

@@ -1,0 +1,66 @@
+"""Converts a model to each format, and runs the result in that format's own runtime."""
+
+import contextlib
+import io
+import logging
+import os
+import sys
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import tensorflow as tf
+
+from symrl import checks
+from symrl.export.model import Model
+
+
+def to_saved_model(model: Model, directory: Path) -> None:
+    module = tf.Module()
+    module.serve = model.function
+    options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
+    tf.saved_model.save(module, str(directory), {"serving_default": model.concrete}, options)
+    loaded = tf.saved_model.load(str(directory))
+    inputs = {name: tf.constant(value) for name, value in model.examples.items()}
+    model.check("SavedModel", loaded.signatures["serving_default"](**inputs))
+
+
+def to_onnx(model: Model, scratch: Path) -> bytes:
+    runtime = checks.optional_module("onnxruntime", extra="onnx")
+    tf2onnx = checks.optional_module("tf2onnx", extra="onnx")
+    with _quiet():
+        proto, _ = tf2onnx.convert.from_function(model.function, model.inputs, opset=17)
+    content = proto.SerializeToString()
+    session = runtime.InferenceSession(content, providers=["CPUExecutionProvider"])
+    names = [output.name for output in session.get_outputs()]
+    model.check("ONNX", dict(zip(names, session.run(names, model.examples), strict=True)))
+    return content
+
+
+def to_litert(model: Model, scratch: Path) -> bytes:
+    runtime = checks.optional_module("ai_edge_litert.interpreter", extra="litert")
+    to_saved_model(model, scratch)  # the converter keeps a signature's names only on this route
+    with _quiet():
+        converter = tf.lite.TFLiteConverter.from_saved_model(str(scratch))
+        converter.target_spec.supported_ops = [tf.lite.OpsSet.TFLITE_BUILTINS]
+        content = converter.convert()
+        run = runtime.Interpreter(model_content=content).get_signature_runner("serving_default")
+        outputs = run(**model.examples)
+    model.check("LiteRT", outputs)
+    return content
+
+
+@contextlib.contextmanager
+def _quiet() -> Iterator[None]:
+    """Hides the converters' chatter, some of which C++ writes straight to standard error."""
+    sys.stderr.flush()
+    kept, disabled = os.dup(2), logging.root.manager.disable
+    logging.disable(logging.CRITICAL)
+    try:
+        with tempfile.TemporaryFile() as sink, contextlib.redirect_stdout(io.StringIO()):
+            os.dup2(sink.fileno(), 2)
+            yield
+    finally:
+        logging.disable(disabled)
+        os.dup2(kept, 2)
+        os.close(kept)

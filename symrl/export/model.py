@@ -1,0 +1,102 @@
+"""The one graph that every format is made from, and its description."""
+
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from symrl import nests
+from symrl.errors import InvalidInputError
+from symrl.spaces import ActionBounds, EnvSpec, ObservationFormat, is_continuous
+
+DESCRIPTION_FORMAT = "symrl-export"
+
+
+class Model:
+    """`function(*leaves) -> dict of tensors`, with its weights as float32 constants.
+
+    `reference` gives what the policy itself answers, and `examples` are leaves to compare on.
+    """
+
+    def __init__(
+        self,
+        function: Callable[..., dict[str, tf.Tensor]],
+        spec: EnvSpec,
+        reference: Callable[[Sequence[np.ndarray]], dict[str, np.ndarray]],
+        examples: Sequence[np.ndarray],
+    ) -> None:
+        self._spec = spec
+        self._format = ObservationFormat(spec.observation_space, np.float32)
+        fields = self._format.fields
+        names = _input_names(self._format.paths)
+        self.inputs = [
+            tf.TensorSpec([None, *field.shape], field.dtype, name)
+            for name, field in zip(names, fields, strict=True)
+        ]
+        self.function = tf.function(function, input_signature=self.inputs, autograph=False)
+        self.concrete = self.function.get_concrete_function()
+        kinds = {op.type for op in self.concrete.graph.get_operations()}
+        if any("PyFunc" in kind for kind in kinds) or self.concrete.variables:
+            raise InvalidInputError(
+                "The network calls back into Python or reads an outside tf.Variable, "
+                "so it cannot be exported. Write it with TensorFlow operations and params."
+            )
+        leaves = [x.astype(field.dtype) for x, field in zip(examples, fields, strict=True)]
+        self.examples = dict(zip(names, leaves, strict=True))
+        self._expected = reference(leaves)
+
+    def check(self, format: str, outputs: dict[str, np.ndarray]) -> None:
+        """Refuses a converted model whose `outputs` for the examples are not the policy's."""
+        for name, expected in self._expected.items():
+            got = np.asarray(outputs[name])
+            if got.shape != expected.shape:
+                agrees = False
+            elif expected.dtype.kind == "f":
+                agrees = np.allclose(
+                    got, expected, atol=1e-4 * max(1, np.abs(expected).max()), rtol=0
+                )
+            else:  # rounding may break a near tie either way; pdist is compared as well
+                agrees = bool((got == expected).mean() >= 0.75)
+            if not agrees:
+                raise InvalidInputError(
+                    f"The {format} model's {name} differs from the policy's, so it was not written: "
+                    f"{got.ravel()[:4]} against {expected.ravel()[:4]}."
+                )
+
+    def describe(self, format: str) -> dict[str, Any]:
+        """JSON data about the inputs and outputs. `key` leads to an input's leaf in an observation."""
+        inputs = {
+            spec.name: {"key": list(path), **_tensor(spec), "space": str(field.space)}
+            for spec, path, field in zip(
+                self.inputs, self._format.paths, self._format.fields, strict=True
+            )
+        }
+        outputs = {name: _tensor(x) for name, x in self.concrete.structured_outputs.items()}
+        space: Any = self._spec.action_space
+        outputs["action"]["space"] = str(space)
+        if is_continuous(space) and (bounds := ActionBounds(space, np.float32)).is_bounded:
+            outputs["action"] |= {"low": bounds.low.tolist(), "high": bounds.high.tolist()}
+        return {
+            "format": DESCRIPTION_FORMAT,
+            "version": 1,
+            "model": format,
+            "inputs": inputs,
+            "outputs": outputs,
+        }
+
+
+def _tensor(tensor: Any) -> dict[str, Any]:
+    return {"shape": [None, *tensor.shape[1:]], "dtype": tensor.dtype.name}
+
+
+def _input_names(paths: Sequence[nests.Path]) -> list[str]:
+    """Names that no format alters: lower-case letters, digits and `_`."""
+    names: list[str] = []
+    for path in paths:
+        name = re.sub("[^a-z0-9]", "_", nests.label(("observation", *path)).lower())
+        while name in names:
+            name += "_"
+        names.append(name)
+    return names

@@ -1,0 +1,75 @@
+"""Puts a converted model in its place, without harming what is there."""
+
+import contextlib
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from symrl import checks, files
+from symrl.errors import InvalidInputError, StorageError, SymrlError
+from symrl.export.formats import to_litert, to_onnx, to_saved_model
+from symrl.export.model import DESCRIPTION_FORMAT, Model
+
+FORMATS = ("savedmodel", "onnx", "litert")
+_BY_SUFFIX = {".onnx": "onnx", ".tflite": "litert"}
+_DESCRIPTION = "description.json"
+
+
+def write_model(model: Model, path: files.PathLike, format: str | None) -> Path:
+    """Converts, checks and writes the model and its description. Returns the path."""
+    path = files.as_path(path)
+    if format is None:
+        format = _BY_SUFFIX.get(path.suffix.lower(), "savedmodel")
+    format = checks.choice("format", format, FORMATS)
+    is_directory = format == "savedmodel"
+    with files.writing(path), tempfile.TemporaryDirectory() as name:
+        description = path / _DESCRIPTION if is_directory else Path(f"{path}.json")
+        _check_place(path, description, is_directory)
+        scratch = Path(name)
+        with _converting(format):
+            if is_directory:
+                to_saved_model(model, scratch)
+                # The weights are constants in saved_model.pb, so replacing that one file, last,
+                # switches models atomically. A fingerprint is optional and would go stale.
+                made = [*sorted(scratch.glob("variables/*")), scratch / "saved_model.pb"]
+                contents = {path / file.relative_to(scratch): file.read_bytes() for file in made}
+            else:
+                contents = {path: (to_onnx if format == "onnx" else to_litert)(model, scratch)}
+        description.parent.mkdir(parents=True, exist_ok=True)
+        if not description.exists():  # it marks the place as ours, should we be interrupted
+            files.write_json(description, model.describe(format))
+        for target, content in contents.items():
+            target.parent.mkdir(exist_ok=True)
+            files.replace(target, content)
+        files.write_json(description, model.describe(format))
+    return path
+
+
+def _check_place(path: Path, description: Path, is_directory: bool) -> None:
+    if path.exists() and path.is_dir() != is_directory:
+        needs = "a directory" if is_directory else "a file"
+        raise StorageError(f"This format is written as {needs}, which {path} is not.")
+    if files.has_format(description, DESCRIPTION_FORMAT):
+        return
+    if is_directory:
+        taken = path.exists() and any(
+            p.name != _DESCRIPTION + files.PARTIAL for p in path.iterdir()
+        )
+    else:
+        taken = any(p.exists() and p.stat().st_size for p in (path, description))
+    if taken:
+        raise StorageError(
+            f"{path} holds something that symrl did not export. Choose another path."
+        )
+
+
+@contextlib.contextmanager
+def _converting(format: str) -> Iterator[None]:
+    try:
+        yield
+    except (SymrlError, OSError):
+        raise
+    except Exception as error:  # each converter and runtime has error types of its own
+        raise InvalidInputError(
+            f"This network cannot be exported to {format}: {error!s:.500}"
+        ) from error

@@ -1,0 +1,72 @@
+"""Writing files so that a crash or a full disk leaves the earlier version whole."""
+
+import contextlib
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from symrl.errors import InvalidInputError, StorageError, SymrlError
+
+PathLike = str | os.PathLike[str]
+PARTIAL = ".partial"
+
+
+def as_path(path: Any) -> Path:
+    if not isinstance(path, str | os.PathLike) or not os.fspath(path):
+        raise InvalidInputError(f"Expected a path, got {path!r:.80}.")
+    return Path(path).expanduser()
+
+
+@contextlib.contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """Reports the operating system's errors as failures to write `path`."""
+    try:
+        yield
+    except SymrlError:
+        raise
+    except OSError as error:
+        problem = StorageError(f"Cannot write {path}: {error.strerror or error}.")
+        problem.errno = error.errno
+        raise problem from error
+
+
+def replace(path: Path, content: bytes) -> None:
+    """Writes a file whole or not at all."""
+    partial = path.with_name(path.name + PARTIAL)
+    with writing(path):
+        try:
+            with partial.open("wb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+            os.replace(partial, path)
+        except BaseException:
+            with contextlib.suppress(OSError):
+                partial.unlink()
+            raise
+        sync_directory(path.parent)
+
+
+def write_json(path: Path, data: Any) -> None:
+    replace(path, (json.dumps(data, indent=1) + "\n").encode())
+
+
+def has_format(path: Path, name: str) -> bool:
+    """Whether `path` is a JSON file that symrl wrote in the format `name`."""
+    try:
+        with path.open("rb") as file:
+            return f'"format": "{name}"'.encode() in file.read(200)
+    except OSError:
+        return False
+
+
+def sync_directory(path: Path) -> None:
+    """Makes new names in a directory survive a power cut, where the system allows it."""
+    with contextlib.suppress(OSError):
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)

@@ -1,0 +1,262 @@
+"""Numerical gradients by central differences, and a check of autodiff against them.
+
+A step of 1e-6 suits float64 and is noise in float32. So symrl's float32 networks are evaluated in
+float64 where they allow it, and anything else that computes in float32 gets a larger step.
+"""
+
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from symrl import checks, nests
+from symrl.errors import InvalidInputError
+from symrl.executors import Executor, Parameters, runtime
+from symrl.graphs import Graph
+from symrl.parts import Part
+from symrl.parts.observing import ObservingPart
+from symrl.policies import StochasticPolicy
+
+__all__ = [
+    "GradientReport",
+    "check_gradients",
+    "numerical_diff_dist",
+    "numerical_diff_function",
+    "numerical_diff_policy",
+]
+
+_FLOAT32_STEP = 3e-3
+
+
+def numerical_diff_function(
+    function: Callable[[np.ndarray], Any], params: Any, eps: float = 1e-6
+) -> np.ndarray:
+    """The gradient of `function` at `params`, shaped `(*params.shape, *result.shape)`.
+
+    `function` receives float64 copies. If it answers in float32, the step is widened to fit.
+    """
+    eps = checks.number("eps", eps, above=0)
+    point = np.array(checks.finite("params", params), np.float64)
+
+    def value(index: Any, shift: float) -> np.ndarray:
+        moved = point.copy()
+        moved[index] += shift
+        return np.array(checks.finite("The function's value", function(moved)))
+
+    center = value(..., 0.0)
+    is_coarse = center.dtype.kind == "f" and center.dtype.itemsize < 8
+    # A float32 computation may hide behind a Python float. It shows by giving only float32
+    # numbers at points that are no such numbers themselves.
+    probes = [value(..., shift) for shift in (1.2345678e-3, -2.3456789e-3)]
+    is_coarse |= all((p == p.astype(np.float32)).all() for p in probes) and bool(
+        (probes[0] != probes[1]).any()
+    )
+    step = max(eps, _FLOAT32_STEP) if is_coarse else eps
+    gradient = np.zeros(point.shape + center.shape)
+    for index in np.ndindex(point.shape):
+        gradient[index] = (value(index, step).astype(float) - value(index, -step)) / (2 * step)
+    return gradient
+
+
+def numerical_diff_policy(policy: Any, state: Any, action: Any, eps: float = 1e-6) -> np.ndarray:
+    """The gradient of the density `policy(state, action)` with respect to the flat parameters.
+
+    `policy` is one of symrl's stochastic policies, or has `get_weights` and `set_weights`.
+    """
+    if isinstance(policy, StochasticPolicy):
+        leaves, actions = policy._pair(state, action)
+
+        def density(outputs: tf.Tensor) -> tf.Tensor:
+            return tf.exp(policy._distribution(outputs).log_prob(actions))[0]
+
+        function = _FlatFunction(
+            policy.params, dict(zip(policy.graph.inputs, leaves, strict=True)), density
+        )
+        return numerical_diff_function(function.value, function.point[: policy.params.size], eps)
+    return _diff_object(policy, "weights", lambda: policy(state, action), eps)
+
+
+def numerical_diff_dist(dist: Any, theta: Any, eps: float = 1e-6) -> np.ndarray:
+    """The gradient of the density `dist(theta)` with respect to the distribution's parameters.
+
+    `dist` has `get_parameters` and `set_parameters`, as those in `symrl.search` do.
+    """
+    return _diff_object(dist, "parameters", lambda: dist(theta), eps)
+
+
+def _diff_object(owner: Any, noun: str, density: Callable[[], Any], eps: float) -> np.ndarray:
+    if not (callable(owner) and hasattr(owner, f"get_{noun}") and hasattr(owner, f"set_{noun}")):
+        raise InvalidInputError(
+            f"Expected something that gives a density when called, and has get_{noun} and "
+            f"set_{noun}; got {owner!r:.80}."
+        )
+    write = getattr(owner, f"set_{noun}")
+    original = np.array(getattr(owner, f"get_{noun}")())
+    is_coarse = original.dtype.kind == "f" and original.dtype.itemsize < 8
+
+    def at(values: np.ndarray) -> Any:
+        write(values.astype(original.dtype) if is_coarse else values)
+        return np.squeeze(density())
+
+    try:
+        return numerical_diff_function(at, original, max(eps, _FLOAT32_STEP) if is_coarse else eps)
+    finally:
+        write(original)
+
+
+@dataclass(frozen=True)
+class GradientReport:
+    """The worst relative error of each parameter's and each input's gradient. True if all pass."""
+
+    errors: dict[str, float]
+    tolerance: float
+
+    @property
+    def worst(self) -> str:
+        """The name with the largest error."""
+        return max(self.errors, key=self.errors.__getitem__)
+
+    @property
+    def failed(self) -> list[str]:
+        return [name for name, error in self.errors.items() if error > self.tolerance]
+
+    def __bool__(self) -> bool:
+        return not self.failed
+
+    def __str__(self) -> str:
+        width = max(map(len, self.errors))
+        rows = [
+            f"{name:{width}}  {error:.1e}  {'WRONG' if name in self.failed else 'ok'}"
+            for name, error in self.errors.items()
+        ]
+        return "\n".join([*rows, f"worst: {self.worst}; tolerance {self.tolerance:g}"])
+
+
+def check_gradients(
+    target: Graph | Executor | Part,
+    inputs: Mapping[str, Any] | None = None,
+    *,
+    eps: float = 1e-6,
+    tolerance: float | None = None,
+    samples: int = 64,
+    seed: int = 0,
+) -> GradientReport:
+    """Compares autodiff with central differences, on a random projection of the outputs.
+
+    It checks up to `samples` elements of each parameter and float input, and changes nothing.
+    `inputs` are batches by name, random by default. For a stochastic policy the outputs include
+    the log-probability and the entropy. `tolerance` is 1e-4, or 5e-2 if only float32 is possible.
+    """
+    if isinstance(target, Graph):
+        target = Executor(target, seed=seed)
+    if not isinstance(target, Executor | Part):
+        raise InvalidInputError(
+            f"Expected a Graph, an Executor, a policy or a critic; got {target!r:.80}."
+        )
+    samples, eps = checks.integer("samples", samples), checks.number("eps", eps, above=0)
+    graph, generator = target.graph, np.random.default_rng(seed)
+    executor = target.executor if isinstance(target, Part) else target
+    batches = executor._batches(_random_inputs(target, generator) if inputs is None else inputs)
+    batches_by_name = dict(zip(graph.inputs, map(np.asarray, batches), strict=True))
+    is_stochastic = isinstance(target, StochasticPolicy)
+    actions = (
+        target.clone().step(target._format.join(list(batches)))["action"] if is_stochastic else None
+    )  # type: ignore[union-attr]
+
+    def projection(outputs: Any) -> tf.Tensor:
+        if isinstance(target, StochasticPolicy):
+            distribution = target._distribution(outputs)
+            outputs = outputs, distribution.log_prob(actions), distribution.entropy()
+        weights = np.random.default_rng(seed)
+        floats = [x for _, x in nests.leaves(outputs) if x.dtype.is_floating]
+        return sum(tf.reduce_sum(x * weights.standard_normal(tuple(x.shape))) for x in floats)
+
+    function = _FlatFunction(executor.params, batches_by_name, projection)
+    if tolerance is None:
+        tolerance = 1e-4 if function.is_precise else 5e-2
+    automatic, errors = function.gradient(), {}
+    for name, span in function.spans.items():
+        chosen = span.start + generator.permutation(span.stop - span.start)[:samples]
+        along = functools.partial(function.value, where=chosen)
+        # A kink, such as a ReLU's, may lie within a step; it will not within a smaller one too.
+        steps = [eps, eps / 7] if function.is_precise else [_FLOAT32_STEP, _FLOAT32_STEP * 3]
+        numerical = np.array(
+            [numerical_diff_function(along, function.point[chosen], h) for h in steps]
+        )
+        floor = (1e-5 if function.is_precise else 1e-2) * (
+            1 + abs(float(function.value(function.point)))
+        )
+        scale = max(abs(numerical).max(), abs(automatic[chosen]).max(), floor)
+        error = abs(numerical - automatic[chosen]).min(axis=0).max() / scale
+        errors[name] = float(error) if np.isfinite(error) else np.inf
+    return GradientReport(errors, checks.number("tolerance", tolerance, above=0))
+
+
+def _random_inputs(target: Executor | Part, generator: np.random.Generator) -> dict[str, Any]:
+    inputs = {
+        name: generator.standard_normal((4, *spec.shape[1:])) * spec.dtype.is_floating
+        for name, spec in target.graph.inputs.items()
+    }
+    if isinstance(target, ObservingPart):
+        inputs |= dict(zip(inputs, target._typical_observations(4), strict=False))
+    return inputs
+
+
+class _FlatFunction:
+    """`head(graph outputs)` as a function of one vector: the parameters, then the float inputs."""
+
+    def __init__(
+        self, params: Parameters, inputs: Mapping[str, np.ndarray], head: Callable[[Any], tf.Tensor]
+    ) -> None:
+        self._params, self._inputs, self._head = params, inputs, head
+        arrays = {name: params[name] for name in params}
+        arrays |= {name: x for name, x in inputs.items() if x.dtype.kind == "f"}
+        if not arrays:
+            raise InvalidInputError("The graph has no parameters or float inputs to check.")
+        self._shapes = {name: x.shape for name, x in arrays.items()}
+        ends = np.cumsum([x.size for x in arrays.values()]).tolist()
+        self.spans = {
+            k: slice(end - x.size, end) for (k, x), end in zip(arrays.items(), ends, strict=True)
+        }
+        self.point = np.concatenate([x.ravel() for x in arrays.values()]).astype(np.float64)
+        try:
+            self._trace(np.float64)
+        except (TypeError, ValueError):  # the network has float32 written into it
+            self._trace(params.dtype)
+        operations = self._call.concrete.graph.get_operations()
+        types = {x.dtype for op in operations if op.type != "Const" for x in op.outputs}
+        self.is_precise = not types & {tf.float32, tf.float16, tf.bfloat16}
+
+    def value(self, values: np.ndarray, where: Any = None) -> np.ndarray:
+        """The value with the first elements of the vector, or those at `where`, replaced."""
+        point = self.point.copy()
+        point[slice(len(values)) if where is None else where] = values
+        (result,) = self._call([tf.constant(point, self._dtype)])
+        return result.numpy().astype(np.float64 if self.is_precise else np.float32)
+
+    def gradient(self) -> np.ndarray:
+        point = tf.constant(self.point, self._dtype)
+        with tf.GradientTape() as tape:
+            tape.watch(point)
+            (value,) = self._compute(point)
+        return np.asarray(tape.gradient(value, point, unconnected_gradients="zero"), np.float64)
+
+    def _trace(self, dtype: Any) -> None:
+        self._dtype = dtype
+        self._call = runtime.DirectCall(
+            self._compute, [tf.TensorSpec(self.point.shape, dtype)], jit=False
+        )
+
+    def _compute(self, point: tf.Tensor) -> list[tf.Tensor]:
+        values = {
+            name: tf.reshape(point[span], self._shapes[name]) for name, span in self.spans.items()
+        }
+        for name, cell in self._params.state_cells.items():
+            values[name] = tf.constant(
+                cell.array().astype(self._dtype if cell.dtype.kind == "f" else cell.dtype)
+            )
+        inputs = [values.pop(k) if k in values else tf.constant(x) for k, x in self._inputs.items()]
+        return [self._head(self._params.graph.call(values, inputs, dtype=self._dtype)[0])]

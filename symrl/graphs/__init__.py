@@ -1,0 +1,22 @@
+"""Graphs say what to compute. They hold no numbers and do no I/O."""
+
+from symrl.graphs import initializers
+from symrl.graphs.distributions import Categorical, DiagonalGaussian, SquashedGaussian
+from symrl.graphs.graph import Graph
+from symrl.graphs.hook import inject_gradient
+from symrl.graphs.layers import dense, dropout, layer_norm, mlp
+from symrl.graphs.scope import Scope
+
+__all__ = [
+    "Categorical",
+    "DiagonalGaussian",
+    "Graph",
+    "Scope",
+    "SquashedGaussian",
+    "dense",
+    "dropout",
+    "initializers",
+    "inject_gradient",
+    "layer_norm",
+    "mlp",
+]

@@ -1,0 +1,232 @@
+"""Action distributions as graph functions. `log_prob`, `entropy` and `kl` have shape `(B,)`."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, Self
+
+import numpy as np
+import tensorflow as tf
+
+from symrl.errors import UsageError
+from symrl.graphs.layers import flatten
+from symrl.graphs.scope import Draw
+
+# Stand-ins for log(0) and 0 that keep products such as p * log(p) finite in float32.
+_IMPOSSIBLE = -1e30
+_TINY = 1e-30
+
+
+class Distribution(ABC):
+    """A batch of distributions over actions."""
+
+    noise_kind: str
+    """What `sample` turns into actions: "normal" or "uniform" draws."""
+    draw: Draw | None = None
+    """The source of noise for `sample()`. A policy sets it."""
+
+    def sample(self, noise: Any = None) -> tf.Tensor:
+        """Actions, as a function of `noise`, so that gradients pass through continuous ones.
+
+        `noise` has one draw of `noise_kind` for each logit, or for each component of the mean.
+        """
+        like = self._noise_like()
+        if noise is None:
+            if self.draw is None:
+                raise UsageError(f"Pass sample() {self.noise_kind} noise of shape {like.shape}.")
+            noise = self.draw(self.noise_kind, tuple(like.shape))
+        return self._sample(flatten(_cast(noise, like.dtype)))
+
+    @abstractmethod
+    def _noise_like(self) -> tf.Tensor: ...
+
+    @abstractmethod
+    def _sample(self, noise: tf.Tensor) -> tf.Tensor: ...
+
+    @abstractmethod
+    def mode(self) -> tf.Tensor:
+        """The greedy actions."""
+
+    @abstractmethod
+    def log_prob(self, action: Any) -> tf.Tensor: ...
+
+    @abstractmethod
+    def entropy(self) -> tf.Tensor: ...
+
+    @abstractmethod
+    def kl(self, other: Self) -> tf.Tensor:
+        """KL(self ‖ other)."""
+
+    @abstractmethod
+    def pdist(self) -> tf.Tensor:
+        """The parameters, `(B, P)`: probabilities, or means and then standard deviations."""
+
+
+class Categorical(Distribution):
+    """One choice, or several independent ones.
+
+    `logits` is `(B, sum(counts))`. `counts` and `start` are shaped like one action: scalars for a
+    Discrete space, arrays for a MultiDiscrete one. Actions are int64, from `start` upward.
+    """
+
+    noise_kind = "uniform"
+
+    def __init__(self, logits: Any, *, counts: Any = None, start: Any = 0) -> None:
+        self._logits = tf.maximum(tf.convert_to_tensor(logits), _IMPOSSIBLE)
+        self._counts = np.asarray(self._logits.shape[-1] if counts is None else counts)
+        self._start = np.broadcast_to(start, self._counts.shape).astype(np.int64).ravel()
+
+    @classmethod
+    def from_probs(cls, probs: Any, **layout: Any) -> Self:
+        return cls(safe_log(tf.convert_to_tensor(probs)), **layout)
+
+    def mode(self) -> tf.Tensor:
+        return self._best(self._logits)
+
+    def log_prob(self, action: Any) -> tf.Tensor:
+        log_probs = self._log_probs()
+        index = tf.reshape(_cast(action, tf.int64), [-1, self._counts.size]) - self._start
+        chosen = tf.one_hot(index, log_probs.shape[-1], dtype=log_probs.dtype)
+        return tf.reduce_sum(chosen * log_probs, axis=[1, 2])
+
+    def entropy(self) -> tf.Tensor:
+        log_probs = self._log_probs()
+        return -tf.reduce_sum(tf.exp(log_probs) * log_probs, axis=[1, 2])
+
+    def kl(self, other: Self) -> tf.Tensor:
+        log_probs = self._log_probs()
+        return tf.reduce_sum(tf.exp(log_probs) * (log_probs - other._log_probs()), axis=[1, 2])
+
+    def pdist(self) -> tf.Tensor:
+        probs = tf.nn.softmax(self._grouped(self._logits))
+        if self._counts.min() == self._counts.max():
+            return flatten(probs)
+        return tf.concat([probs[:, i, :n] for i, n in enumerate(self._counts.flat)], axis=1)
+
+    def _noise_like(self) -> tf.Tensor:
+        return self._logits
+
+    def _sample(self, noise: tf.Tensor) -> tf.Tensor:
+        return self._best(self._logits - tf.math.log(-safe_log(noise)))  # the Gumbel-max trick
+
+    def _best(self, scores: tf.Tensor) -> tf.Tensor:
+        index = tf.argmax(self._grouped(scores), axis=2)
+        index = index + self._start if self._start.any() else index
+        return tf.reshape(index, [-1, *self._counts.shape])
+
+    def _log_probs(self) -> tf.Tensor:
+        return tf.nn.log_softmax(self._grouped(self._logits))
+
+    def _grouped(self, scores: tf.Tensor) -> tf.Tensor:
+        """`(B, components, widest)`, in which narrower components get impossible choices."""
+        counts, widest = self._counts.ravel().tolist(), int(self._counts.max())
+        if min(counts) < widest:
+            pieces = zip(tf.split(scores, counts, axis=1), counts, strict=True)
+            padded = [
+                tf.pad(piece, [[0, 0], [0, widest - n]], constant_values=_IMPOSSIBLE)
+                for piece, n in pieces
+            ]
+            scores = tf.concat(padded, axis=1)
+        return tf.reshape(scores, [-1, len(counts), widest])
+
+
+class DiagonalGaussian(Distribution):
+    """Independent normal components. `mean` is `(B, *shape)`; `log_std` broadcasts to it."""
+
+    noise_kind = "normal"
+
+    def __init__(self, mean: Any, log_std: Any) -> None:
+        mean = tf.convert_to_tensor(mean)
+        self._shape: Sequence[int] = mean.shape[1:]
+        self._mean = flatten(mean)
+        self._log_std = flatten(_cast(log_std, mean.dtype) + tf.zeros_like(mean))
+
+    def mode(self) -> tf.Tensor:
+        return self._shaped(self._mean)
+
+    def log_prob(self, action: Any) -> tf.Tensor:
+        z = (flatten(_cast(action, self._mean.dtype)) - self._mean) * tf.exp(-self._log_std)
+        return self._log_prob_of_noise(z)
+
+    def entropy(self) -> tf.Tensor:
+        return tf.reduce_sum(self._log_std + 0.5 * math.log(2 * math.pi * math.e), axis=1)
+
+    def kl(self, other: Self) -> tf.Tensor:
+        log_ratio = self._log_std - other._log_std
+        shift = (self._mean - other._mean) * tf.exp(-other._log_std)
+        return tf.reduce_sum(0.5 * (tf.exp(2 * log_ratio) + shift**2 - 1) - log_ratio, axis=1)
+
+    def pdist(self) -> tf.Tensor:
+        return tf.concat([self._mean, tf.exp(self._log_std)], axis=1)
+
+    def _noise_like(self) -> tf.Tensor:
+        return self._mean
+
+    def _sample(self, noise: tf.Tensor) -> tf.Tensor:
+        return self._shaped(self._mean + tf.exp(self._log_std) * noise)
+
+    def _log_prob_of_noise(self, z: tf.Tensor) -> tf.Tensor:
+        return -tf.reduce_sum(0.5 * (z * z + math.log(2 * math.pi)) + self._log_std, axis=1)
+
+    def _shaped(self, flat: tf.Tensor) -> tf.Tensor:
+        return flat if len(self._shape) == 1 else tf.reshape(flat, [-1, *self._shape])
+
+
+class SquashedGaussian(DiagonalGaussian):
+    """`center + radius * tanh(u)` for a diagonal Gaussian `u`, which `pdist` describes.
+
+    Densities are in the units of the action. `kl` is that of the Gaussians, which tanh preserves.
+    """
+
+    def __init__(self, mean: Any, log_std: Any, *, center: Any = 0.0, radius: Any = 1.0) -> None:
+        super().__init__(mean, log_std)
+        dtype = self._mean.dtype.name
+        self._center = np.broadcast_to(center, self._shape).astype(dtype).ravel()
+        self._radius = np.broadcast_to(radius, self._shape).astype(dtype).ravel()
+        # A component whose bounds coincide is a constant, and has no scale to correct for.
+        self._scale = np.where(self._radius > 0, self._radius, 1).astype(dtype)
+        self._samples: list[tuple[tf.Tensor, tf.Tensor, tf.Tensor]] = []
+
+    def mode(self) -> tf.Tensor:
+        return self._squashed(self._mean)
+
+    def log_prob(self, action: Any) -> tf.Tensor:
+        # A saturated tanh cannot be inverted, so our own samples are recognised instead.
+        for sample, u, noise in self._samples:
+            if sample is action:
+                return self._log_prob_of_noise(noise) - self._log_stretch(u)
+        dtype = self._mean.dtype
+        limit = 1 - float(np.finfo(dtype.name).eps)
+        unit = (flatten(_cast(action, dtype)) - self._center) / self._scale
+        u = tf.atanh(tf.clip_by_value(unit, -limit, limit))
+        return super().log_prob(u) - self._log_stretch(u)
+
+    def entropy(self) -> tf.Tensor:
+        """By Gauss-Hermite quadrature, since there is no closed form."""
+        nodes, weights = np.polynomial.hermite_e.hermegauss(64)
+        dtype = self._mean.dtype.name
+        u = self._mean + tf.exp(self._log_std) * nodes.astype(dtype)[:, None, None]
+        weights = (weights / weights.sum()).astype(dtype)[:, None]
+        return super().entropy() + tf.reduce_sum(weights * self._log_stretch(u), axis=0)
+
+    def _sample(self, noise: tf.Tensor) -> tf.Tensor:
+        u = self._mean + tf.exp(self._log_std) * noise
+        self._samples.append((self._squashed(u), u, noise))
+        return self._samples[-1][0]
+
+    def _squashed(self, u: tf.Tensor) -> tf.Tensor:
+        return self._shaped(self._center + self._radius * tf.tanh(u))
+
+    def _log_stretch(self, u: tf.Tensor) -> tf.Tensor:
+        """log |d action / d u|, in a form that stays finite where 1 - tanh(u)² is 0."""
+        log_slope = 2 * (math.log(2) - u - tf.nn.softplus(-2 * u))
+        return tf.reduce_sum(log_slope + np.log(self._scale), axis=-1)
+
+
+def safe_log(x: tf.Tensor) -> tf.Tensor:
+    """A logarithm that is finite at 0."""
+    return tf.math.log(tf.maximum(x, _TINY))
+
+
+def _cast(value: Any, dtype: tf.DType) -> tf.Tensor:
+    return tf.cast(value if tf.is_tensor(value) else np.asarray(value), dtype)

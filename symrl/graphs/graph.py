@@ -1,0 +1,153 @@
+"""`Graph`: a network function with named inputs and parameters."""
+
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from symrl import checks, nests
+from symrl.errors import InvalidInputError, SymrlError
+from symrl.graphs.keras_network import as_network
+from symrl.graphs.scope import Draw, Scope, Shape
+
+
+class Graph:
+    """A network, traced to find its parameters and shapes. It holds no numbers.
+
+    `network(params, *inputs)` is plain TensorFlow, or a Keras 3 model. `inputs` maps each name to
+    the shape of one example or to a `tf.TensorSpec`; a leading `None` is the batch axis. The
+    network returns a tensor, or a tuple or dict of tensors, with that batch axis.
+    """
+
+    def __init__(self, network: Any, inputs: Mapping[str, Any], *, dtype: Any = "float32") -> None:
+        if not isinstance(inputs, Mapping) or not inputs:
+            raise InvalidInputError(
+                f'inputs must map names to shapes, such as {{"obs": (3,)}}; got {inputs!r}.'
+            )
+        self._network, self.dtype = as_network(network, checks.float_type(dtype))
+        self.inputs = {name: _input_spec(name, spec, self.dtype) for name, spec in inputs.items()}
+        self._by_keyword = set(inputs) <= set(inspect.signature(self._network).parameters)
+
+        scope, self._outputs = self._survey(training=False)
+        declared = scope.declared
+        if scope.depends_on_training:
+            declared |= self._survey(training=True)[0].declared
+        if clashes := sorted(set(declared) & set(inputs)):
+            raise InvalidInputError(f"{clashes[0]!r} names both an input and a parameter.")
+        self.parameters = {name: d for name, d in declared.items() if d.trainable}
+        self.state = {name: d for name, d in declared.items() if not d.trainable}
+
+    def call(
+        self,
+        values: Mapping[str, tf.Tensor],
+        inputs: Sequence[tf.Tensor],
+        *,
+        training: bool = False,
+        draw: Draw | None = None,
+        dtype: Any = None,
+    ) -> tuple[Any, dict[str, tf.Tensor]]:
+        """The outputs and the changed state, for `values` of all parameters and state by name.
+
+        With `dtype`, floats are converted and the network computes in that type instead.
+        """
+        if dtype is not None:
+            values, inputs = nests.apply(
+                lambda x: tf.cast(x, dtype) if x.dtype.is_floating else x, (values, tuple(inputs))
+            )
+        scope = Scope(np.dtype(dtype or self.dtype), values, training, draw if training else None)
+        return self._run(scope, inputs), scope.new_state if training else {}
+
+    @functools.cached_property
+    def function(self) -> Callable[..., Any]:
+        """The `tf.function` `(values, inputs) -> outputs` for inference; both are dicts by name."""
+        declared = self.parameters | self.state
+        values = {name: tf.TensorSpec(d.shape, d.dtype) for name, d in declared.items()}
+
+        def forward(values: dict[str, tf.Tensor], inputs: dict[str, tf.Tensor]) -> Any:
+            return self.call(values, [inputs[name] for name in self.inputs])[0]
+
+        return tf.function(forward, input_signature=[values, self.inputs], autograph=False)
+
+    def list_arguments(self) -> list[str]:
+        """The names of the inputs, then of the trainable parameters in their flat order."""
+        return [*self.inputs, *self.parameters]
+
+    def infer_shape(self, **input_shapes: Sequence[int]) -> dict[str, Shape]:
+        """The shape of each argument, state and output. `obs=(32, 3)` fixes the batch size."""
+        rows = None
+        for name, shape in input_shapes.items():
+            if name not in self.inputs:
+                raise checks.unknown("input", name, self.inputs)
+            self.check_batch_shape(name, tuple(shape))
+            rows = shape[0]
+        shapes: dict[str, Shape] = {k: (rows, *spec.shape[1:]) for k, spec in self.inputs.items()}
+        shapes |= {name: d.shape for name, d in (self.parameters | self.state).items()}
+        for path, spec in nests.leaves(self._outputs, ("output",)):
+            shapes[nests.label(path)] = tuple(rows if n is None else n for n in spec.shape)
+        return shapes
+
+    def check_batch_shape(self, name: str, shape: Shape) -> None:
+        """Refuses a batch for input `name` that has the wrong shape."""
+        example = tuple(self.inputs[name].shape[1:])
+        if not shape or shape[1:] != example:
+            wanted = ", ".join(["batch", *map(str, example)])
+            raise InvalidInputError(f"{name} must have shape ({wanted}), got {shape}.")
+
+    def summary(self) -> str:
+        """A table of inputs, parameters, state and outputs."""
+        kinds = dict.fromkeys(self.inputs, "input") | dict.fromkeys(self.parameters, "parameter")
+        kinds |= dict.fromkeys(self.state, "state")
+        shapes = self.infer_shape()
+        width = max(map(len, shapes))
+        rows = [f"{k:{width}}  {kinds.get(k, 'output'):9}  {shape}" for k, shape in shapes.items()]
+        total = sum(declared.size for declared in self.parameters.values())
+        return "\n".join([*rows, f"{total:,} trainable values, {self.dtype}"])
+
+    def _run(self, scope: Scope, inputs: Sequence[tf.Tensor]) -> Any:
+        if self._by_keyword:
+            outputs = self._network(scope, **dict(zip(self.inputs, inputs, strict=True)))
+        else:
+            outputs = self._network(scope, *inputs)
+        return tuple(outputs) if isinstance(outputs, list) else outputs
+
+    def _survey(self, training: bool) -> tuple[Scope, Any]:
+        """Traces the network; gives its declarations and the specs of its outputs."""
+        found = []
+
+        def trace(*inputs: tf.Tensor) -> None:
+            def draw(kind: str, shape: Shape) -> tf.Tensor:
+                return tf.zeros([tf.shape(inputs[0])[0] if n is None else n for n in shape])
+
+            scope = Scope(self.dtype, None, training, draw if training else None)
+            found.append((scope, nests.apply(_output_spec, self._run(scope, inputs))))
+
+        try:
+            tf.function(trace, autograph=False).get_concrete_function(*self.inputs.values())
+        except SymrlError:
+            raise
+        except (TypeError, ValueError) as error:
+            shapes = {name: tuple(spec.shape) for name, spec in self.inputs.items()}
+            raise InvalidInputError(f"The network fails on inputs {shapes}: {error}") from error
+        if len(found) > 1:  # tf.function traces again only when variables were made
+            raise InvalidInputError(
+                "The network creates tf.Variables, which symrl could not train or save. Declare "
+                "parameters with params.get, or pass a Keras model itself as the network."
+            )
+        return found[0]
+
+
+def _input_spec(name: str, spec: Any, dtype: np.dtype) -> tf.TensorSpec:
+    if isinstance(spec, tf.TensorSpec):
+        spec, dtype = spec.shape.as_list(), spec.dtype
+    sizes = list(spec) if isinstance(spec, Sequence | tf.TensorShape) else [spec]
+    sizes = sizes[1:] if sizes[:1] == [None] else sizes
+    return tf.TensorSpec([None, *(checks.integer(f"Each size of {name}", n) for n in sizes)], dtype)
+
+
+def _output_spec(output: Any) -> tf.TensorSpec:
+    if not tf.is_tensor(output):
+        raise InvalidInputError(f"The network must return tensors, got {output!r:.80}.")
+    return tf.TensorSpec(output.shape, output.dtype)

@@ -1,0 +1,59 @@
+"""Initialisers: functions `(generator, shape) -> array`. Weights are `(in, out)`."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from symrl import checks
+
+__all__ = ["constant", "fan_in_uniform", "glorot_uniform", "normal", "orthogonal", "uniform"]
+
+Initializer = Callable[[np.random.Generator, tuple[int, ...]], Any]
+
+
+def constant(value: Any) -> Initializer:
+    """A number to fill with, or a whole array."""
+    value = checks.finite("value", value)
+    return lambda generator, shape: np.full(shape, value) if value.ndim == 0 else value
+
+
+def normal(std: float) -> Initializer:
+    std = checks.number("std", std, at_least=0)
+    return lambda generator, shape: generator.normal(0.0, std, shape)
+
+
+def uniform(limit: float) -> Initializer:
+    """Uniform between `-limit` and `limit`."""
+    limit = checks.number("limit", limit, at_least=0)
+    return lambda generator, shape: generator.uniform(-limit, limit, shape)
+
+
+def fan_in_uniform() -> Initializer:
+    """Uniform within 1/sqrt(inputs), as in the DDPG paper."""
+    return lambda generator, shape: generator.uniform(-1, 1, shape) / math.sqrt(_fan_in(shape))
+
+
+def glorot_uniform() -> Initializer:
+    """Uniform within sqrt(6 / (inputs + outputs))."""
+    return lambda generator, shape: (
+        generator.uniform(-1, 1, shape) * math.sqrt(6 / (_fan_in(shape) + shape[-1]))
+    )
+
+
+def orthogonal(gain: float = 1.0) -> Initializer:
+    """A random matrix with orthonormal rows or columns, times `gain`."""
+    gain = checks.number("gain", gain)
+
+    def initialize(generator: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
+        rows, columns = _fan_in(shape), shape[-1]
+        q, r = np.linalg.qr(generator.standard_normal((max(rows, columns), min(rows, columns))))
+        q *= np.sign(np.diag(r))  # QR's sign convention would bias the draw
+        return gain * (q if rows >= columns else q.T).reshape(shape)
+
+    return initialize
+
+
+def _fan_in(shape: tuple[int, ...]) -> int:
+    return math.prod(shape[:-1])

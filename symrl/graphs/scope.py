@@ -1,0 +1,134 @@
+"""The `params` argument of a network."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from symrl import checks
+from symrl.errors import InvalidInputError
+from symrl.graphs.initializers import Initializer, constant
+
+Shape = tuple[Any, ...]
+Draw = Callable[[str, Shape], tf.Tensor]
+"""`(kind, shape) -> float32 tensor`, where kind is "normal" or "uniform"."""
+
+
+@dataclass(frozen=True)
+class Declaration:
+    """A parameter, or a piece of state, that a network asked for."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    init: Initializer
+    trainable: bool
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+class Scope:
+    """Gives a network its parameters, state, random draws and the `training` flag.
+
+    Without `values` it only collects the declarations, and hands out zeros.
+    """
+
+    def __init__(
+        self,
+        dtype: np.dtype,
+        values: Mapping[str, tf.Tensor] | None = None,
+        training: bool = False,
+        draw: Draw | None = None,
+    ) -> None:
+        self.dtype = dtype
+        self.declared: dict[str, Declaration] = {}
+        self.new_state: dict[str, tf.Tensor] = {}
+        self.depends_on_training = False
+        self._values = values
+        self._training = training
+        self._draw = draw
+
+    @property
+    def training(self) -> bool:
+        """True in passes that learn, False when acting or evaluating."""
+        self.depends_on_training = True
+        return self._training
+
+    def get(self, name: str, shape: Sequence[int], init: Initializer | None = None) -> tf.Tensor:
+        """The trainable parameter `name`; asking twice ties the weights. Starts at 0 by default."""
+        return self._declare(name, shape, self.dtype, init, trainable=True)
+
+    def state(
+        self, name: str, shape: Sequence[int], init: Initializer | None = None, dtype: Any = None
+    ) -> tf.Tensor:
+        """A value that no optimiser changes, such as a running mean."""
+        dtype = self.dtype if dtype is None else np.dtype(tf.as_dtype(dtype).name)
+        value = self._declare(name, shape, dtype, init, trainable=False)
+        return self.new_state.get(name, value)
+
+    def set_state(self, name: str, value: tf.Tensor) -> None:
+        """Replaces a piece of state. Only training passes keep the new value."""
+        states = [key for key, declared in self.declared.items() if not declared.trainable]
+        if name not in states:
+            raise checks.unknown("state", name, states)
+        declared = self.declared[name]
+        self.new_state[name] = tf.reshape(tf.cast(value, declared.dtype), declared.shape)
+
+    def normal(self, shape: Sequence[int | None]) -> tf.Tensor:
+        """Standard normal draws. Give a static shape, such as `x.shape`."""
+        return self._random("normal", shape)
+
+    def uniform(self, shape: Sequence[int | None]) -> tf.Tensor:
+        """Uniform draws in [0, 1). Give a static shape, such as `x.shape`."""
+        return self._random("uniform", shape)
+
+    def _random(self, kind: str, shape: Sequence[int | None]) -> tf.Tensor:
+        if self._draw is None:
+            raise InvalidInputError(
+                "The network draws random numbers outside training, so acting and exports could "
+                "not repeat its results. Draw only under `if params.training:`."
+            )
+        return tf.cast(self._draw(kind, static_shape(shape)), self.dtype)
+
+    def _declare(
+        self,
+        name: str,
+        shape: Sequence[int],
+        dtype: np.dtype,
+        init: Initializer | None,
+        trainable: bool,
+    ) -> tf.Tensor:
+        sizes = tuple(checks.integer(f"Each size of {name}", size) for size in shape)
+        wanted = Declaration(sizes, dtype, init or constant(0), trainable)
+        first = self.declared.setdefault(name, wanted)
+        if (first.shape, first.trainable) != (sizes, trainable):
+            raise InvalidInputError(
+                f"{name} is declared twice, with shapes {first.shape} and {sizes}. "
+                "Give each layer a name of its own."
+            )
+        if self._values is not None:
+            return self._values[name]
+        total = sum(declared.size for declared in self.declared.values())
+        # Training holds weights, gradients, two optimiser slots and a target, old and new.
+        checks.fits_in_memory(
+            f"Training a network of {total:,} parameters",
+            total * dtype.itemsize * 10,
+            "Use smaller layers.",
+        )
+        return tf.zeros(sizes, dtype)
+
+
+def static_shape(shape: Any) -> Shape:
+    """A shape for random draws: known sizes, except that the first may be None for the batch."""
+    shape = (shape,) if isinstance(shape, int | np.integer) else shape
+    if tf.is_tensor(shape):
+        shape = tf.get_static_value(shape)
+    if shape is None or any(size is None or tf.is_tensor(size) for size in list(shape)[1:]):
+        raise InvalidInputError("Random draws need a static shape: pass x.shape, not tf.shape(x).")
+    return tuple(
+        None if size is None else checks.integer("Each size of a draw", size) for size in shape
+    )

@@ -1,0 +1,7 @@
+"""What policies and critics have in common."""
+
+from symrl.parts.normalizer import ObservationNormalizer
+from symrl.parts.part import Part, minimize
+from symrl.parts.scalar import LearnedScalar
+
+__all__ = ["LearnedScalar", "ObservationNormalizer", "Part", "minimize"]

@@ -1,0 +1,101 @@
+"""Running statistics of observations."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from symrl import checks
+from symrl.errors import CheckpointError
+from symrl.executors.methods import same_rows
+from symrl.executors.tracing import Cell
+from symrl.graphs import Scope
+from symrl.spaces import EnvSpec, ObservationFormat, as_spec
+
+STATE_NAME = "normalizer"
+_CLIP = 10.0
+_LARGEST_GROUP = 64
+
+
+class ObservationNormalizer:
+    """Standardises each Box feature by its running mean and variance, and clips it to ±10.
+
+    Parts made with `normalizer=` do this inside their graphs, so their clones and exports do
+    too. Only `update` and `observe` change the statistics; acting never does.
+    """
+
+    def __init__(self, spec: EnvSpec) -> None:
+        self.observation_space = as_spec(spec).observation_space
+        self._format = ObservationFormat(self.observation_space, np.float64)
+        fields = self._format.fields
+        self._is_box = np.repeat([f.counts is None for f in fields], [f.flat_dim for f in fields])
+        self.cell = Cell("the normaliser", np.zeros((2, self._format.flat_dim), np.float32))
+        self.reset()
+
+    def reset(self) -> None:
+        """Forgets all observations."""
+        size = int(self._is_box.sum())
+        self.count, self.mean, self.variance = 0, np.zeros(size), np.ones(size)
+        self._waiting: list[np.ndarray] = []
+        self._publish()
+
+    def update(self, obs: Any) -> None:
+        """Takes a batch of observations into the statistics."""
+        leaves = tuple(self._format.split(self._format.batch(obs)))
+        same_rows(obs=leaves)
+        self._merge(self._features(leaves, len(leaves[0])))
+
+    def observe(self, obs: Any) -> None:
+        """Takes one observation. For speed they enter the statistics in groups of up to 64."""
+        self._waiting.append(self._features(self._format.row(obs), 1))
+        if len(self._waiting) >= min(self.count, _LARGEST_GROUP):
+            self._merge(np.concatenate(self._waiting))
+            self._waiting = []
+
+    def apply(self, params: Scope, features: tf.Tensor) -> tf.Tensor:
+        """Normalises `(B, observation_dim)` inside a network."""
+        statistics = params.state(STATE_NAME, self.cell.shape, dtype=np.float32)
+        statistics = tf.cast(statistics, features.dtype)
+        return tf.clip_by_value((features - statistics[:1]) * statistics[1:], -_CLIP, _CLIP)
+
+    def get_state(self) -> dict[str, Any]:
+        waiting = np.concatenate([np.zeros((0, self.mean.size)), *self._waiting])
+        return {
+            "count": self.count,
+            "mean": self.mean,
+            "variance": self.variance,
+            "waiting": waiting,
+        }
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        mean, variance, waiting = (
+            np.array(checks.finite(key, state[key]), float)
+            for key in ("mean", "variance", "waiting")
+        )
+        if not mean.shape == variance.shape == waiting.shape[1:] == self.mean.shape:
+            raise CheckpointError(
+                f"The saved normaliser has {mean.size} features, but this one {self.mean.size}."
+            )
+        self.count = checks.integer("count", state["count"], at_least=0)
+        self.mean, self.variance, self._waiting = mean, variance, list(waiting[:, None])
+        self._publish()
+
+    def _features(self, leaves: Any, rows: int) -> np.ndarray:
+        pairs = zip(self._format.fields, leaves, strict=True)
+        boxes = [leaf.reshape(rows, -1) for field, leaf in pairs if field.counts is None]
+        return np.concatenate(boxes or [np.zeros((rows, 0))], axis=1, dtype=np.float64)
+
+    def _merge(self, rows: np.ndarray) -> None:
+        """Chan's formula for the variance of two groups."""
+        self.count += len(rows)
+        share, shift = len(rows) / self.count, rows.mean(axis=0) - self.mean
+        self.mean = self.mean + share * shift
+        self.variance = (1 - share) * (self.variance + share * shift**2) + share * rows.var(axis=0)
+        self._publish()
+
+    def _publish(self) -> None:
+        statistics = np.zeros(self.cell.shape)
+        statistics[1] = 1
+        statistics[:, self._is_box] = self.mean, 1 / np.sqrt(self.variance + 1e-8)
+        self.cell.set(statistics)

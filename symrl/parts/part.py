@@ -1,0 +1,216 @@
+"""`Part`: a graph together with its parameters and its updater."""
+
+import copy
+from collections.abc import Callable, Mapping
+from typing import Any, Self
+
+import numpy as np
+import tensorflow as tf
+
+from symrl.errors import InvalidInputError, UsageError
+from symrl.executors import Executor, Parameters, runtime
+from symrl.executors.methods import active_trace, run_now
+from symrl.graphs import Graph
+from symrl.randomness import Streams, check_seed, derive
+from symrl.recipes import HasRecipe
+from symrl.updaters import Updater
+from symrl.updaters.optimizers import Optimizer
+
+
+class Part(HasRecipe):
+    """The base of policies and critics.
+
+    Its methods take arrays and return arrays, at any batch size. Inside `symrl.compile` and
+    `symrl.minimize` they take and return tensors.
+    """
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self._reset()
+
+    def _reset(self) -> None:
+        """Forgets everything that belongs to one set of parameters."""
+        self._executor: Executor | None = None
+        self._updater: Updater | None = None
+        self._is_defined = False
+        self._seed = 0
+        self._plans: dict[Any, Any] = {}
+
+    def define_exe(
+        self,
+        updater: Updater | Optimizer | None = None,
+        *,
+        seed: int | None = 0,
+        init: Any = None,
+        device: str = "cpu",
+        grad_req: str | Mapping[str, str] = "write",
+    ) -> Self:
+        """Makes the parameters, once, and sets the updater that trains them. Returns the part.
+
+        A part that was used before has made its own parameters, with seed 0, and keeps them.
+        """
+        name, made = type(self).__name__, self._executor
+        if self._is_defined:
+            raise UsageError(
+                f"define_exe was already called on this {name}; clone() makes another."
+            )
+        seed = check_seed(seed)
+        if made and (
+            seed != 0 or init is not None or runtime.find_device(device) != made.params.device
+        ):
+            raise UsageError(
+                f"This {name} has made its parameters already, so seed, init and device cannot "
+                "apply. Call define_exe before its first use, or leave those out."
+            )
+        options = {"params": made.params} if made else {"init": init, "device": device}
+        executor = Executor(self.graph, seed=seed, grad_req=grad_req, **options)
+        if updater is not None:
+            updater = updater if isinstance(updater, Updater) else Updater(updater)
+            updater.bind(executor.params)
+        self._adopt(executor)
+        self._updater, self._is_defined, self._seed = updater, True, seed
+        return self
+
+    @property
+    def executor(self) -> Executor:
+        """The batch executor."""
+        if self._executor is None:
+            self._adopt(Executor(self.graph))
+        assert self._executor is not None
+        return self._executor
+
+    @property
+    def params(self) -> Parameters:
+        return self.executor.params
+
+    @property
+    def updater(self) -> Updater | None:
+        return self._updater
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.graph.dtype
+
+    def get_parameters_flat(self) -> Any:
+        """A copy of all trainable values as one vector."""
+        return self.params.get_flat()
+
+    def set_parameters_flat(self, values: Any) -> None:
+        self.params.set_flat(values)
+
+    def sync_weights_to(self, target: "Part", tau: float = 1.0) -> None:
+        """target = (1 - tau) * target + tau * self."""
+        if not isinstance(target, Part):
+            raise InvalidInputError(f"The target must be a policy or critic, got {target!r:.80}.")
+        self.params.sync_to(target.params, tau)
+
+    def clone(self) -> Self:
+        """A part with a copy of the weights and no updater, such as a target network."""
+        twin = self._blank()
+        twin._adopt(
+            Executor(self.graph, seed=derive(self._seed, "clone"), device=self.params.device)
+        )
+        self.sync_weights_to(twin)
+        return twin
+
+    def sibling(self, *, seed: int) -> Self:
+        """A part with the same network and kind of updater, but with new random weights."""
+
+        def shuffled(init: Any) -> Any:  # a Keras model's weights are the same for every seed
+            return lambda rng, shape: rng.permuted(np.asarray(init(rng, shape)), axis=None)
+
+        return self._blank().define_exe(
+            self._updater and self._updater.clone(),
+            seed=seed,
+            init={
+                k: shuffled(d.init) for k, d in self.graph.parameters.items() if len(d.shape) > 1
+            },
+            device=self.params.device,
+            grad_req=self.executor.grad_req,
+        )
+
+    def get_state(self) -> dict[str, Any]:
+        updater = self._updater and self._updater.get_state()
+        return {"executor": self.executor.get_state(), "updater": updater}
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        self.executor.set_state(state["executor"])
+        if self._updater is not None and state["updater"] is not None:
+            self._updater.set_state(state["updater"])
+
+    def _blank(self) -> Self:
+        twin = copy.copy(self)
+        twin._reset()
+        return twin
+
+    def _adopt(self, executor: Executor) -> None:
+        self._executor = executor
+
+    @property
+    def _streams(self) -> Streams:
+        return self.executor._streams
+
+    def _forward(self, *inputs: tf.Tensor) -> Any:
+        """The graph's outputs, inside a graph method. It trains if `minimize` is stepping it."""
+        trace = active_trace()
+        return self.params.forward(inputs, trace, training=self.params in trace.training)
+
+
+def minimize(loss_fn: Callable[[], Any], *parts: Part) -> Any:
+    """Steps each part's updater down the gradient of `loss_fn()`, and returns what that returned.
+
+    `loss_fn` returns a scalar, or a tuple of the scalar and anything else. The parts' networks
+    run in training mode inside it. Outside `symrl.compile` it runs eagerly, which is slow.
+    """
+    if not callable(loss_fn):
+        raise InvalidInputError("minimize needs a function that computes the loss, not its value.")
+    parts = tuple(dict.fromkeys(parts))
+    if not parts or not all(isinstance(part, Part) for part in parts):
+        raise InvalidInputError(
+            f"minimize needs the policies or critics to step, got {parts!r:.80}."
+        )
+    updaters = [_updater_of(part) for part in parts]
+
+    def step() -> Any:
+        result, grads = gradients(loss_fn, parts, training=True)
+        for part, updater, grad in zip(parts, updaters, grads, strict=True):
+            updater.apply(part.executor.gather(part.params.named(grad)), part.params)
+        return result
+
+    return run_now("minimize", step, parts[0]._streams, as_arrays=True)
+
+
+def gradients(
+    loss_fn: Callable[[], Any], parts: tuple[Part, ...], *, training: bool
+) -> tuple[Any, list[tf.Tensor]]:
+    """Inside a trace: what `loss_fn` returns, and its loss's flat gradient for each part."""
+    trace = active_trace()
+    flats = [trace.read(part.params.flat_cell) for part in parts]
+    before = trace.training
+    trace.training = [*before, *(part.params for part in parts if training)]
+    try:
+        with tf.GradientTape(watch_accessed_variables=False) as tape:
+            tape.watch(flats)
+            result = loss_fn()
+    finally:
+        trace.training = before
+    loss = result[0] if isinstance(result, tuple) else result
+    if not tf.is_tensor(loss) or loss.shape.rank != 0:
+        raise InvalidInputError(
+            f"The loss must be a scalar tensor, such as tf.reduce_mean(...); got {loss!r:.80}."
+        )
+    grads = tape.gradient(loss, flats)
+    for part, grad in zip(parts, grads, strict=True):
+        if grad is None:
+            raise InvalidInputError(
+                f"The loss does not depend on the {type(part).__name__}. Call it inside loss_fn."
+            )
+    return result, [tf.convert_to_tensor(grad) for grad in grads]
+
+
+def _updater_of(part: Part) -> Updater:
+    if part.updater is None:
+        raise UsageError(
+            f"This {type(part).__name__} has no updater. Call define_exe(Updater(Adam(1e-3))) first."
+        )
+    return part.updater

@@ -1,0 +1,111 @@
+"""A deterministic policy, trained by gradients from outside."""
+
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import tensorflow as tf
+
+from symrl import checks
+from symrl.errors import UsageError
+from symrl.executors import tracing
+from symrl.executors.methods import graph_method, same_rows
+from symrl.graphs import Scope, inject_gradient
+from symrl.graphs.initializers import uniform
+from symrl.parts import ObservationNormalizer, minimize
+from symrl.parts.observing import batch_of
+from symrl.policies.policy import Policy
+from symrl.spaces import ActionBounds, EnvSpec, Field, as_spec, continuous_bounds
+
+
+class DeterministicMLPPolicy(Policy):
+    """An MLP whose output is squashed by tanh and scaled to a bounded Box.
+
+    `network` replaces the MLP: a function `(params, obs)` or a Keras model. `output="unit"` says
+    that it already ends in tanh, and so needs only scaling.
+    """
+
+    def __init__(
+        self,
+        spec: EnvSpec,
+        *,
+        hidden: Sequence[int] = (256, 256),
+        activation: Any = "relu",
+        layer_norm: bool = False,
+        network: Any = None,
+        output: str = "linear",
+        normalizer: ObservationNormalizer | None = None,
+        dtype: Any = "float32",
+    ) -> None:
+        continuous_bounds("DeterministicMLPPolicy", as_spec(spec).action_space, float)
+        self._output = checks.choice(
+            "output", output, ["linear", "unit"] if network else ["linear"]
+        )
+        super().__init__(
+            spec,
+            network=network,
+            hidden=hidden,
+            activation=activation,
+            layer_norm=layer_norm,
+            normalizer=normalizer,
+            dtype=dtype,
+        )
+        self._gradient = Field("grad_from_top", self.action_space, self.dtype)
+
+    def _reset(self) -> None:
+        super()._reset()
+        self._recent: tuple[int, int, Any] = (0, 0, None)
+        """The parameters' version, the batches seen with it, and the last of them."""
+
+    def get_actions(self, obs: Any) -> Any:
+        leaves = self._observations(obs)
+        if tracing.current() is None:
+            version = self.params.flat_cell.version
+            self._recent = version, self._batches_since_update() + 1, leaves
+        return self._actions(leaves)
+
+    def update_params(self, grad_from_top: Any, obs: Any = None) -> None:
+        """One step down a loss, given its gradient with respect to `get_actions(obs)`.
+
+        The gradient may come from anywhere, and its rows are summed as they are. `obs` may be left
+        out if exactly one `get_actions` batch came since the last update, outside `compile`.
+        """
+        if obs is None and tracing.current() is not None:
+            raise UsageError("Inside symrl.compile, update_params needs obs=.")
+        if obs is None and (count := self._batches_since_update()) != 1:
+            raise UsageError(
+                f"update_params cannot tell which observations the gradient is for: {count} "
+                "get_actions batches came since the last update. Pass obs=."
+            )
+        leaves = self._recent[2] if obs is None else self._observations(obs)
+        gradient = batch_of(self._gradient, grad_from_top)
+        same_rows(obs=leaves[0], grad_from_top=gradient)
+        self._update_params(leaves, gradient)
+
+    def define_loss(self, *args: Any, **kwargs: Any) -> NoReturn:
+        raise UsageError(
+            "A deterministic policy has no loss of its own. Give the gradient of yours to "
+            "update_params, or use symrl.minimize."
+        )
+
+    def _batches_since_update(self) -> int:
+        version, count, _ = self._recent
+        return count if version == self.params.flat_cell.version else 0
+
+    def _compute(self, params: Scope, obs: tf.Tensor, *action: tf.Tensor) -> tf.Tensor:
+        if self._network is None:
+            output = self._mlp(params, obs, self._action.size, None, uniform(3e-3))
+        else:
+            output = self._run_network(params, [self._action.size], obs)
+        actions = output if self._output == "unit" else tf.tanh(output)
+        if len(self._action.shape) != 1:
+            actions = tf.reshape(actions, [-1, *self._action.shape])
+        bounds = ActionBounds(self._action.space, params.dtype)
+        actions = actions * bounds.radius if (bounds.radius != 1).any() else actions
+        return self._in_space(actions + bounds.center if bounds.center.any() else actions)
+
+    def _greedy(self, outputs: tf.Tensor) -> tf.Tensor:
+        return outputs
+
+    @graph_method
+    def _update_params(self, leaves: tuple[tf.Tensor, ...], gradient: tf.Tensor) -> None:
+        minimize(lambda: tf.reduce_sum(inject_gradient(self._forward(*leaves), gradient)), self)

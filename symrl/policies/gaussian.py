@@ -1,0 +1,103 @@
+"""Gaussian policies over continuous actions."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from symrl import checks
+from symrl.errors import InvalidInputError
+from symrl.graphs import DiagonalGaussian, Scope, SquashedGaussian
+from symrl.graphs.initializers import constant, orthogonal, uniform
+from symrl.parts import ObservationNormalizer
+from symrl.policies.stochastic import StochasticPolicy
+from symrl.spaces import ActionBounds, EnvSpec, as_spec, continuous_bounds
+
+_LOG_STD_RANGE = (-20.0, 2.0)
+
+
+class GaussianMLPPolicy(StochasticPolicy):
+    """An MLP for the mean, and a learned `log_std`, both in units of half the action range.
+
+    With `squash`, as in SAC, the MLP also gives the log standard deviations, and tanh keeps the
+    samples inside the Box. `network` replaces the MLP: a function `(params, obs)` or a Keras
+    model that gives the means, or the means and then the log standard deviations.
+    """
+
+    _noise_kind = "normal"
+
+    def __init__(
+        self,
+        spec: EnvSpec,
+        *,
+        hidden: Sequence[int] = (64, 64),
+        activation: Any = "tanh",
+        layer_norm: bool = False,
+        network: Any = None,
+        squash: bool = False,
+        initial_std: float = 0.5,
+        surrogate: str = "ratio",
+        normalizer: ObservationNormalizer | None = None,
+        dtype: Any = "float32",
+    ) -> None:
+        self.squash = checks.flag("squash", squash)
+        spec = as_spec(spec)
+        continuous_bounds("GaussianMLPPolicy", spec.action_space, float, bounded=self.squash)
+        self._initial_std = checks.number("initial_std", initial_std, above=0)
+        self._noise_size, self._pdist_size = spec.action_dim, 2 * spec.action_dim
+        self._surrogate = self._surrogate_kind(surrogate)
+        super().__init__(
+            spec,
+            network=network,
+            hidden=hidden,
+            activation=activation,
+            layer_norm=layer_norm,
+            normalizer=normalizer,
+            dtype=dtype,
+        )
+
+    def _compute(self, params: Scope, obs: tf.Tensor, *action: tf.Tensor) -> tf.Tensor:
+        """`(B, 2 * action_dim)`: the means, then the log standard deviations."""
+        size = self._action.size
+        if self._network is not None:
+            output = self._run_network(params, [size, 2 * size], obs)
+        elif self.squash:
+            output = self._mlp(params, obs, 2 * size, None, uniform(3e-3))
+        else:
+            output = self._mlp(params, obs, size, orthogonal(2**0.5), orthogonal(0.01))
+        if output.shape[1] == size:
+            log_std = params.get("log_std", (size,), constant(math.log(self._initial_std)))
+            mean, log_std = output, log_std + tf.zeros_like(output)
+        else:
+            mean, log_std = tf.split(output, 2, axis=1)
+            log_std = tf.clip_by_value(log_std, *_LOG_STD_RANGE)
+        if not self.squash:
+            bounds = ActionBounds(self._action.space, params.dtype)
+            radius = (bounds.radius + (bounds.radius == 0)).ravel()
+            mean, log_std = bounds.center.ravel() + radius * mean, log_std + np.log(radius)
+        return tf.concat([mean, log_std], axis=1)
+
+    def _distribution(self, outputs: tf.Tensor) -> DiagonalGaussian:
+        return self._gaussian(*tf.split(outputs, 2, axis=1))
+
+    def _from_pdist(self, pdist: tf.Tensor) -> DiagonalGaussian:
+        mean, std = tf.split(pdist, 2, axis=1)
+        return self._gaussian(mean, tf.math.log(std))
+
+    def _gaussian(self, *halves: tf.Tensor) -> DiagonalGaussian:
+        mean, log_std = (tf.reshape(half, [-1, *self._action.shape]) for half in halves)
+        if not self.squash:
+            return DiagonalGaussian(mean, log_std)
+        bounds = ActionBounds(self._action.space, mean.dtype.name)
+        return SquashedGaussian(mean, log_std, center=bounds.center, radius=bounds.radius)
+
+    def _check_pdist(self, pdist: np.ndarray) -> None:
+        if (pdist[:, self._action.size :] <= 0).any():
+            raise InvalidInputError(
+                "The second half of pdist, the standard deviations, must be positive."
+            )
+
+    def _recipe(self) -> dict[str, Any]:
+        return super()._recipe() | {"squash": self.squash, "initial_std": self._initial_std}

@@ -1,0 +1,236 @@
+"""What policies with a distribution over actions offer."""
+
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from symrl import checks
+from symrl.errors import InvalidInputError
+from symrl.executors import tracing
+from symrl.executors.methods import column, graph_method, operand, same_rows
+from symrl.executors.single import HostFunction
+from symrl.graphs.distributions import Distribution
+from symrl.parts import minimize
+from symrl.parts.observing import batch_of
+from symrl.parts.part import gradients
+from symrl.policies.policy import Policy
+
+SURROGATES = ("ratio", "log")
+
+
+class StochasticPolicy(Policy):
+    """The base of policies that give a distribution over actions.
+
+    `pdist`, `(B, P)`, holds a distribution's parameters: probabilities, or the means and then the
+    standard deviations. The surrogate is mean(π/π_old · advantage), or with `surrogate="log"`
+    mean(log π · advantage). Dropout acts only in updates, and where `training=True` asks for it.
+    """
+
+    _noise_kind: str
+    _noise_size: int
+    _pdist_size: int
+    _surrogate = "ratio"
+
+    def get_action(self, obs: Any, *, sample: bool = False) -> Any:
+        """The greedy action for one observation, or a sampled one, clipped to the space."""
+        if not sample:
+            return super().get_action(obs)
+        row = self._format.row(obs)
+        noise = self._streams.draw(0, self._noise_kind, (1, self._noise_size))
+        return self._host(1, sampling=True)(*row, noise)[0][0]
+
+    def distribution(self, obs: Any) -> Distribution:
+        """The distribution for a batch. Its methods return tensors."""
+        distribution = self._distribution(tf.convert_to_tensor(self._raw(self._observations(obs))))
+        distribution.draw = self._draw
+        return distribution
+
+    def step(self, obs: Any) -> dict[str, Any]:
+        """A sampled `action`, not clipped, and the `pdist` that it came from, for each row."""
+        return self._step(self._observations(obs))
+
+    def update_params(self, obs: Any, action: Any, advantage: Any) -> Any:
+        """One step on mean(-log π · advantage), which it returns as it was before the step."""
+        return self._update_params(*self._experience(obs, action, advantage))
+
+    def compute_surr_kl(
+        self, pdist: Any, obs: Any, action: Any, advantage: Any, *, surrogate: str | None = None
+    ) -> tuple[Any, Any]:
+        """The surrogate, and the mean KL from the distributions `pdist` to the present ones."""
+        batch = self._batch(pdist, obs, action, advantage)
+        return self._surr_kl(*batch, surrogate=self._surrogate_kind(surrogate))
+
+    def compute_gradient(
+        self,
+        pdist: Any,
+        obs: Any,
+        action: Any,
+        advantage: Any,
+        *,
+        surrogate: str | None = None,
+        training: bool = False,
+    ) -> Any:
+        """The surrogate's gradient with respect to the flat parameters."""
+        return self.compute_grad_lagrangian(
+            0.0, pdist, obs, action, advantage, surrogate=surrogate, training=training
+        )
+
+    def compute_grad_lagrangian(
+        self,
+        lam: Any,
+        pdist: Any,
+        obs: Any,
+        action: Any,
+        advantage: Any,
+        *,
+        surrogate: str | None = None,
+        training: bool = False,
+    ) -> Any:
+        """The flat gradient of surrogate - lam · KL."""
+        return self.compute_lagrangian(
+            lam, pdist, obs, action, advantage, surrogate=surrogate, training=training
+        )[1]
+
+    def compute_lagrangian(
+        self,
+        lam: Any,
+        pdist: Any,
+        obs: Any,
+        action: Any,
+        advantage: Any,
+        *,
+        surrogate: str | None = None,
+        training: bool = False,
+    ) -> tuple[Any, Any]:
+        """surrogate - lam · KL and its flat gradient, from one pass."""
+        lam = operand("lam", lam if tf.is_tensor(lam) else checks.number("lam", lam), self.dtype)
+        batch = self._batch(pdist, obs, action, advantage)
+        kind = self._surrogate_kind(surrogate)
+        return self._lagrangian(*batch, lam, surrogate=kind, training=bool(training))
+
+    def compute_entropy(self, pdist: Any) -> Any:
+        """The entropy of each row, `(B,)`."""
+        return self._entropy(self._pdist(pdist))
+
+    def __call__(self, state: Any, action: Any) -> float:
+        """The probability, or the density, of one action after one observation."""
+        return float(np.exp(self._score(*self._pair(state, action))[0]))
+
+    def diff_log(self, state: Any, action: Any) -> np.ndarray:
+        """The flat gradient of the logarithm of `policy(state, action)`."""
+        return self._score(*self._pair(state, action))[1]
+
+    def diff(self, state: Any, action: Any) -> np.ndarray:
+        """The flat gradient of `policy(state, action)`."""
+        log_density, gradient = self._score(*self._pair(state, action))
+        return np.exp(log_density) * gradient
+
+    def _distribution(self, outputs: tf.Tensor) -> Distribution:
+        """The distribution, given the graph's outputs."""
+        raise NotImplementedError
+
+    def _from_pdist(self, pdist: tf.Tensor) -> Distribution:
+        raise NotImplementedError
+
+    def _check_pdist(self, pdist: np.ndarray) -> None:
+        raise NotImplementedError
+
+    def _greedy(self, outputs: tf.Tensor) -> tf.Tensor:
+        return self._in_space(self._distribution(outputs).mode())
+
+    def _exported(self, outputs: tf.Tensor) -> dict[str, tf.Tensor]:
+        return super()._exported(outputs) | {"pdist": self._distribution(outputs).pdist()}
+
+    def _lower(self, rows: int, sampling: bool) -> HostFunction:
+        if not sampling:
+            return super()._lower(rows, sampling)
+
+        def head(outputs: tf.Tensor, noise: tf.Tensor) -> list[tf.Tensor]:
+            raw = self._distribution(outputs).sample(noise)
+            return [self._in_space(raw), tf.cast(raw, self._action.dtype)]
+
+        return HostFunction(self.params, rows, head, [tf.TensorSpec([rows, self._noise_size])])
+
+    def _draw(self, kind: str, shape: Any) -> Any:
+        trace = tracing.current()
+        return self._streams.draw(0, kind, shape) if trace is None else trace.draw(kind, shape)
+
+    def _surrogate_kind(self, surrogate: str | None) -> str:
+        return checks.choice("surrogate", surrogate or self._surrogate, SURROGATES)
+
+    def _pair(self, state: Any, action: Any) -> tuple[Any, Any]:
+        return tuple(self._format.row(state)), self._action.one(action)[None]
+
+    def _experience(self, obs: Any, action: Any, advantage: Any) -> tuple[Any, Any, Any]:
+        leaves, action = self._observations(obs), batch_of(self._action, action)
+        advantage = column("advantage", advantage, self.dtype)
+        same_rows(obs=leaves[0], action=action, advantage=advantage)
+        return leaves, action, advantage
+
+    def _batch(self, pdist: Any, obs: Any, action: Any, advantage: Any) -> tuple[Any, ...]:
+        pdist, experience = self._pdist(pdist), self._experience(obs, action, advantage)
+        same_rows(pdist=pdist, action=experience[1])
+        return pdist, *experience
+
+    def _pdist(self, pdist: Any) -> Any:
+        pdist = operand("pdist", pdist, self.dtype)
+        if tuple(pdist.shape[1:]) != (self._pdist_size,):
+            raise InvalidInputError(
+                f"pdist must have shape (batch, {self._pdist_size}), got {tuple(pdist.shape)}."
+            )
+        if not tf.is_symbolic_tensor(pdist):
+            self._check_pdist(np.asarray(pdist))
+        return pdist
+
+    @graph_method
+    def _raw(self, leaves: Any) -> tf.Tensor:
+        return self._forward(*leaves)
+
+    @graph_method
+    def _step(self, leaves: Any) -> dict[str, tf.Tensor]:
+        distribution = self._distribution(self._forward(*leaves))
+        action = distribution.sample(
+            self._draw(self._noise_kind, (leaves[0].shape[0], self._noise_size))
+        )
+        return {"action": tf.cast(action, self._action.dtype), "pdist": distribution.pdist()}
+
+    @graph_method
+    def _update_params(self, leaves: Any, action: tf.Tensor, advantage: tf.Tensor) -> tf.Tensor:
+        return minimize(lambda: -tf.reduce_mean(self._log_prob(leaves, action) * advantage), self)
+
+    @graph_method
+    def _surr_kl(
+        self, pdist: Any, leaves: Any, action: Any, advantage: Any, *, surrogate: str
+    ) -> Any:
+        old, new = self._from_pdist(pdist), self._distribution(self._forward(*leaves))
+        weight = new.log_prob(action)
+        if surrogate == "ratio":
+            weight = tf.exp(weight - old.log_prob(action))
+        return tf.reduce_mean(weight * advantage), tf.reduce_mean(old.kl(new))
+
+    @graph_method
+    def _lagrangian(self, *batch_and_lam: Any, surrogate: str, training: bool) -> Any:
+        def lagrangian() -> tf.Tensor:
+            gain, kl = self._surr_kl(*batch_and_lam[:-1], surrogate=surrogate)
+            return gain - batch_and_lam[-1] * kl
+
+        value, (gradient,) = gradients(lagrangian, (self,), training=training)
+        return value, gradient
+
+    @graph_method
+    def _entropy(self, pdist: tf.Tensor) -> tf.Tensor:
+        return self._from_pdist(pdist).entropy()
+
+    @graph_method
+    def _score(self, leaves: Any, action: tf.Tensor) -> Any:
+        value, (gradient,) = gradients(
+            lambda: self._log_prob(leaves, action)[0], (self,), training=False
+        )
+        return value, gradient
+
+    def _log_prob(self, leaves: Any, action: tf.Tensor) -> tf.Tensor:
+        return self._distribution(self._forward(*leaves)).log_prob(action)
+
+    def _recipe(self) -> dict[str, Any]:
+        return super()._recipe() | {"surrogate": self._surrogate}

@@ -1,0 +1,58 @@
+"""Random generators that symrl owns. It never reads or changes a global one."""
+
+from typing import Any
+
+import numpy as np
+
+from symrl import checks
+
+
+def check_seed(seed: Any) -> int:
+    """A seed as a whole number; None picks a fresh one."""
+    if seed is None:
+        return int(np.random.SeedSequence().generate_state(1)[0])
+    return checks.integer("seed", seed, at_least=0)
+
+
+def derive(seed: int, *purpose: int | str) -> int:
+    """A seed of its own for each purpose, such as ("episode", environment, number)."""
+    key = [int.from_bytes(p.encode(), "little") if isinstance(p, str) else p for p in purpose]
+    return int(np.random.SeedSequence(seed, spawn_key=key).generate_state(1)[0] >> 1)
+
+
+def generator_from(state: dict[str, Any]) -> np.random.Generator:
+    """The generator whose `bit_generator.state` was `state`."""
+    generator = np.random.default_rng(0)
+    generator.bit_generator.state = state
+    return generator
+
+
+class Streams:
+    """One generator for each place in a function that draws.
+
+    So a block of steps gets the same numbers as those steps run one at a time.
+    """
+
+    def __init__(self, seed: Any) -> None:
+        self._seed = check_seed(seed)
+        self._generators: list[np.random.Generator] = []
+
+    def draw(self, place: int, kind: str, shape: tuple[int, ...]) -> np.ndarray:
+        """float32 "normal" or "uniform" draws, or int32 "permutation"s along the last axis."""
+        while len(self._generators) <= place:
+            seed = derive(self._seed, "stream", len(self._generators))
+            self._generators.append(np.random.default_rng(seed))
+        generator = self._generators[place]
+        if kind == "normal":
+            return generator.standard_normal(shape, np.float32)
+        if kind == "uniform":
+            return generator.random(shape, np.float32)
+        ordered = np.broadcast_to(np.arange(shape[-1], dtype=np.int32), shape)
+        return generator.permuted(ordered, axis=-1)
+
+    def get_state(self) -> dict[str, Any]:
+        return {"seed": self._seed, "generators": [g.bit_generator.state for g in self._generators]}
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        generators = [generator_from(one) for one in state["generators"]]
+        self._seed, self._generators = check_seed(state["seed"]), generators

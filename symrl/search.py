@@ -1,0 +1,168 @@
+"""Gaussian distributions over a policy's flat parameters, for black-box search such as PGPE.
+
+The parameters of each are its mean, then its spread, in a form in which every vector is valid.
+"""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from symrl import checks
+from symrl.errors import InvalidInputError
+from symrl.randomness import check_seed, generator_from
+
+__all__ = ["CholeskySearch", "DiagonalSearch", "FixedSearch", "SearchDistribution"]
+
+
+class SearchDistribution:
+    """theta = mean + scale · N(0, I). `scale` is a vector, or a lower triangular matrix."""
+
+    def __init__(self, mean: Any, scale: np.ndarray, seed: int | None) -> None:
+        self.mean = _vector("mean", mean, len(scale))
+        self._scale = scale
+        self._generator = np.random.default_rng(check_seed(seed))
+
+    def sample(self, generator: np.random.Generator | None = None) -> np.ndarray:
+        z = (generator or self._generator).standard_normal(self.mean.size)
+        return self.mean + (self._scale * z if self._scale.ndim == 1 else self._scale @ z)
+
+    def __call__(self, theta: Any) -> float:
+        """The density at `theta`."""
+        return math.exp(self.log_pdf(theta))
+
+    def log_pdf(self, theta: Any) -> float:
+        z = self._whitened(theta)
+        return float(0.5 * (z.size - z @ z) - self.entropy())
+
+    def entropy(self) -> float:
+        diagonal = self._scale if self._scale.ndim == 1 else np.diag(self._scale)
+        return float(np.log(diagonal).sum() + 0.5 * diagonal.size * math.log(2 * math.pi * math.e))
+
+    def diff_log(self, theta: Any) -> np.ndarray:
+        """The gradient of `log_pdf(theta)` with respect to the parameters: the score."""
+        z = self._whitened(theta)
+        for_mean = self._solve(z, transposed=True)
+        return np.concatenate([for_mean, self._spread_score(z, for_mean)])
+
+    def diff(self, theta: Any) -> np.ndarray:
+        """The gradient of the density with respect to the parameters."""
+        return self(theta) * self.diff_log(theta)
+
+    @property
+    def parameters_size(self) -> int:
+        return self.get_parameters().size
+
+    def get_parameters(self) -> np.ndarray:
+        return np.concatenate([self.mean, self._spread])
+
+    def set_parameters(self, values: Any) -> None:
+        values = _vector("The parameters", values, self.parameters_size)
+        self.mean, self._spread = values[: self.mean.size], values[self.mean.size :]
+        self._scale = self._scale_from_spread()
+
+    def get_state(self) -> dict[str, Any]:
+        return {
+            "parameters": self.get_parameters(),
+            "generator": self._generator.bit_generator.state,
+        }
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        self.set_parameters(state["parameters"])
+        self._generator = generator_from(state["generator"])
+
+    _spread: np.ndarray = np.zeros(0)
+
+    def _scale_from_spread(self) -> np.ndarray:
+        return self._scale
+
+    def _spread_score(self, z: np.ndarray, for_mean: np.ndarray) -> np.ndarray:
+        return np.zeros(0)
+
+    def _whitened(self, theta: Any) -> np.ndarray:
+        return self._solve(_vector("theta", theta, self.mean.size) - self.mean)
+
+    def _solve(self, x: np.ndarray, transposed: bool = False) -> np.ndarray:
+        if self._scale.ndim == 1:
+            return x / self._scale
+        from scipy.linalg import solve_triangular  # slow to import, and seldom needed
+
+        return solve_triangular(self._scale, x, lower=True, trans=int(transposed))
+
+
+class FixedSearch(SearchDistribution):
+    """Only the mean is learned. `covariance` is a matrix, a vector of variances, or one variance."""
+
+    def __init__(self, mean: Any, covariance: Any, *, seed: int | None = 0) -> None:
+        super().__init__(mean, _factor(covariance, np.size(mean)), seed)
+
+
+class DiagonalSearch(SearchDistribution):
+    """The spread is the logarithm of each component's standard deviation."""
+
+    def __init__(self, mean: Any, std: Any, *, seed: int | None = 0) -> None:
+        self._spread = np.log(_positive("std", std, np.size(mean)))
+        super().__init__(mean, self._scale_from_spread(), seed)
+
+    def _scale_from_spread(self) -> np.ndarray:
+        return np.exp(self._spread)
+
+    def _spread_score(self, z: np.ndarray, for_mean: np.ndarray) -> np.ndarray:
+        return z * z - 1
+
+
+class CholeskySearch(SearchDistribution):
+    """The spread is the covariance's lower Cholesky factor by rows, with the log of its diagonal."""
+
+    def __init__(self, mean: Any, covariance: Any, *, seed: int | None = 0) -> None:
+        self._size = size = np.size(mean)
+        way_out = "Use a diagonal covariance."
+        checks.fits_in_memory(f"A full covariance of {size:,} parameters", 400 * size**2, way_out)
+        factor = _factor(covariance, size)
+        factor = np.diag(factor) if factor.ndim == 1 else factor
+        np.fill_diagonal(factor, np.log(np.diag(factor)))
+        self._spread = factor[np.tril_indices(size)]
+        super().__init__(mean, self._scale_from_spread(), seed)
+
+    def _scale_from_spread(self) -> np.ndarray:
+        factor = np.zeros((self._size, self._size))
+        factor[np.tril_indices(self._size)] = self._spread
+        np.fill_diagonal(factor, np.exp(np.diag(factor)))
+        return factor
+
+    def _spread_score(self, z: np.ndarray, for_mean: np.ndarray) -> np.ndarray:
+        score = np.outer(for_mean, z)
+        np.fill_diagonal(score, np.diag(score) * np.diag(self._scale) - 1)
+        return score[np.tril_indices(self._size)]
+
+
+def _vector(name: str, value: Any, size: int) -> np.ndarray:
+    vector = np.array(checks.finite(name, value), np.float64)
+    if vector.shape != (size,) or not size:
+        raise InvalidInputError(f"{name} must have shape ({size or 'n'},), got {vector.shape}.")
+    return vector
+
+
+def _positive(name: str, value: Any, size: int) -> np.ndarray:
+    value = checks.finite(name, value)
+    vector = _vector(name, np.full(size, value) if value.ndim == 0 else value, size)
+    if (vector <= 0).any():
+        raise InvalidInputError(f"{name} must be positive, got {vector.min()}.")
+    return vector
+
+
+def _factor(covariance: Any, size: int) -> np.ndarray:
+    """The standard deviations, or the lower Cholesky factor of a matrix."""
+    covariance = checks.finite("covariance", covariance, np.float64)
+    if covariance.ndim < 2:
+        return np.sqrt(_positive("covariance", covariance, size))
+    if covariance.shape == (size, size) and np.allclose(covariance, covariance.T):
+        try:
+            return np.linalg.cholesky(covariance)
+        except np.linalg.LinAlgError:
+            pass
+    raise InvalidInputError(
+        f"covariance must be a symmetric, positive definite matrix of shape {(size, size)}; "
+        f"this one, of shape {covariance.shape}, is not."
+    )

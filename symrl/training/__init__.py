@@ -1,0 +1,7 @@
+"""The environment loop, evaluation and logs. It knows agents only by `AgentProtocol`."""
+
+from symrl.training.evaluation import Evaluation, evaluate
+from symrl.training.protocol import AgentProtocol
+from symrl.training.trainer import Trainer
+
+__all__ = ["AgentProtocol", "Evaluation", "Trainer", "evaluate"]

@@ -1,0 +1,85 @@
+"""Greedy episodes, scored by their raw rewards."""
+
+import collections
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from symrl import checks
+from symrl.errors import UsageError
+from symrl.experience.collecting import Collector, Episode, open_collector
+from symrl.experience.environments import EnvSource
+from symrl.randomness import check_seed, derive
+
+MAX_EPISODE_STEPS = 200_000
+
+
+@dataclass(frozen=True, eq=False)
+class Evaluation:
+    """The return and length of each episode, and the means of the numbers in their last `info`."""
+
+    returns: np.ndarray
+    lengths: np.ndarray
+    info: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def mean(self) -> float:
+        return float(self.returns.mean())
+
+    @property
+    def std(self) -> float:
+        return float(self.returns.std())
+
+    def __repr__(self) -> str:
+        return f"{self.mean:.1f} ± {self.std:.1f} over {len(self.returns)} episodes"
+
+
+def evaluate(agent: Any, env: Any, *, episodes: int = 10, seed: int | None = 0) -> Evaluation:
+    """Plays `episodes` with `agent.predict`. The same seed gives the same starting states."""
+    episodes, seed = checks.integer("episodes", episodes), check_seed(seed)
+    collector = open_evaluation(EnvSource(env), seed)
+    try:
+        return play(agent, collector, episodes)
+    finally:
+        collector.close()
+
+
+def open_evaluation(source: EnvSource, seed: int) -> Collector:
+    return open_collector(source, 1, derive(seed, "evaluation"), np.float64, reseed=True)
+
+
+def play(agent: Any, collector: Collector, episodes: int) -> Evaluation:
+    def choose(observations: list[Any]) -> tuple[np.ndarray, Any]:
+        actions = np.array([agent.predict(obs) for obs in observations])
+        return actions, actions
+
+    # Each member of a vector environment has a quota, or short episodes would count too often.
+    quota = collections.Counter(i % collector.count for i in range(episodes))
+    finished: list[Episode] = []
+    waited = 0
+    while len(finished) < episodes:
+        waited += 1
+        for env, _, episode in collector.collect(choose):
+            if episode is not None and quota[env]:
+                quota[env] -= 1
+                finished.append(episode)
+                waited = 0
+        if waited == MAX_EPISODE_STEPS:
+            raise UsageError(
+                f"An evaluation episode has not ended after {waited:,} steps. "
+                "Wrap the environment in gymnasium.wrappers.TimeLimit."
+            )
+    returns = np.array([episode.total_reward for episode in finished])
+    return Evaluation(
+        returns, np.array([episode.length for episode in finished]), mean_info(finished)
+    )
+
+
+def mean_info(episodes: Iterable[Episode]) -> dict[str, float]:
+    values = collections.defaultdict(list)
+    for episode in episodes:
+        for key, value in episode.info.items():
+            values[key].append(value)
+    return {key: float(np.mean(numbers)) for key, numbers in values.items()}

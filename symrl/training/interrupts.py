@@ -1,0 +1,40 @@
+"""Delays Ctrl-C and SIGTERM until a step is finished and saved."""
+
+import signal
+import threading
+from typing import Any, Self
+
+
+class Interrupts:
+    """Notes the first signal in `received`; a second one acts at once.
+
+    Leaving the block delivers the signal to whoever would have handled it.
+    """
+
+    def __init__(self) -> None:
+        self.received: int | None = None
+        self._previous: dict[int, Any] = {}
+
+    def __enter__(self) -> Self:
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGINT, signal.SIGTERM):
+                if signal.getsignal(number) not in (signal.SIG_IGN, None):
+                    self._previous[number] = signal.signal(number, self._note)
+        return self
+
+    def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
+        for number, handler in self._previous.items():
+            signal.signal(number, handler)
+        if self.received is not None and kind is None:
+            self._deliver(self.received, None)
+
+    def _note(self, number: int, frame: Any) -> None:
+        if self.received is not None:
+            self._deliver(number, frame)
+        self.received = number
+
+    def _deliver(self, number: int, frame: Any) -> None:
+        handler = self._previous[number]
+        if not callable(handler):
+            raise SystemExit(128 + number)  # as the default would end us, but with clean-up
+        handler(number, frame)

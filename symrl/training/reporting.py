@@ -1,0 +1,181 @@
+"""What happens every so many steps: evaluation, metrics, callbacks and checkpoints."""
+
+import contextlib
+import dataclasses
+import sys
+import time
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from symrl import checks, files
+from symrl.configs import RunOptions
+from symrl.errors import InvalidInputError, StorageError
+from symrl.experience.collecting import Episode
+from symrl.training.evaluation import Evaluation, mean_info
+from symrl.training.logs import CsvLog, TensorBoardLog
+from symrl.training.runs import RunDirectory
+
+if TYPE_CHECKING:
+    from symrl.training.trainer import Trainer
+
+Callback = Callable[[Any, dict[str, float]], Any]
+"""Called with the agent and each row of metrics. Returning True stops the training."""
+
+_CHECKPOINT_EVERY = 50_000
+
+
+class Reporter:
+    """Serves one call of `train`. The loop calls `report` whenever its steps reach `due`."""
+
+    def __init__(
+        self,
+        trainer: "Trainer",
+        options: RunOptions,
+        evaluate: Callable[[], Evaluation],
+        callbacks: Iterable[Callback] | Callback,
+        run_dir: files.PathLike | None,
+        eval_env: Any,
+        target: int,
+    ) -> None:
+        self._callbacks = list(callbacks) if isinstance(callbacks, Iterable) else [callbacks]
+        if not all(map(callable, self._callbacks)):
+            raise InvalidInputError("callbacks must be functions (agent, metrics).")
+        if run_dir is None and (options.checkpoint_every or options.tensorboard):
+            raise InvalidInputError("checkpoint_every and tensorboard need a run_dir to write to.")
+        if options.tensorboard:
+            checks.optional_module("tensorboard", extra="tensorboard")
+        self._trainer, self.options, self._evaluate = trainer, options, evaluate
+        self._run = None if run_dir is None else RunDirectory(run_dir)
+        self._eval_env, self._target = eval_env, target
+        self._logs: list[CsvLog | TensorBoardLog] = []
+        self._episodes: list[Episode] = []
+        self.note_episode = self._episodes.append
+        self.metrics: Mapping[str, float] = {}
+        self.evaluation: Evaluation | None = None
+        self.wants_stop = False
+        self._has_begun = False
+        self._clock = time.monotonic()
+        self._last_row = (trainer.steps, trainer.seconds)
+        self._periods = {
+            "log": options.log_every,
+            "evaluate": options.eval_every,
+            "save": self._run and (options.checkpoint_every or _CHECKPOINT_EVERY),
+        }
+        self._saved_at: int | None = None
+        self._schedule()
+
+    def begin(self, identity: str) -> None:
+        run, steps = self._run, self._trainer.steps
+        if run is None:
+            return
+        run.claim(
+            identity,
+            steps,
+            target_steps=self._target,
+            options=dataclasses.asdict(self.options),
+            eval_env=self._eval_env if isinstance(self._eval_env, str) else None,
+            stopped_early=False,
+        )
+        if not run.checkpoints():
+            self._save()
+        run.update(identity=identity)
+        self._logs.append(CsvLog(run.metrics, steps))
+        if self.options.tensorboard:
+            self._logs.append(TensorBoardLog(run.path / "tensorboard", steps))
+        self._has_begun = True
+
+    def report(self) -> None:
+        due = {task for task, steps in self._next.items() if self._trainer.steps >= steps}
+        self._schedule()
+        if due - {"save"}:
+            self._write_row(self._run_evaluation() if "evaluate" in due else {})
+        if "save" in due:
+            self._save()
+
+    def finish(self, interrupted: bool) -> None:
+        if self._trainer.steps > self._last_row[0]:
+            self._write_row({})
+        self._tick()
+        if self._run is not None:
+            if self._saved_at != self._trainer.steps:
+                self._save()
+            self._run.update(stopped_early=self.wants_stop and self._trainer.steps < self._target)
+            if interrupted:
+                self._say_how_to_resume()
+
+    def rescue(self) -> None:
+        """Saves after an error, without hiding that error behind a failure to save."""
+        if self._has_begun:
+            with contextlib.suppress(StorageError):
+                self._save()
+                self._say_how_to_resume()
+
+    def close(self) -> None:
+        for log in self._logs:
+            log.close()
+
+    def _schedule(self) -> None:
+        """Periods count from the start of the run, so that a resumed run keeps them."""
+        steps = self._trainer.steps
+        self._next = {
+            task: (steps // n + 1) * n for task, n in self._periods.items() if isinstance(n, int)
+        }
+        self.due = min(self._next.values())
+
+    def _tick(self) -> None:
+        before, self._clock = self._clock, time.monotonic()
+        self._trainer.seconds += self._clock - before
+
+    def _run_evaluation(self) -> dict[str, float]:
+        self.evaluation = result = self._evaluate()
+        run, goal = self._run, self.options.target_return
+        if run is not None and result.mean > run.record.get("best_return", -np.inf):
+            self._trainer._save(run.best, replay=False)
+            run.update(best_return=result.mean, best_steps=self._trainer.steps)
+        self.wants_stop = goal is not None and result.mean >= goal
+        info = {f"eval_info/{key}": value for key, value in result.info.items()}
+        return {"eval_return": result.mean, "eval_std": result.std, **info}
+
+    def _write_row(self, evaluated: dict[str, float]) -> None:
+        trainer, episodes = self._trainer, self._episodes
+        self._tick()
+        steps, seconds = self._last_row
+        row: dict[str, float] = {
+            "steps": trainer.steps,
+            "episodes": trainer.episodes,
+            "seconds": round(trainer.seconds, 3),
+            "steps_per_second": round(
+                (trainer.steps - steps) / max(trainer.seconds - seconds, 1e-9), 1
+            ),
+        }
+        if episodes:
+            row["episode_return"] = float(np.mean([episode.total_reward for episode in episodes]))
+            row["episode_length"] = float(np.mean([episode.length for episode in episodes]))
+        row |= evaluated
+        row |= {str(k): float(np.mean(v)) for k, v in self.metrics.items() if k not in row}
+        row |= {f"info/{key}": value for key, value in mean_info(episodes).items()}
+        episodes.clear()
+        self.metrics, self._last_row = {}, (trainer.steps, trainer.seconds)
+        for log in self._logs:
+            log.write(row)
+        for callback in self._callbacks:
+            answer = callback(trainer.agent, dict(row))
+            self.wants_stop |= isinstance(answer, bool | np.bool_) and bool(answer)
+
+    def _save(self) -> None:
+        assert self._run is not None
+        self._tick()
+        steps = self._trainer.steps
+        path = self._run.checkpoint_path(steps)
+        if self._trainer._save(path, replay=self.options.save_replay):
+            self._saved_at = steps
+            self._run.prune(self.options.keep_checkpoints)
+
+    def _say_how_to_resume(self) -> None:
+        if self._run is not None and self._saved_at is not None:
+            advice = self._trainer._resume_advice(
+                str(self._run.path), max(0, self._target - self._saved_at)
+            )
+            print(f"Stopped and saved at step {self._saved_at:,}. {advice}", file=sys.stderr)

@@ -1,0 +1,139 @@
+"""Optimisers. They hold settings and no state, and follow Keras's formulas."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass, fields
+from typing import Any
+
+import tensorflow as tf
+
+from symrl import checks
+from symrl.errors import UsageError
+from symrl.recipes import HasRecipe
+
+LearningRate = float | Callable[[int], float]
+
+_LIMITS: dict[str, dict[str, float]] = {
+    "learning_rate": {"at_least": 0},
+    "weight_decay": {"at_least": 0},
+    "epsilon": {"above": 0},
+    **{name: {"at_least": 0, "below": 1} for name in ("momentum", "rho", "beta_1", "beta_2")},
+}
+
+
+@dataclass(eq=False)
+class Optimizer(HasRecipe, ABC):
+    """`learning_rate` is a number or a schedule, and can be set at any time without recompiling.
+
+    `weight_decay` is decoupled from the gradient. It leaves `*_bias`, `*_gamma` and `*_beta`
+    alone unless `decay_biases` is set.
+    """
+
+    learning_rate: LearningRate = 1e-3
+    _: KW_ONLY
+    weight_decay: float = 0.0
+    decay_biases: bool = False
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name != "learning_rate" and name in vars(self):
+            raise UsageError(f"{name} is compiled into the update; only learning_rate can change.")
+        if name not in (known := [field.name for field in fields(self)]):
+            raise checks.unknown("setting", name, known)
+        if name not in _LIMITS:
+            value = checks.flag(name, value)
+        elif name != "learning_rate" or not callable(value):
+            value = checks.number(name, value, **_LIMITS[name])
+        super().__setattr__(name, value)
+
+    @property
+    @abstractmethod
+    def slots(self) -> tuple[str, ...]:
+        """The names of the arrays that it keeps for each parameter."""
+
+    def rates(self, count: int) -> tuple[float, float]:
+        """The learning rate of update number `count`, and the step size that follows from it."""
+        rate = self.learning_rate
+        if callable(rate):
+            rate = checks.number(
+                f"The learning rate at update {count}", float(rate(count)), at_least=0
+            )
+        return rate, rate * self._correction(count)
+
+    def _correction(self, count: int) -> float:
+        return 1.0
+
+    @abstractmethod
+    def step(
+        self, grad: tf.Tensor, slots: Sequence[tf.Tensor], step_size: tf.Tensor
+    ) -> tuple[tf.Tensor, Sequence[tf.Tensor]]:
+        """The change to add to the parameters, and the new slots."""
+
+    def _recipe(self) -> dict[str, Any]:
+        # A schedule may be code, so it travels in the updater's state and only its start here.
+        settings = {field.name: getattr(self, field.name) for field in fields(self)}
+        return settings | {"learning_rate": self.rates(0)[0]}
+
+
+@dataclass(eq=False)
+class SGD(Optimizer):
+    """Gradient descent, with optional (Nesterov) momentum."""
+
+    learning_rate: LearningRate = 1e-2
+    _: KW_ONLY
+    momentum: float = 0.0
+    nesterov: bool = False
+
+    @property
+    def slots(self) -> tuple[str, ...]:
+        return ("velocity",) if self.momentum else ()
+
+    def step(
+        self, grad: tf.Tensor, slots: Sequence[tf.Tensor], step_size: tf.Tensor
+    ) -> tuple[tf.Tensor, Sequence[tf.Tensor]]:
+        change = -step_size * grad
+        if not self.momentum:
+            return change, ()
+        velocity = self.momentum * slots[0] + change
+        return self.momentum * velocity + change if self.nesterov else velocity, (velocity,)
+
+
+@dataclass(eq=False, kw_only=True)
+class RMSProp(Optimizer):
+    """Divides the gradient by its running root mean square."""
+
+    rho: float = 0.9
+    epsilon: float = 1e-7
+
+    @property
+    def slots(self) -> tuple[str, ...]:
+        return ("square",)
+
+    def step(
+        self, grad: tf.Tensor, slots: Sequence[tf.Tensor], step_size: tf.Tensor
+    ) -> tuple[tf.Tensor, Sequence[tf.Tensor]]:
+        square = self.rho * slots[0] + (1 - self.rho) * grad * grad
+        return -step_size * grad / tf.sqrt(square + self.epsilon), (square,)
+
+
+@dataclass(eq=False, kw_only=True)
+class Adam(Optimizer):
+    """Kingma and Ba, 2015. With `weight_decay` it is AdamW."""
+
+    beta_1: float = 0.9
+    beta_2: float = 0.999
+    epsilon: float = 1e-7
+
+    @property
+    def slots(self) -> tuple[str, ...]:
+        return ("mean", "square")
+
+    def _correction(self, count: int) -> float:
+        return math.sqrt(1 - self.beta_2 ** (count + 1)) / (1 - self.beta_1 ** (count + 1))
+
+    def step(
+        self, grad: tf.Tensor, slots: Sequence[tf.Tensor], step_size: tf.Tensor
+    ) -> tuple[tf.Tensor, Sequence[tf.Tensor]]:
+        mean = self.beta_1 * slots[0] + (1 - self.beta_1) * grad
+        square = self.beta_2 * slots[1] + (1 - self.beta_2) * grad * grad
+        return -step_size * mean / (tf.sqrt(square) + self.epsilon), (mean, square)

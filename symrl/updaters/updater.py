@@ -1,0 +1,258 @@
+"""`Updater`: clips gradients, then sends each parameter to its own optimiser."""
+
+import fnmatch
+import itertools
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from symrl import checks, recipes
+from symrl.errors import CheckpointError, InvalidInputError, UsageError
+from symrl.executors.methods import active_trace, concatenate, graph_method, operand
+from symrl.executors.parameters import Parameters, match
+from symrl.executors.tracing import Cell, Clock
+from symrl.randomness import Streams
+from symrl.updaters.optimizers import Optimizer
+
+
+@dataclass
+class _Run:
+    """Neighbours in the flat vector that share an optimiser, and so one pass of it."""
+
+    names: list[str]
+    span: slice
+    optimizer: Optimizer | None
+    slots: dict[str, Cell]
+
+
+class Updater(recipes.HasRecipe):
+    """Applies gradients to one set of parameters.
+
+    `rules` maps globs to optimisers; the first match wins, `None` freezes, and the other
+    parameters go to `default`. Before that, each element is clipped to ±`clip_gradient`, and then
+    all gradients together are scaled down to a norm of `clip_norm`.
+    """
+
+    def __init__(
+        self,
+        default: Optimizer | None,
+        rules: Mapping[str, Optimizer | None] | None = None,
+        *,
+        clip_gradient: float | None = None,
+        clip_norm: float | None = None,
+    ) -> None:
+        if rules is not None and not isinstance(rules, Mapping):
+            raise InvalidInputError(f"rules must map globs to optimisers, got {rules!r:.80}.")
+        self._default, self._rules = default, dict(rules or {})
+        self._optimizers = [
+            o for o in dict.fromkeys([default, *self._rules.values()]) if o is not None
+        ]
+        for optimizer in self._optimizers:
+            if not isinstance(optimizer, Optimizer):
+                raise InvalidInputError(
+                    f"Expected symrl's SGD, RMSProp or Adam, or None; got {optimizer!r:.80}."
+                )
+        self._clip_gradient = _limit("clip_gradient", clip_gradient)
+        self._clip_norm = _limit("clip_norm", clip_norm)
+        self._params: Parameters | None = None
+        self._runs: list[_Run] = []
+        self._clock = Clock(self._rates, np.dtype("float32"))
+        self._early_slots: Mapping[str, Any] = {}
+        self._plans: dict[Any, Any] = {}
+        self._streams = Streams(0)
+
+    @property
+    def optimizer(self) -> Optimizer | None:
+        """The default optimiser."""
+        return self._default
+
+    @property
+    def count(self) -> int:
+        """The number of updates so far, which is what schedules receive."""
+        return self._clock.count
+
+    def optimizer_of(self, name: str) -> Optimizer | None:
+        """The optimiser that the rules give to the parameter `name`; None if it is frozen."""
+        matches = (o for glob, o in self._rules.items() if fnmatch.fnmatchcase(name, str(glob)))
+        return next(matches, self._default)
+
+    def apply(self, grads: Mapping[str, Any], params: Parameters) -> None:
+        """One step down `grads`. Parameters without a gradient, and their state, do not move."""
+        self.bind(params)
+        if not isinstance(grads, Mapping) or not grads.keys() - params.graph.inputs.keys():
+            raise InvalidInputError(
+                "grads must map parameter names to gradients; run backward first."
+            )
+        for name in grads.keys() - params.keys() - params.graph.inputs.keys():
+            raise checks.unknown("parameter", name, params)
+        pieces = []
+        for name, declared in params.graph.parameters.items():
+            grad = grads[name] if name in grads else np.zeros(declared.shape)
+            pieces.append(operand(f"The gradient of {name}", grad, params.dtype))
+            if tuple(pieces[-1].shape) != declared.shape:
+                raise InvalidInputError(
+                    f"The gradient of {name} must have shape {declared.shape}, "
+                    f"got {tuple(pieces[-1].shape)}."
+                )
+        self._apply(concatenate(pieces), absent=frozenset(params.keys() - grads.keys()))
+
+    def bind(self, params: Parameters) -> None:
+        """Ties this updater to `params` for good. `define_exe` and the first `apply` do this."""
+        if self._params is params:
+            return
+        if self._params is not None:
+            raise UsageError(
+                "This Updater already serves other parameters, whose state it holds. "
+                "Give each part an Updater of its own."
+            )
+        if not isinstance(params, Parameters):
+            raise InvalidInputError(f"Expected an executor's params, got {params!r:.80}.")
+        match("rules", self._rules, params)  # refuses a glob that matches nothing
+        runs = []
+        for optimizer, group in itertools.groupby(params, self.optimizer_of):
+            names = list(group)
+            span = slice(params.spans[names[0]].start, params.spans[names[-1]].stop)
+            zeros = np.zeros(span.stop - span.start, params.dtype)
+            slots = optimizer.slots if optimizer else ()
+            cells = {slot: Cell("the optimiser's state", zeros, params.device) for slot in slots}
+            runs.append(_Run(names, span, optimizer, cells))
+        self._params, self._runs, self._clock.dtype = params, runs, params.dtype
+        if self._early_slots:
+            self._set_slots(self._early_slots)
+
+    def clone(self) -> "Updater":
+        """An unused updater with the same optimisers, rules and clipping."""
+        return Updater(**self._recipe())
+
+    def reset(self) -> None:
+        """Forgets the optimisers' state and the count."""
+        self._clock.count, self._early_slots = 0, {}
+        for cell in (cell for run in self._runs for cell in run.slots.values()):
+            cell.set(np.zeros(cell.shape))
+
+    def get_state(self) -> dict[str, Any]:
+        """The count, the learning rates, and `slots[parameter name][slot name]`."""
+        slots = dict(self._early_slots) if self._params is None else {}
+        for run, name, span, shape in self._places():
+            slots[name] = {k: cell.array()[span].reshape(shape) for k, cell in run.slots.items()}
+        rates = [_describe_rate(optimizer) for optimizer in self._optimizers]
+        return {"count": self.count, "learning_rates": rates, "slots": slots}
+
+    def set_state(self, state: Mapping[str, Any]) -> None:
+        count = checks.integer("count", state["count"], at_least=0)
+        if self._params is None:
+            self._early_slots = {
+                k: {s: np.array(x) for s, x in v.items()} for k, v in state["slots"].items()
+            }
+        else:
+            self._set_slots(state["slots"])
+        self._clock.count = count
+        for optimizer, rate in zip(self._optimizers, state["learning_rates"], strict=False):
+            if rate is not None:
+                optimizer.learning_rate = recipes.build(rate)
+            elif not callable(optimizer.learning_rate):
+                warnings.warn(
+                    "The saved learning rate was a function, which a file cannot hold. It is "
+                    f"{optimizer.learning_rate} until you set optimizer.learning_rate again.",
+                    stacklevel=2,
+                )
+
+    def _set_slots(self, stored: Mapping[str, Any]) -> None:
+        pieces: dict[Cell, list[np.ndarray]] = {}
+        for run, name, _, shape in self._places():
+            for slot, cell in run.slots.items():
+                value = stored.get(name, {}).get(slot)
+                if value is None or np.shape(value) != shape:
+                    raise CheckpointError(
+                        f"The saved optimiser state has no {slot!r} of shape {shape} for {name}: "
+                        "it comes from another optimiser or network."
+                    )
+                pieces.setdefault(cell, []).append(checks.finite(f"{slot} of {name}", value))
+        for cell, values in pieces.items():
+            cell.set(concatenate(values))
+
+    def _places(self) -> list[tuple[_Run, str, slice, tuple[int, ...]]]:
+        """For each parameter: its run, its name, its span within the run, and its shape."""
+        places = []
+        for run in self._runs:
+            assert self._params is not None
+            for name in run.names:
+                start = self._params.spans[name].start - run.span.start
+                declared = self._params.graph.parameters[name]
+                places.append((run, name, slice(start, start + declared.size), declared.shape))
+        return places
+
+    def _rates(self, count: int) -> list[float]:
+        return [rate for optimizer in self._optimizers for rate in optimizer.rates(count)]
+
+    @graph_method
+    def _apply(self, grad: tf.Tensor, *, absent: frozenset[str]) -> None:
+        assert self._params is not None
+        flat_cell = self._params.flat_cell
+        grad = tf.ensure_shape(grad, flat_cell.shape)
+        if self._clip_gradient is not None:
+            # Adding grad - grad keeps a NaN, which clipping may turn into a bound.
+            grad = tf.clip_by_value(grad, -self._clip_gradient, self._clip_gradient) + (grad - grad)
+        if self._clip_norm is not None:
+            grad *= self._clip_norm / tf.maximum(tf.norm(grad), self._clip_norm)
+        rates, flat = active_trace().tick(self._clock), flat_cell.get()
+        pieces = [
+            self._step(run, flat[run.span], grad[run.span], rates, absent) for run in self._runs
+        ]
+        flat_cell.set(tf.concat(pieces, axis=0))
+
+    def _step(
+        self,
+        run: _Run,
+        values: tf.Tensor,
+        grad: tf.Tensor,
+        rates: tf.Tensor,
+        absent: frozenset[str],
+    ) -> tf.Tensor:
+        """The new values of one run."""
+        optimizer = run.optimizer
+        if optimizer is None:
+            return values
+        position = 2 * self._optimizers.index(optimizer)
+        slots = [cell.get() for cell in run.slots.values()]
+        change, new_slots = optimizer.step(grad, slots, rates[position + 1])
+        if optimizer.weight_decay:
+            spared = () if optimizer.decay_biases else ("_bias", "_gamma", "_beta")
+            decays = self._mask(run, [not name.endswith(spared) for name in run.names])
+            change -= (
+                rates[position] * optimizer.weight_decay * tf.cast(decays, grad.dtype) * values
+            )
+        if absent.intersection(run.names):
+            moves = self._mask(run, [name not in absent for name in run.names])
+            change = tf.where(moves, change, tf.zeros_like(change))
+            new_slots = [tf.where(moves, *pair) for pair in zip(new_slots, slots, strict=True)]
+        for cell, value in zip(run.slots.values(), new_slots, strict=True):
+            cell.set(value)
+        return values + change
+
+    def _mask(self, run: _Run, by_name: list[bool]) -> np.ndarray:
+        assert self._params is not None
+        return np.repeat(by_name, [self._params.graph.parameters[name].size for name in run.names])
+
+    def _recipe(self) -> dict[str, Any]:
+        return {
+            "default": self._default,
+            "rules": self._rules,
+            "clip_gradient": self._clip_gradient,
+            "clip_norm": self._clip_norm,
+        }
+
+
+def _limit(name: str, value: float | None) -> float | None:
+    return None if value is None else checks.number(name, value, above=0)
+
+
+def _describe_rate(optimizer: Optimizer) -> Any:
+    try:
+        return recipes.describe(optimizer.learning_rate)
+    except recipes.NoRecipeError:
+        return None
