@@ -146,7 +146,7 @@ class AgentConfig(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class OffPolicyConfig(AgentConfig):
-    hidden: tuple[int, ...] = (256, 256)
+    hidden: tuple[int, ...] = (128, 128)
     """The widths of the hidden layers."""
     critic_lr: float = 1e-3
     """The critic's learning rate."""

@@ -6,14 +6,21 @@ from typing import Any
 import numpy as np
 
 Path = tuple[Any, ...]
+_BRANCHES = (dict, tuple, Mapping)
 
 
 def leaves(nest: Any, path: Path = ()) -> list[tuple[Path, Any]]:
     """Every leaf with the keys and indices that lead to it, in the nest's own order."""
-    if type(nest) is np.ndarray or not isinstance(nest, dict | tuple | Mapping):
+    if type(nest) is np.ndarray or not isinstance(nest, _BRANCHES):
         return [(path, nest)]
     items = enumerate(nest) if isinstance(nest, tuple) else nest.items()
-    return [leaf for key, child in items for leaf in leaves(child, (*path, key))]
+    found: list[tuple[Path, Any]] = []
+    for key, child in items:
+        if type(child) is np.ndarray:
+            found.append(((*path, key), child))
+        else:
+            found += leaves(child, (*path, key))
+    return found
 
 
 def rebuild(template: Any, values: Iterable[Any]) -> Any:
@@ -24,7 +31,7 @@ def rebuild(template: Any, values: Iterable[Any]) -> Any:
 def _rebuild(template: Any, values: Iterator[Any]) -> Any:
     if isinstance(template, tuple):
         return tuple([_rebuild(child, values) for child in template])
-    if isinstance(template, dict | Mapping):
+    if isinstance(template, _BRANCHES):
         return {key: _rebuild(child, values) for key, child in template.items()}
     return next(values)
 

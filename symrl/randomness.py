@@ -1,5 +1,6 @@
 """Random generators that symrl owns. It never reads or changes a global one."""
 
+import hashlib
 from typing import Any
 
 import numpy as np
@@ -16,8 +17,8 @@ def check_seed(seed: Any) -> int:
 
 def derive(seed: int, *purpose: int | str) -> int:
     """A seed of its own for each purpose, such as ("episode", environment, number)."""
-    key = [int.from_bytes(p.encode(), "little") if isinstance(p, str) else p for p in purpose]
-    return int(np.random.SeedSequence(seed, spawn_key=key).generate_state(1)[0] >> 1)
+    digest = hashlib.sha256("/".join(map(str, (seed, *purpose))).encode()).digest()
+    return int.from_bytes(digest[:4], "little") >> 1  # some simulators take only 31 bits
 
 
 def generator_from(state: dict[str, Any]) -> np.random.Generator:

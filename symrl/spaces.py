@@ -52,8 +52,10 @@ class Field:
 
     def one(self, value: Any) -> np.ndarray:
         """A checked copy of one value, shaped like the space."""
-        if type(value) is not np.ndarray or value.dtype.kind != "f":
+        if type(value) is not np.ndarray or value.dtype is not self.dtype:
             value = checks.array(self.name, value)
+        elif value.shape == self.shape and self.counts is None and checks.all_finite(value):
+            return value.copy()
         if value.shape != self.shape:
             if value.size != 1 or self.size != 1:
                 raise InvalidInputError(

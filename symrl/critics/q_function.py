@@ -25,7 +25,7 @@ class ContinuousMLPQ(ObservingPart):
         self,
         spec: EnvSpec,
         *,
-        hidden: Sequence[int] = (256, 256),
+        hidden: Sequence[int] = (128, 128),
         activation: Any = "relu",
         layer_norm: bool = False,
         network: Any = None,

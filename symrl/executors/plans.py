@@ -160,7 +160,7 @@ class XlaPlan(Plan):
 
         results = self._execute()
         values = results[: len(self._written)]
-        packed = [tensor.numpy() for tensor in results[len(values) :]]
+        packed = [runtime.view(tensor).copy() for tensor in results[len(values) :]]
         *outputs, status = self._outputs.views(packed)
         if not all(map(checks.all_finite, packed)):
             raise self._diverged(values, outputs)

@@ -37,6 +37,8 @@ class DirectCall:
             self.concrete = outer.get_concrete_function(*specs)
         with tf.init_scope():
             self.concrete.add_to_graph()
+        # One XLA operation on the CPU has nothing to gain from a pool of threads around it.
+        self._executor = "SINGLE_THREADED_EXECUTOR" if jit and not _has_gpu() else ""
         self._name = self.concrete.name
         self._captured = list(self.concrete.captured_inputs)
         self._types = [output.dtype.as_datatype_enum for output in self.concrete.outputs]
@@ -49,7 +51,9 @@ class DirectCall:
 
     def _execute(self, tensors: list[tf.Tensor]) -> list[tf.Tensor]:
         arguments = tensors + self._captured
-        outputs = _call(args=arguments, Tout=self._types, f=self._name)
+        outputs = _call(
+            args=arguments, Tout=self._types, f=self._name, executor_type=self._executor
+        )
         return outputs if self._types else []
 
 

@@ -138,4 +138,6 @@ def present(outputs: Any) -> list[Any]:
 def fill(template: Any, values: Sequence[Any]) -> Any:
     """The inverse of `present`."""
     remaining = iter(values)
+    if type(template) is dict and all(type(x) is tf.TensorSpec for x in template.values()):
+        return dict(zip(template, remaining, strict=True))  # the usual metrics, quickly
     return nests.apply(lambda leaf: None if leaf is None else next(remaining), template)

@@ -19,6 +19,7 @@ from symrl.spaces import ObservationFormat, old_gym_error
 
 # An episode is rebuilt from its actions. Beyond this many, they are no longer kept.
 MAX_REPLAYED_ACTIONS = 100_000
+_REALS = (float, int, np.floating)
 
 
 @dataclass(frozen=True)
@@ -155,6 +156,7 @@ class ListCollector(Collector):
         super().__init__(source, envs, len(envs), seed, dtype)
         self._reseed = reseed or source.id is not None
         self._seeded: set[int] = set()
+        self._is_discrete = isinstance(source.spec.action_space, gym.spaces.Discrete)
 
     def _all(self) -> list[Any]:
         return self.envs
@@ -176,8 +178,9 @@ class ListCollector(Collector):
         progress.actions = None if self._source.id is None else []
 
     def _step(self, actions: np.ndarray) -> Iterator[tuple[int, Outcome]]:
-        # The environment gets a copy, since it may write into its action.
-        for env, (action, given) in enumerate(zip(actions, actions.copy(), strict=True)):
+        for env, (action, given) in enumerate(
+            zip(*map(self._unpack, (actions, actions)), strict=True)
+        ):
             progress = self._progress[env]
             if progress.actions is not None:
                 progress.actions.append(action)
@@ -193,6 +196,10 @@ class ListCollector(Collector):
                 raise old_gym_error(f"its step returns {len(outcome)} values")
             yield env, outcome
 
+    def _unpack(self, actions: np.ndarray) -> Any:
+        """A copy, since an environment may write into its action; Discrete ones as plain ints."""
+        return actions.tolist() if self._is_discrete else actions.copy()
+
     def _rebuild(self, env: int, saved: Mapping[str, Any]) -> bool:
         if self._source.id is None or saved["actions"] is None:
             return False
@@ -200,13 +207,16 @@ class ListCollector(Collector):
         progress.episodes -= 1
         self._reset(env)
         ended = False
-        for action in np.array(saved["actions"]):
-            obs, reward, terminated, truncated, _ = self.envs[env].step(action.copy())
+        for action in self._unpack(saved["actions"]):
+            obs, reward, terminated, truncated, _ = self.envs[env].step(action)
             progress.obs = self._format.one(obs)
             progress.total_reward += _real("reward", reward)
             if ended := terminated or truncated:
                 break
-        progress.actions, progress.length = list(np.array(saved["actions"])), len(saved["actions"])
+        progress.actions, progress.length = (
+            list(self._unpack(saved["actions"])),
+            len(saved["actions"]),
+        )
         reached = zip(self._format.split(progress.obs), saved["obs"], strict=True)
         if not ended and all(np.array_equal(got, wanted) for got, wanted in reached):
             return True
@@ -300,7 +310,7 @@ def make_step(
 
 
 def _real(name: str, value: Any) -> float:
-    if not isinstance(value, float | int | np.floating):
+    if not isinstance(value, _REALS):
         value = checks.array(name, value)
         if value.size != 1:
             raise InvalidInputError(f"{name} must be one number, got shape {value.shape}.")

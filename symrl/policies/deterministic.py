@@ -28,7 +28,7 @@ class DeterministicMLPPolicy(Policy):
         self,
         spec: EnvSpec,
         *,
-        hidden: Sequence[int] = (256, 256),
+        hidden: Sequence[int] = (128, 128),
         activation: Any = "relu",
         layer_norm: bool = False,
         network: Any = None,

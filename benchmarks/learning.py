@@ -1,0 +1,125 @@
+"""Learning runs: does each agent reach its goal within its budget of steps?
+
+Runs go one after another; start one process for each core to use them all. The last column of
+the table is a fresh evaluation, on starting states that no decision was based on.
+"""
+
+import argparse
+import ast
+import json
+import time
+from dataclasses import dataclass, field
+
+import numpy as np
+
+import symrl
+
+
+@dataclass
+class Task:
+    agent: str
+    env: str
+    steps: int
+    goal: float
+    options: dict = field(default_factory=dict)
+    episodes: int = 20
+    stop: str | None = None
+    """What ends a long run early at the goal: "evaluation", or the last 20 "training" episodes."""
+
+
+RAM = {"env_kwargs": {"obs_type": "ram"}, "n_envs": 8, "gamma": 0.98}
+TASKS = {
+    "ddpg-pendulum": Task("DDPG", "Pendulum-v1", 15_000, -200, episodes=50),
+    "td3-pendulum": Task("TD3", "Pendulum-v1", 15_000, -200, episodes=50),
+    "sac-pendulum": Task("SAC", "Pendulum-v1", 15_000, -200, episodes=50),
+    "ddpg-mountaincar": Task("DDPG", "MountainCarContinuous-v0", 100_000, 90, stop="evaluation"),
+    "ppo-cartpole": Task("PPO", "CartPole-v1", 60_000, 475),
+    "penalty-cartpole": Task("PenaltyPPO", "CartPole-v1", 150_000, 475),
+    "pg-cartpole": Task("PolicyGradient", "CartPole-v1", 400_000, 475, stop="evaluation"),
+    "pgpe-cartpole": Task("PGPE", "CartPole-v1", 400_000, 475, stop="evaluation"),
+    "ppo-acrobot": Task("PPO", "Acrobot-v1", 150_000, -100),
+    "ppo-invertedpendulum": Task("PPO", "InvertedPendulum-v5", 100_000, 950),
+    "ppo-boxing": Task(
+        "PPO",
+        "ALE/Boxing-v5",
+        500_000,
+        35,
+        RAM | {"epochs": 4, "entropy_weight": 0.01},
+        episodes=3,
+        stop="training",
+    ),
+    "penalty-boxing": Task(
+        "PenaltyPPO",
+        "ALE/Boxing-v5",
+        500_000,
+        15,
+        RAM | {"rollout_steps": 512, "epochs": 4, "target_kl": 0.02},
+        episodes=3,
+        stop="training",
+    ),
+    **{
+        f"{agent.lower()}-{env.lower()}": Task(agent, f"{env}-v5", 100_000, goal, episodes=10)
+        for agent, goals in {"DDPG": (6300, 1200), "TD3": (5500, 1200), "SAC": (6500, 2000)}.items()
+        for env, goal in zip(("HalfCheetah", "Hopper"), goals, strict=True)
+    },
+}
+
+
+def run(name, seed, overrides):
+    task, start = TASKS[name], time.perf_counter()
+    options = task.options | overrides
+    if "boxing" in name:
+        options["policy"] = symrl.AtariRAMPolicy(18)
+    if "mountaincar" in name:
+        options["noise"] = symrl.OrnsteinUhlenbeckNoise()
+    returns, curve = [], []
+
+    def watch(agent, row):
+        if "episode_return" in row:
+            returns.extend([row["episode_return"]] * (row["episodes"] - len(returns)))
+            curve.append((row["steps"], round(float(np.mean(returns[-20:])), 1)))
+        return task.stop == "training" and len(returns) >= 20 and curve[-1][1] >= task.goal
+
+    stop = {"target_return": task.goal, "eval_every": task.steps // 20, "eval_episodes": 20}
+    with getattr(symrl, task.agent)(task.env, seed=seed, **options) as agent:
+        agent.train(
+            task.steps,
+            progress=False,
+            callbacks=[watch],
+            **(stop if task.stop == "evaluation" else {}),
+        )
+        seconds = time.perf_counter() - start
+        score = agent.evaluate(task.episodes, seed=1000 + seed).mean
+    result = {"task": name, "seed": seed, "overrides": overrides, "steps": agent.steps}
+    return result | {
+        "seconds": round(seconds),
+        "training": curve[-1][1],
+        "evaluation": round(score, 1),
+        "curve": curve,
+    }
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("tasks", nargs="+", choices=TASKS, metavar="TASK", help=", ".join(TASKS))
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
+    parser.add_argument(
+        "--set", default="{}", help="options as a Python dict, in place of the defaults"
+    )
+    parser.add_argument("--out", help="append each result, with its curve, to this file as JSON")
+    arguments = parser.parse_args()
+    for name in arguments.tasks:
+        for seed in arguments.seeds:
+            result = run(name, seed, ast.literal_eval(arguments.set))
+            print(
+                *(f"{key} {value}" for key, value in result.items() if key != "curve"),
+                sep="  ",
+                flush=True,
+            )
+            if arguments.out:
+                with open(arguments.out, "a") as file:
+                    print(json.dumps(result), file=file)
+
+
+if __name__ == "__main__":
+    main()
