@@ -1,0 +1,52 @@
+"""`symrl eval`."""
+
+import argparse
+import contextlib
+
+from symrl.cli import parsing
+from symrl.errors import UsageError
+
+
+def add_arguments(parser: parsing.Parser, argv: list[str]) -> None:
+    add, number = parser.add_argument, parsing.number
+    parsing.add_checkpoint(parser)
+    add("--episodes", metavar="N", type=number, default=10, help="Episodes to play. (default: 10)")
+    add("--seed", metavar="N", type=number, default=0, help="Seeds the episodes. (default: 0)")
+    add("--env", metavar="ENV", help="Play in this environment, not in the one of the training.")
+    parsing.add_env_kwargs(parser)
+    add("--video", metavar="FILE", help="Record the episodes in an .mp4 or .gif file.")
+    parsing.add_allow_import(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    from symrl import checks
+    from symrl.cli import saved, video
+    from symrl.experience.environments import make_by_id
+    from symrl.randomness import check_seed
+
+    episodes, seed = checks.integer("episodes", args.episodes), check_seed(args.seed)
+    path, which = saved.choose_checkpoint(args.dir, args.latest)
+    launch = saved.Launch.of_checkpoint(path)
+    name = launch.env if args.env is None else args.env.strip()
+    if name is None:
+        raise UsageError(f"{path} does not hold the id of its environment. Give one with --env.")
+    saved.permit_import(name, args.allow_import or args.env is not None)
+    kwargs = launch.env_kwargs if name.lower() == str(launch.env).lower() else {}
+    kwargs = kwargs | parsing.env_keywords(dict(args.env_kwargs))
+
+    with (
+        contextlib.closing(make_by_id(name, kwargs))
+        if args.video is None
+        else video.recording(name, kwargs, args.video) as env,
+        saved.load_for_acting(path) as agent,
+    ):
+        result = agent.evaluate(episodes, seed=seed, env=env)
+    print(f"{launch.algo} on {name}, from {which} ({path}, step {agent.steps:,})")
+    played = f"{episodes} episode{'s' * (episodes > 1)}"
+    print(f"Return: {result.mean:.2f} ± {result.std:.2f} over {played}")
+    print(f"Range: {result.returns.min():.2f} to {result.returns.max():.2f}")
+    print(f"Mean length: {result.lengths.mean():.1f}")
+    for key, value in result.info.items():
+        print(f"Mean {key}: {value:.4g}")
+    if args.video is not None:
+        print(f"Wrote {args.video}")

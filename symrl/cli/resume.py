@@ -1,0 +1,22 @@
+"""`symrl resume`."""
+
+import argparse
+
+from symrl.cli import parsing
+
+
+def add_arguments(parser: parsing.Parser, argv: list[str]) -> None:
+    parser.add_argument("dir", metavar="DIR", help="A run directory.")
+    parser.add_argument(
+        "--steps",
+        metavar="N",
+        type=parsing.number,
+        help="Train this many steps beyond the newest checkpoint, not to the run's own target.",
+    )
+    parsing.add_allow_import(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    from symrl.cli import running
+
+    running.resume(args.dir, args.steps, args.allow_import)

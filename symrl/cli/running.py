@@ -1,0 +1,100 @@
+"""Starts and resumes runs."""
+
+import contextlib
+import dataclasses
+import shlex
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import symrl
+from symrl import checkpoints, checks, files
+from symrl.cli.saved import Launch, permit_import
+from symrl.configs import CONFIGS, RunOptions
+from symrl.errors import CheckpointError, UsageError
+from symrl.experience.environments import EnvSource, names_a_module
+from symrl.training.runs import RECORD, RunDirectory, find_checkpoint
+
+
+def start(path: files.PathLike, record: Mapping[str, Any]) -> None:
+    """Writes the record before TensorFlow starts, so that a run killed at once still resumes."""
+    run = RunDirectory(path)
+    with files.writing(run.path):
+        made = [folder for folder in (run.path, *run.path.parents) if not folder.exists()]
+    run.create(**record)
+    launch, eval_env = Launch.of_record(run), record["eval_env"]
+    try:
+        for env in (launch.env, eval_env):
+            permit_import(env, allowed=True)
+        with _construct(launch) as agent:
+            _train(agent, run, record["target_steps"], record["options"])
+    except Exception:
+        if not run.checkpoints():  # so that the corrected command can have the same directory
+            _remove(run, made)
+        raise
+    except KeyboardInterrupt:
+        if not run.checkpoints():
+            imports = names_a_module(launch.env) or names_a_module(eval_env)
+            command = f"symrl resume {shlex.quote(str(run.path))}" + " --allow-import" * imports
+            print(f"Stopped before the first step. Resume with: {command}", file=sys.stderr)
+        raise
+
+
+def resume(path: files.PathLike, more: int | None, allow_import: bool) -> None:
+    """Trains to the run's target, or `more` steps beyond its newest checkpoint."""
+    more = None if more is None else checks.integer("steps", more)
+    run = RunDirectory.existing(path)
+    with checkpoints.restoring(str(run.path / RECORD)):
+        target = checks.integer("target_steps", run.record["target_steps"], at_least=0)
+        settings = RunOptions.from_keywords(run.record["options"])
+    reached = max(run.checkpoints(), default=0)
+    if more is None and (run.record.get("stopped_early") or reached >= target):
+        state = "is finished" if reached >= target else "was stopped early"
+        print(f"The run in {run.path} {state}, at step {reached:,}. To train on, add --steps N.")
+        return
+
+    is_new = not run.checkpoints() and "launch" in run.record and "identity" not in run.record
+    launch = Launch.of_record(run) if is_new else Launch.of_checkpoint(find_checkpoint(run.path))
+    if launch.env is None:
+        raise UsageError(
+            f"The run in {run.path} was not given its environment as an id. Resume it in Python, "
+            "with symrl.load(path, env=...)."
+        )
+    for env in (launch.env, run.record.get("eval_env")):
+        permit_import(env, allow_import)
+    goal = settings.target_return
+    if more is not None and goal is not None and run.record.get("best_return", goal - 1) >= goal:
+        print(f"The target return of {goal:g} was reached, and no longer stops the run.")
+        settings = dataclasses.replace(settings, target_return=None)
+    print(f"Resuming {run.path} from step {reached:,}.", flush=True)
+    with _construct(launch) if is_new else symrl.load(run.path, allow_import=allow_import) as agent:
+        # `train` counts steps that a vector environment took beyond an earlier target.
+        remaining = target - agent.steps + agent._trainer._overshoot
+        _train(agent, run, more or remaining, dataclasses.asdict(settings))
+
+
+def _construct(launch: Launch) -> Any:
+    if launch.algo not in CONFIGS:
+        raise CheckpointError(f"The run names {launch.algo!r}, which is no agent of this symrl.")
+    EnvSource(launch.env, launch.env_kwargs).close()  # a typo need not wait for TensorFlow
+    return getattr(symrl, launch.algo)(launch.env, env_kwargs=launch.env_kwargs, **launch.config)
+
+
+def _train(agent: Any, run: RunDirectory, steps: int, settings: Mapping[str, Any]) -> None:
+    agent.train(steps, run_dir=run.path, eval_env=run.record.get("eval_env"), **settings)
+    record = RunDirectory(run.path).record
+    outcome = "Reached the target return" if record["stopped_early"] else "Finished"
+    print(f"{outcome} at step {agent.steps:,}. The run is in {run.path}.")
+    if "best_return" in record:
+        print(f"Best mean return: {record['best_return']:,.1f}, at step {record['best_steps']:,}.")
+
+
+def _remove(run: RunDirectory, folders: list[Path]) -> None:
+    with contextlib.suppress(OSError):
+        (run.path / RECORD).unlink()
+        with contextlib.suppress(OSError):  # a failed first save leaves these empty
+            run.checkpoint_path(0).rmdir()
+            run.checkpoint_path(0).parent.rmdir()
+        for folder in folders:
+            folder.rmdir()

@@ -1,0 +1,90 @@
+"""`symrl train`."""
+
+import argparse
+import dataclasses
+from typing import Any
+
+from symrl import checks
+from symrl.cli import options, parsing
+from symrl.configs import CONFIGS, RunOptions
+
+_EVAL_EVERY = (
+    "Steps between evaluations, or none. By default a tenth of the run, but from 1,000 to 50,000, "
+    "and at most 5,000 with a target return."
+)
+
+
+def add_arguments(parser: parsing.Parser, argv: list[str]) -> None:
+    add = parser.add_argument
+    parser.usage = "%(prog)s ALGO ENV --steps N --out DIR [options]"
+    add("algo", metavar="ALGO", help=f"One of {', '.join(CONFIGS)}, in any letter case.")
+    add("env", metavar="ENV", help="A Gymnasium id, or module:Id to import that module first.")
+    add("--steps", metavar="N", help="Environment steps to train for, such as 20000 or 1e6.")
+    add("--out", metavar="DIR", required=True, help="The run directory: new, or empty.")
+    add("--config", metavar="FILE", help="A TOML file of options. Flags win over it.")
+    parsing.add_env_kwargs(parser)
+    add("--eval-env", metavar="ENV", help="Evaluate in this environment, not in a copy of ENV.")
+
+    groups = {"options of the run": options.describe(RunOptions) | {"eval_every": _EVAL_EVERY}}
+    if algorithm := next(filter(None, map(options.find_algorithm, argv)), None):
+        groups[f"options of {algorithm}"] = options.describe(CONFIGS[algorithm])
+    else:
+        parser.epilog = "symrl train ALGO --help also lists the options of that agent."
+    for title, fields in groups.items():
+        group = parser.add_argument_group(title)
+        for name, text in fields.items():
+            options.add_flag(group, name, text)
+    # Other agents' flags parse too, so that the error can say whose they are.
+    for name in options.FIELDS:
+        if not any(name in fields for fields in groups.values()):
+            options.add_flag(parser, name, argparse.SUPPRESS)
+
+
+def run(args: argparse.Namespace) -> None:
+    record = plan(args)
+
+    from symrl.cli import running
+
+    running.start(args.out, record)
+
+
+def plan(args: argparse.Namespace) -> dict[str, Any]:
+    """The checked record of the run, which is enough to start it."""
+    algorithm = options.find_algorithm(args.algo)
+    if algorithm is None:
+        raise checks.unknown("algorithm", args.algo.lower(), map(str.lower, CONFIGS))
+    given = {} if args.config is None else options.read_config(args.config, algorithm)
+    for name, value in vars(args).items():
+        if name in options.FIELDS:
+            options.check_name(name, algorithm)
+            given[name] = options.convert(name, value)
+    steps = given.get("steps") if args.steps is None else args.steps
+    if steps is None:
+        raise parsing.CommandLineError("Say how long to train, with --steps N.")
+    steps = checks.integer("steps", parsing.number(steps))
+
+    def chosen(kind: Any) -> dict[str, Any]:
+        return {name: given[name] for name in options.names(kind) if name in given}
+
+    kind = CONFIGS[algorithm]
+    workers = checks.integer("workers", given.get("workers", 0), at_least=0, at_most=4096)
+    config = kind.from_keywords({"n_envs": workers or 1} | chosen(kind))
+    period = _evaluation_period(steps, given.get("target_return") is not None)
+    settings = RunOptions.from_keywords({"eval_every": period} | chosen(RunOptions))
+    return {
+        "launch": {
+            "algo": algorithm,
+            "env": args.env.strip(),
+            "env_kwargs": given.get("env_kwargs", {}) | parsing.env_keywords(dict(args.env_kwargs)),
+            "config": dataclasses.asdict(config),
+        },
+        "target_steps": steps,
+        "options": dataclasses.asdict(settings),
+        "eval_env": args.eval_env or given.get("eval_env"),
+    }
+
+
+def _evaluation_period(steps: int, has_target: bool) -> int:
+    """Divides a short run evenly, so that its final policy competes for `best` too."""
+    evaluations = min(max(steps // 1000, 1), 10)
+    return min(steps // evaluations, 5000 if has_target else 50_000)
