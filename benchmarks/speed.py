@@ -18,7 +18,7 @@ _DDPG_PRODUCTS = (4 * _POLICY - 17 * 256) + (6 * _CRITIC - 23 * 256 - 17 * 256)
 
 
 def cases():
-    """name -> (kind, settings, steps in a turn of the slowest peer, contestants beside the peers)."""
+    """name -> (kind, settings, the fewest steps in a turn, contestants beside the peers)."""
     found = {}
     for env, width, batch, steps in [
         ("Pendulum-v1", 64, 64, 512),
@@ -92,16 +92,14 @@ def race(name, case, contestants, rounds):
         ratios = [a / b for a, b in zip(ours, rates[best], strict=True)]
         against = "" if library == "symrl" else f"  symrl/this {spread(ratios, '.2f')}"
         print(
-            f"  {best.name:14} {spread(rates[best], ',.0f'):>28} /s  set-up {first[best]:4.1f} s{against}"
+            f"  {best.name:14} {spread(rates[best]):>28} /s  set-up {first[best]:4.1f} s{against}"
         )
     if has_limit:
         shares = [a / b for a, b in zip(ours, limits, strict=True)]
-        print(
-            f"  {'sgemm limit':14} {spread(limits, ',.0f'):>28} /s  symrl/this {spread(shares, '.2f')}"
-        )
+        print(f"  {'sgemm limit':14} {spread(limits):>28} /s  symrl/this {spread(shares, '.2f')}")
 
 
-def spread(values, form):
+def spread(values, form=",.0f"):
     return f"{statistics.median(values):{form}} ({min(values):{form}}-{max(values):{form}})"
 
 

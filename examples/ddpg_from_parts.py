@@ -1,4 +1,4 @@
-"""DDPG written from symrl's parts. It runs as fast as the built-in agent, which is made the same way."""
+"""DDPG written from symrl's parts. The built-in agent is made the same way, and no faster."""
 
 import argparse
 

@@ -97,7 +97,7 @@ def write(path: files.PathLike, kind: str, state: Any) -> None:
 def read(path: files.PathLike, kind: str) -> Any:
     """The state that `write` saved, after checking every byte. Arrays are read-only."""
     path = files.as_path(path)
-    manifest = _read_manifest(path)
+    manifest = read_manifest(path)
     with restoring(str(path)):
         if manifest["kind"] != kind:
             opener = "symrl.load" if manifest["kind"] == "agent" else "symrl.restore_state"
@@ -138,7 +138,8 @@ def is_ours(path: Path) -> bool:
     return others <= leftovers or files.has_format(path / MANIFEST, FORMAT)
 
 
-def _read_manifest(path: Path) -> dict[str, Any]:
+def read_manifest(path: Path) -> dict[str, Any]:
+    """The checked JSON of a checkpoint, without touching its arrays."""
     file = path / MANIFEST
     if not file.is_file():
         reason = f"it has no {MANIFEST}" if path.exists() else "it does not exist"

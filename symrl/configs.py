@@ -24,7 +24,7 @@ __all__ = [
 Check = Callable[[str, Any], Any]
 
 
-def _number(**limits: float) -> Check:
+def _number(**limits: Any) -> Check:
     return functools.partial(checks.number, **limits)
 
 

@@ -22,7 +22,7 @@ class StorageError(SymrlError, OSError):
 
 
 class CheckpointError(StorageError, ValueError):
-    """A checkpoint is missing, damaged, foreign, too new, or does not fit what it is loaded into."""
+    """A checkpoint is missing, damaged, foreign or too new, or does not fit its new home."""
 
 
 class MissingExtraError(SymrlError, ImportError):

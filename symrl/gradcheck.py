@@ -161,10 +161,8 @@ def check_gradients(
     executor = target.executor if isinstance(target, Part) else target
     batches = executor._batches(_random_inputs(target, generator) if inputs is None else inputs)
     batches_by_name = dict(zip(graph.inputs, map(np.asarray, batches), strict=True))
-    is_stochastic = isinstance(target, StochasticPolicy)
-    actions = (
-        target.clone().step(target._format.join(list(batches)))["action"] if is_stochastic else None
-    )  # type: ignore[union-attr]
+    if isinstance(target, StochasticPolicy):  # a clone, to leave the policy's own draws alone
+        actions = target.clone().step(target._format.join(list(batches)))["action"]
 
     def projection(outputs: Any) -> tf.Tensor:
         if isinstance(target, StochasticPolicy):

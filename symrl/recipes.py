@@ -1,4 +1,4 @@
-"""Describes built-in objects as JSON, so that a checkpoint can rebuild them without running code."""
+"""Describes built-in objects as JSON, so that a checkpoint rebuilds them without running code."""
 
 from collections.abc import Mapping
 from typing import Any

@@ -92,7 +92,7 @@ class SearchDistribution:
 
 
 class FixedSearch(SearchDistribution):
-    """Only the mean is learned. `covariance` is a matrix, a vector of variances, or one variance."""
+    """Only the mean is learned. `covariance` is a matrix, a vector of variances, or a number."""
 
     def __init__(self, mean: Any, covariance: Any, *, seed: int | None = 0) -> None:
         super().__init__(mean, _factor(covariance, np.size(mean)), seed)
@@ -113,7 +113,7 @@ class DiagonalSearch(SearchDistribution):
 
 
 class CholeskySearch(SearchDistribution):
-    """The spread is the covariance's lower Cholesky factor by rows, with the log of its diagonal."""
+    """The spread is the lower Cholesky factor by rows, with the logarithm of its diagonal."""
 
     def __init__(self, mean: Any, covariance: Any, *, seed: int | None = 0) -> None:
         self._size = size = np.size(mean)

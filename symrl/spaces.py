@@ -33,7 +33,7 @@ class Field:
         self.name = name
         self.hint = ""  # ends the message about a wrong shape
         self.space: Any = space
-        self.shape: tuple[int, ...] = tuple(map(int, self.space.shape))
+        self.shape: tuple[int, ...] = tuple(map(int, space.shape or ()))
         self.size = math.prod(self.shape)
         if self.size == 0:
             raise InvalidInputError(f"The space of {name} is empty: {space}.")

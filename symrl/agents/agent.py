@@ -193,7 +193,7 @@ class Agent:
         checkpoints.write(path, "agent", content)
 
     def export(self, path: files.PathLike, *, format: str | None = None) -> Path:
-        """Writes the greedy policy as a "savedmodel", or as "onnx" or "litert". Returns the path."""
+        """Writes the greedy policy as "savedmodel", "onnx" or "litert". Returns the path."""
         return self.policy.export(path, format=format)
 
     def close(self) -> None:
@@ -291,7 +291,7 @@ class _AgentTrainer(Trainer):
         self.agent.save(path, replay=replay)
         return True
 
-    def _resume_advice(self, run_dir: str, remaining: int) -> str:
+    def _resume_advice(self, run_dir: str, remaining: int, eval_env: Any) -> str:
         agent, origin = self.agent, self.source.origin
         needed = [
             k
@@ -299,11 +299,13 @@ class _AgentTrainer(Trainer):
             if getattr(agent, k) is not None and not _recipe(getattr(agent, k))["part"]
         ]
         needed += [] if origin else ["env"]
-        if not needed:
-            permission = " --allow-import" if names_a_module(self.source.id) else ""
+        imports = names_a_module(self.source.id)
+        if not needed and (eval_env is None or isinstance(eval_env, str)):
+            permission = " --allow-import" if imports or names_a_module(eval_env) else ""
             return f"Resume with: symrl resume {shlex.quote(run_dir)}{permission}"
-        arguments = "".join(f", {name}=..." for name in needed)
-        return f"Resume with: symrl.load({run_dir!r}{arguments}).train({remaining}, run_dir={run_dir!r})"
+        arguments = "".join(f", {name}=..." for name in needed) + ", allow_import=True" * imports
+        rest = f"{remaining}, run_dir={run_dir!r}" + ", eval_env=..." * (eval_env is not None)
+        return f"Resume with: symrl.load({run_dir!r}{arguments}).train({rest})"
 
 
 def _recipe(part: Any) -> dict[str, Any]:

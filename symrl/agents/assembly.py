@@ -33,9 +33,10 @@ def resolve_config(
             facts[f"hidden of {name}"] = part.hidden, f"the {name}"
         if name == "critic" and part.layer_norm is not None:
             facts["layer_norm"] = part.layer_norm, "the critic"
-        if part.normalizer is not None or part._executor is not None:
-            if facts.get("normalize_observations", (False,))[0] is False:
-                facts["normalize_observations"] = part.normalizer is not None, f"the {name}"
+        if part.normalizer is not None:
+            facts["normalize_observations"] = True, f"the {name}"
+        elif part._executor is not None:  # it has weights, so its graph can no longer change
+            facts.setdefault("normalize_observations", (False, f"the {name}"))
         if part.updater is not None:
             rate = getattr(part.updater.optimizer, "learning_rate", None)
             if isinstance(rate, float) or f"{name}_lr" in options:
@@ -52,7 +53,8 @@ def resolve_config(
         name = key.partition(" ")[0]
         if name in options and getattr(config, name) != value:
             raise InvalidInputError(
-                f"{name}={options[name]!r} contradicts {owner}, which has {value!r}. Leave {name} out."
+                f"{name}={options[name]!r} contradicts {owner}, which has {value!r}. "
+                f"Leave {name} out."
             )
     return config
 
@@ -76,7 +78,7 @@ class Assembly:
                 raise InvalidInputError(f"{error}{hint}") from None
             if part._executor is not None and part.params.device != self._device:
                 raise InvalidInputError(
-                    f"device={config.device!r} contradicts the {name}, which is on {part.params.device}."
+                    f"device={config.device!r} contradicts the {name}, on {part.params.device}."
                 )
         dtypes = {part.dtype for part in networks.values()}
         if len(dtypes) > 1:

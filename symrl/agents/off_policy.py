@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -26,7 +26,7 @@ _MAX_BLOCK = 256
 class OffPolicyAgent(Agent):
     """Subclasses write `_build_policy` and `_update`, one compiled step on one minibatch."""
 
-    _part_names = ("policy", "critic", "replay")
+    _part_names: ClassVar[tuple[str, ...]] = ("policy", "critic", "replay")
 
     def _build(self, assembly: Assembly) -> None:
         config = self.config

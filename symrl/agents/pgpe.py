@@ -100,7 +100,7 @@ class PGPE(Agent):
         self._running = {i: sums for i, sums in self._running.items() if env not in (None, i)}
 
     def _prepare_learning(self) -> None:
-        parts = self.policy, self._spread, self._spread_updater, self.search
+        parts: list[Any] = [self.policy, self._spread, self._spread_updater, self.search]
         states = [part.get_state() for part in parts]
         self._ascend(np.zeros(self.search.parameters_size))
         for part, state in zip(parts, states, strict=True):

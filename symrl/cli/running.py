@@ -14,7 +14,7 @@ from symrl.cli.saved import Launch, permit_import
 from symrl.configs import CONFIGS, RunOptions
 from symrl.errors import CheckpointError, UsageError
 from symrl.experience.environments import EnvSource, names_a_module
-from symrl.training.runs import RECORD, RunDirectory, find_checkpoint
+from symrl.training.runs import LOCK, RECORD, RunDirectory, find_checkpoint
 
 
 def start(path: files.PathLike, record: Mapping[str, Any]) -> None:
@@ -49,16 +49,16 @@ def resume(path: files.PathLike, more: int | None, allow_import: bool) -> None:
         target = checks.integer("target_steps", run.record["target_steps"], at_least=0)
         settings = RunOptions.from_keywords(run.record["options"])
     reached = max(run.checkpoints(), default=0)
-    if more is None and (run.record.get("stopped_early") or reached >= target):
+    if more is None and reached >= (run.record.get("stopped_at") or target):
         state = "is finished" if reached >= target else "was stopped early"
         print(f"The run in {run.path} {state}, at step {reached:,}. To train on, add --steps N.")
         return
 
     is_new = not run.checkpoints() and "launch" in run.record and "identity" not in run.record
     launch = Launch.of_record(run) if is_new else Launch.of_checkpoint(find_checkpoint(run.path))
-    if launch.env is None:
+    if launch.env is None or run.record.get("eval_env") is False:
         raise UsageError(
-            f"The run in {run.path} was not given its environment as an id. Resume it in Python, "
+            f"The run in {run.path} was not given its environments as ids. Resume it in Python, "
             "with symrl.load(path, env=...)."
         )
     for env in (launch.env, run.record.get("eval_env")):
@@ -69,8 +69,7 @@ def resume(path: files.PathLike, more: int | None, allow_import: bool) -> None:
         settings = dataclasses.replace(settings, target_return=None)
     print(f"Resuming {run.path} from step {reached:,}.", flush=True)
     with _construct(launch) if is_new else symrl.load(run.path, allow_import=allow_import) as agent:
-        # `train` counts steps that a vector environment took beyond an earlier target.
-        remaining = target - agent.steps + agent._trainer._overshoot
+        remaining = target - agent._trainer._credited_steps
         _train(agent, run, more or remaining, dataclasses.asdict(settings))
 
 
@@ -84,7 +83,7 @@ def _construct(launch: Launch) -> Any:
 def _train(agent: Any, run: RunDirectory, steps: int, settings: Mapping[str, Any]) -> None:
     agent.train(steps, run_dir=run.path, eval_env=run.record.get("eval_env"), **settings)
     record = RunDirectory(run.path).record
-    outcome = "Reached the target return" if record["stopped_early"] else "Finished"
+    outcome = "Reached the target return" if record["stopped_at"] else "Finished"
     print(f"{outcome} at step {agent.steps:,}. The run is in {run.path}.")
     if "best_return" in record:
         print(f"Best mean return: {record['best_return']:,.1f}, at step {record['best_steps']:,}.")
@@ -93,6 +92,7 @@ def _train(agent: Any, run: RunDirectory, steps: int, settings: Mapping[str, Any
 def _remove(run: RunDirectory, folders: list[Path]) -> None:
     with contextlib.suppress(OSError):
         (run.path / RECORD).unlink()
+        (run.path / LOCK).unlink(missing_ok=True)
         with contextlib.suppress(OSError):  # a failed first save leaves these empty
             run.checkpoint_path(0).rmdir()
             run.checkpoint_path(0).parent.rmdir()

@@ -24,7 +24,7 @@ class Launch:
 
     @classmethod
     def of_checkpoint(cls, path: Path) -> "Launch":
-        manifest = checkpoints._read_manifest(path)  # the arrays may be gigabytes
+        manifest = checkpoints.read_manifest(path)  # the arrays may be gigabytes
         with checkpoints.restoring(str(path)):
             if manifest["kind"] != "agent":
                 raise CheckpointError("it holds a script's own parts, not an agent.")

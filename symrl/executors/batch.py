@@ -116,7 +116,7 @@ class Executor:
             self._sums[name].set(np.reshape(state["sums"][name], self._sums[name].shape))
 
     def _memory(self) -> dict[Any, Any]:
-        """Where forward and backward leave their results; symbolic ones must not outlive a trace."""
+        """Where forward and backward leave results; symbolic ones must not outlive a trace."""
         trace = tracing.current()
         return self._notes if trace is None or isinstance(trace, tracing.BareTrace) else trace.notes
 

@@ -83,7 +83,8 @@ class Parameters(Mapping[str, Any]):
             tau = checks.number("tau", tau, at_least=0, at_most=1)
         if _layout(self.graph) != _layout(target.graph):
             raise InvalidInputError(
-                f"Cannot sync different networks: {_layout(self.graph)} and {_layout(target.graph)}."
+                f"Cannot sync different networks: {_layout(self.graph)} "
+                f"and {_layout(target.graph)}."
             )
         for mine, theirs in zip(self.cells, target.cells, strict=True):
             if mine is theirs:

@@ -132,7 +132,8 @@ class XlaPlan(Plan):
             )
         # One more output holds a checksum of the written cells, then the ticks of each clock.
         self._outputs = Packing([*outputs, ((1 + len(survey.ticks),), np.float32)])
-        flat_specs = [tf.TensorSpec(x.shape, x.dtype) for x in [*self._buffers, *survey.cells]]
+        inputs: list[Any] = [*self._buffers, *survey.cells]
+        flat_specs = [tf.TensorSpec(x.shape, x.dtype) for x in inputs]
         self._call = runtime.DirectCall(self._pure, flat_specs, jit=True, device=survey.device)
 
     def compile(self) -> None:

@@ -12,6 +12,7 @@ from symrl.executors import runtime, tracing
 from symrl.executors.lowering import CannotLowerError, lower
 from symrl.executors.parameters import Parameters
 from symrl.graphs import Graph
+from symrl.lowered import LoweredProgram
 
 
 class HostFunction:
@@ -42,11 +43,11 @@ class HostFunction:
         specs += [tf.TensorSpec([rows, *x.shape[1:]], x.dtype) for x in graph.inputs.values()]
         self._function = function
         self.direct = runtime.DirectCall(function, [*specs, *extra], jit=False)
+        self.program: LoweredProgram | None = None
         try:
             self.program = lower(self.direct.concrete, len(self.cells))
             self.route = "numpy"
         except CannotLowerError as reason:
-            self.program = None
             self.route = f"tensorflow: {reason}"
 
     def __call__(self, *inputs: np.ndarray) -> Sequence[np.ndarray]:
@@ -69,7 +70,7 @@ class HostFunction:
             return self.program.bind(*values)
         constants = [tf.constant(value) for value in values]
         direct = self.direct
-        return lambda *inputs: [x.numpy() for x in direct(constants + [*map(tf.constant, inputs)])]
+        return lambda *inputs: [x.numpy() for x in direct([*constants, *map(tf.constant, inputs)])]
 
 
 class SingleExecutor:

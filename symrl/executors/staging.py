@@ -113,7 +113,7 @@ class GraphTrace(Trace):
             zeros = [tf.zeros(x.shape, x.dtype) for x in present(outputs[0])]
             return [[values[cell] for cell in changed], list(ticks.values()), zeros]
 
-        new_values, new_ticks, results = tf.cond(self.count() % period == 0, run, skip, strict=True)
+        new_values, new_ticks, results = tf.cond(self.count() % period == 0, run, skip)
         self.values = values | dict(zip(changed, new_values, strict=True))
         self.ticks = dict(zip(ticks, new_ticks, strict=True))
         return fill(outputs[0], results)

@@ -129,7 +129,7 @@ class Collector:
             progress.obs = self._format.one(obs)
         except InvalidInputError as error:
             raise InvalidInputError(
-                f"Environment {env} gave a bad value at its reset after step {self.steps:,}: {error}"
+                f"Environment {env} gave a bad value on reset after step {self.steps:,}: {error}"
             ) from None
         progress.episodes += 1
 

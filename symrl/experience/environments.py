@@ -109,8 +109,9 @@ def make_by_id(name: str, kwargs: Mapping[str, Any]) -> gym.Env:
     except gym.error.DependencyNotInstalled as error:
         extra = ' With symrl: pip install "symrl[mujoco]"' if "mujoco" in str(error).lower() else ""
         raise MissingExtraError(f"{name} needs another package: {error}{extra}") from error
-    except (gym.error.Error, ImportError, TypeError, ValueError, AssertionError) as error:
-        raise InvalidInputError(f"Cannot make the environment {name!r}: {error}") from error
+    except Exception as error:  # an environment's own code raises what it likes on a bad keyword
+        reason = repr(error) if isinstance(error, LookupError) else error
+        raise InvalidInputError(f"Cannot make the environment {name!r}: {reason}") from error
 
 
 def names_a_module(env_id: Any) -> bool:

@@ -61,12 +61,12 @@ class Model:
                 agrees = bool((got == expected).mean() >= 0.75)
             if not agrees:
                 raise InvalidInputError(
-                    f"The {format} model's {name} differs from the policy's, so it was not written: "
+                    f"The {format} model's {name} differs from the policy's and is not written: "
                     f"{got.ravel()[:4]} against {expected.ravel()[:4]}."
                 )
 
     def describe(self, format: str) -> dict[str, Any]:
-        """JSON data about the inputs and outputs. `key` leads to an input's leaf in an observation."""
+        """The inputs and outputs as JSON data. `key` leads to an input in an observation."""
         inputs = {
             spec.name: {"key": list(path), **_tensor(spec), "space": str(field.space)}
             for spec, path, field in zip(

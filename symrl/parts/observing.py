@@ -12,7 +12,7 @@ from symrl.executors import Executor
 from symrl.executors.methods import operand, same_rows
 from symrl.graphs import Graph, Scope, mlp
 from symrl.graphs.initializers import Initializer
-from symrl.graphs.keras_network import as_network
+from symrl.graphs.keras_network import Network, as_network
 from symrl.graphs.layers import ACTIVATIONS, flatten
 from symrl.parts.normalizer import STATE_NAME, ObservationNormalizer
 from symrl.parts.part import Part
@@ -47,7 +47,9 @@ class ObservingPart(Part):
             activation = checks.choice("activation", activation, ACTIVATIONS)
         self._activation = activation
         dtype = checks.float_type(dtype)
-        self._network, dtype = (None, dtype) if network is None else as_network(network, dtype)
+        self._network: Network | None = None
+        if network is not None:
+            self._network, dtype = as_network(network, dtype)
         self._format = ObservationFormat(self.observation_space, dtype)
         self._action = Field("action", self.action_space, dtype)
         self._fields = self._format.fields + [self._action] * takes_action

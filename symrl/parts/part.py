@@ -211,6 +211,6 @@ def gradients(
 def _updater_of(part: Part) -> Updater:
     if part.updater is None:
         raise UsageError(
-            f"This {type(part).__name__} has no updater. Call define_exe(Updater(Adam(1e-3))) first."
+            f"This {type(part).__name__} has no updater: call define_exe(Updater(Adam(1e-3)))."
         )
     return part.updater

@@ -70,13 +70,14 @@ class Reporter:
         run, steps = self._run, self._trainer.steps
         if run is None:
             return
+        is_id = isinstance(self._eval_env, str | None)
         run.claim(
             identity,
             steps,
             target_steps=self._target,
             options=dataclasses.asdict(self.options),
-            eval_env=self._eval_env if isinstance(self._eval_env, str) else None,
-            stopped_early=False,
+            eval_env=self._eval_env if is_id else False,  # False: one that a file cannot hold
+            stopped_at=None,
         )
         if not run.checkpoints():
             self._save()
@@ -91,6 +92,8 @@ class Reporter:
         self._schedule()
         if due - {"save"}:
             self._write_row(self._run_evaluation() if "evaluate" in due else {})
+        if self._run is not None and self.wants_stop and self._trainer.steps < self._target:
+            self._run.update(stopped_at=self._trainer.steps)  # before the checkpoint that ends it
         if "save" in due:
             self._save()
 
@@ -101,7 +104,6 @@ class Reporter:
         if self._run is not None:
             if self._saved_at != self._trainer.steps:
                 self._save()
-            self._run.update(stopped_early=self.wants_stop and self._trainer.steps < self._target)
             if interrupted:
                 self._say_how_to_resume()
 
@@ -115,6 +117,8 @@ class Reporter:
     def close(self) -> None:
         for log in self._logs:
             log.close()
+        if self._run is not None:
+            self._run.release()
 
     def _schedule(self) -> None:
         """Periods count from the start of the run, so that a resumed run keeps them."""
@@ -176,6 +180,6 @@ class Reporter:
     def _say_how_to_resume(self) -> None:
         if self._run is not None and self._saved_at is not None:
             advice = self._trainer._resume_advice(
-                str(self._run.path), max(0, self._target - self._saved_at)
+                str(self._run.path), max(0, self._target - self._saved_at), self._eval_env
             )
             print(f"Stopped and saved at step {self._saved_at:,}. {advice}", file=sys.stderr)

@@ -1,15 +1,18 @@
 """A run directory: `run.json`, `metrics.csv`, `checkpoints/step_*` and `best`."""
 
+import contextlib
 import json
 import re
 from pathlib import Path
 from typing import Any
 
+import filelock
+
 from symrl import checkpoints, files
 from symrl.errors import CheckpointError, StorageError
 
 FORMAT, VERSION = "symrl-run", 1
-RECORD = "run.json"
+RECORD, LOCK = "run.json", "run.lock"
 
 
 class RunDirectory:
@@ -18,6 +21,7 @@ class RunDirectory:
     def __init__(self, path: files.PathLike) -> None:
         self.path = files.as_path(path)
         self.best = self.path / "best"
+        self._lock = filelock.FileLock(self.path / LOCK)  # the system frees it if we are killed
         self.metrics = self.path / "metrics.csv"
         self.record: dict[str, Any] = self._read() if (self.path / RECORD).exists() else {}
 
@@ -45,15 +49,24 @@ class RunDirectory:
         """Starts a run, or goes on with one if this agent is the one that it last saved."""
         if not self.record:
             self.create(**record)
-        elif self.record.get("identity") not in (None, identity):
+        try:
+            with files.writing(self.path), contextlib.suppress(NotImplementedError):
+                self._lock.acquire(blocking=False)
+        except StorageError as error:
+            if isinstance(error.__cause__, filelock.Timeout):
+                raise StorageError(f"Another process is training in {self.path}.") from None
+            raise
+        if self.record.get("identity") not in (None, identity):
             raise self._taken()
-        elif steps < max(self.checkpoints(), default=0):
+        if steps < max(self.checkpoints(), default=0):
             raise StorageError(
                 f"{self.path} has got further than this agent's {steps:,} steps. Load the run's "
                 "newest checkpoint, or train on in another directory."
             )
-        else:
-            self.update(**record)
+        self.update(**record)
+
+    def release(self) -> None:
+        self._lock.release()
 
     def update(self, **fields: Any) -> None:
         self.record = {"format": FORMAT, "version": VERSION} | self.record | fields

@@ -35,7 +35,7 @@ class Trainer:
             raise InvalidInputError(
                 f"An agent needs sample, observe, learn and predict; got {agent!r:.80}."
             )
-        self.agent = agent
+        self.agent: Any = agent
         self.source = env if isinstance(env, EnvSource) else EnvSource(env)
         self._n_envs = checks.integer("n_envs", n_envs, at_most=4096)
         if self._n_envs != 1 and self.source.fixed_count not in (None, self._n_envs):
@@ -62,7 +62,7 @@ class Trainer:
         **options: Any,
     ) -> None:
         """Runs `steps` more environment steps. `options` are the fields of `RunOptions`."""
-        target = self.steps - self._overshoot + checks.integer("steps", steps, at_least=0)
+        target = self._credited_steps + checks.integer("steps", steps, at_least=0)
         settings = RunOptions.from_keywords(options)
         evaluates = eval_env is not None or settings.target_return is not None
         if evaluates and settings.eval_every is None:
@@ -94,6 +94,11 @@ class Trainer:
                 reporter.close()
                 if source is not None and source is not self.source:
                     source.close()
+
+    @property
+    def _credited_steps(self) -> int:
+        """Where the next `train` counts from."""
+        return self.steps - self._overshoot
 
     def evaluate(self, episodes: int, seed: int | None, env: Any = None) -> evaluation.Evaluation:
         """Plays greedy episodes in `env`, or in a new copy of the training environment."""
@@ -231,7 +236,7 @@ class Trainer:
     def _record(self, step: dict[str, Any], env: int) -> None:
         truncated = step["is_last"] and not step["terminated"]
         values = (step[key] for key in ("obs", "action", "reward", "next_obs", "terminated"))
-        self.agent.observe(*values, truncated, worker=env)  # type: ignore[call-arg]
+        self.agent.observe(*values, truncated, worker=env)
         self.steps += 1
 
     def _save(self, path: Any, replay: bool) -> bool:
@@ -240,5 +245,5 @@ class Trainer:
             self.agent.save(path)
         return hasattr(self.agent, "save")
 
-    def _resume_advice(self, run_dir: str, remaining: int) -> str:
+    def _resume_advice(self, run_dir: str, remaining: int, eval_env: Any) -> str:
         return f"Restore the agent from the newest checkpoint in {run_dir} to go on."

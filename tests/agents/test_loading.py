@@ -1,0 +1,199 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+import pytest
+
+import symrl
+from symrl import checkpoints
+from symrl.graphs import dense
+from tests.envs import SMALL, Counter, small, varied, weights
+
+STORED = Path(__file__).parents[1] / "stored" / "format-1"
+
+
+def test_every_agent_resumes_bit_for_bit_in_a_new_process(tmp_path):
+    unbroken = {}
+    for name in SMALL:
+        agent = varied(name).train(47, progress=False)
+        agent.save(tmp_path / name)
+        unbroken[name] = weights(agent.train(54, progress=False))
+    code = """
+import sys, symrl
+for path in sys.argv[1:]:
+    symrl.load(path).train(54, progress=False).save(path)
+"""
+    subprocess.run(
+        [
+            sys.executable,
+            "-W",
+            "error::UserWarning",
+            "-c",
+            code,
+            *(tmp_path / name for name in SMALL),
+        ],
+        check=True,
+    )
+    for name, expected in unbroken.items():
+        assert weights(symrl.load(tmp_path / name)).tobytes() == expected.tobytes(), name
+
+
+def test_seeds_1_1_2_in_fresh_processes():
+    code = """
+import sys, symrl
+agent = symrl.DDPG("Pendulum-v1", seed=int(sys.argv[1]), hidden=4, warmup_steps=8, update_every=4)
+with symrl.eager():
+    print(agent.train(16, progress=False).policy.get_parameters_flat().tobytes().hex())
+"""
+    one, again, two = (
+        subprocess.check_output([sys.executable, "-c", code, seed]) for seed in "112"
+    )
+    assert one == again != two
+
+
+@pytest.mark.parametrize("name", SMALL)
+def test_checkpoints_of_format_1_open_whole(name):
+    agent, expected = symrl.load(STORED / name), np.load(STORED / f"{name}.npz")
+    assert (type(agent).__name__, agent.steps) == (name, 48)
+    np.testing.assert_array_equal(weights(agent), expected["weights"])
+    np.testing.assert_allclose(
+        [agent.predict(obs) for obs in expected["obs"]], expected["action"], atol=1e-5
+    )
+    with symrl.eager():
+        agent.train(16, progress=False)
+    np.testing.assert_allclose(weights(agent), expected["weights_later"], atol=1e-4)
+
+
+def test_atari_resumes_mid_episode_despite_its_own_generator(tmp_path):
+    agent = small("PPO", "ALE/Boxing-v5", env_kwargs={"obs_type": "ram"}, rollout_steps=500)
+    agent.train(60, progress=False).save(tmp_path)
+    ends = [
+        one.train(60, progress=False)._rollout.take(120)["next_obs"]
+        for one in (agent, symrl.load(tmp_path))
+    ]
+    np.testing.assert_array_equal(*ends)
+
+
+def test_actions_are_never_replayed_into_the_users_environment(tmp_path):
+    small("DDPG", Counter(50), warmup_steps=99).train(7, progress=False).save(tmp_path)
+    with pytest.raises(symrl.UsageError, match="pass env="):
+        symrl.load(tmp_path).train(1)
+    robot = Counter(50)
+    agent = symrl.load(tmp_path, env=robot).train(2, progress=False)
+    agent.close()
+    assert (robot.resets, len(robot.actions), robot.closed, agent.steps) == (1, 2, False, 9)
+    batch = agent.replay.sample(200, gamma=1, n_step=5)
+    np.testing.assert_array_equal(batch["next_obs"][:, 0] - batch["obs"][:, 0], batch["reward"])
+
+
+def test_an_environment_that_does_not_repeat_itself_gets_a_warning(tmp_path):
+    class Drifting(Counter):
+        starts = iter(range(100))
+
+        def observation(self):
+            return np.float32([next(self.starts)])
+
+    gym.register("Drifting-v0", Drifting)
+    small("PPO", "Drifting-v0").train(2, progress=False).save(tmp_path)
+    with pytest.warns(UserWarning, match="did not reach the saved observation"):
+        assert symrl.load(tmp_path).train(1, progress=False).steps == 3
+
+
+def test_a_module_that_a_checkpoint_names_is_imported_only_on_request(tmp_path, monkeypatch):
+    (tmp_path / "named_module.py").touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    small("PGPE", "named_module:CartPole-v1").save(tmp_path / "agent")
+    del sys.modules["named_module"]
+    with pytest.raises(symrl.UsageError, match="allow_import"):
+        symrl.load(tmp_path / "agent").evaluate(1)
+    assert "named_module" not in sys.modules
+    symrl.load(tmp_path / "agent", allow_import=True).evaluate(1)
+    assert "named_module" in sys.modules
+
+
+def test_fine_tuning(tmp_path):
+    with symrl.eager():
+        agent = small("SAC", "Pendulum-v1", normalize_observations=True).train(14, progress=False)
+    agent.save(tmp_path)
+    tuned = symrl.load(
+        tmp_path,
+        critic_lr=0.5,
+        n_envs=3,
+        replay_capacity=5,
+        reset=["optimizer"],
+        env_kwargs={"g": 3},
+    )
+    assert tuned.twin_critic.updater.optimizer.learning_rate == tuned.config.critic_lr == 0.5
+    assert (tuned.critic.updater.count, len(tuned.replay), tuned.policy.normalizer.count) == (
+        0,
+        5,
+        agent.policy.normalizer.count,
+    )
+    assert tuned.policy.normalizer is tuned.critic.normalizer is tuned.target_twin_critic.normalizer
+    fresh = symrl.load(tmp_path, reset=("replay", "normalizer"))
+    assert (fresh.critic.updater.count, len(fresh.replay), fresh.policy.normalizer.count) == (
+        4,
+        0,
+        0,
+    )
+    np.testing.assert_array_equal(weights(fresh), weights(agent))
+    for options, message in [
+        ({"hidden": (9,)}, "shapes"),
+        (
+            {"policy": symrl.GaussianMLPPolicy(agent.spec, hidden=(9,), squash=True)},
+            "Shapes cannot change",
+        ),
+        ({"env": "MountainCarContinuous-v0"}, "spaces"),
+        ({"reset": "optimiser"}, "Did you mean 'optimizer'"),
+        ({"gama": 0.5}, "Did you mean 'gamma'"),
+    ]:
+        with pytest.raises(symrl.SymrlError, match=message):
+            symrl.load(tmp_path, **options)
+
+
+def test_given_parts_come_back_and_code_is_asked_for(tmp_path):
+    spec = symrl.EnvSpec.from_env(Counter())
+
+    def custom():
+        return symrl.DeterministicMLPPolicy(
+            spec, network=lambda params, obs: dense(params, "out", obs, 1)
+        )
+
+    critic = symrl.ContinuousMLPQ(spec, hidden=(3,), activation="tanh")
+    critic.define_exe(
+        symrl.Updater(symrl.SGD(symrl.CosineSchedule(1, 0, 9), momentum=0.5), {"out_*": None})
+    )
+    agent = symrl.DDPG(spec, policy=custom(), critic=critic, normalize_observations=False)
+    agent.save(tmp_path)
+    with pytest.raises(symrl.CheckpointError, match="pass it as policy="):
+        symrl.load(tmp_path)
+    loaded = symrl.load(tmp_path, policy=custom())
+    assert loaded.critic.get_qvals([[1]], [[1]]) == critic.get_qvals([[1]], [[1]])
+    assert repr(loaded.critic.updater.optimizer) == repr(critic.updater.optimizer)
+    assert loaded.critic.updater.optimizer_of("out_bias") is None and loaded.predict(
+        [2]
+    ) == agent.predict([2])
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda s: s["recipes"]["policy"]["part"]["keywords"].update(hidden=[10**4, 10**4]),
+        lambda s: s["recipes"]["replay"]["part"]["keywords"].update(capacity=10**15),
+        lambda s: s["recipes"]["noise"]["part"].update({"class": "os.system"}),
+        lambda s: s["config"].update(n_envs=10**9),
+        lambda s: s.update(
+            observation_space={"type": "Discrete", "n": 10**12, "start": 0, "dtype": "int64"}
+        ),
+        lambda s: s.update(agent="Dreamer"),
+        lambda s: s["parts"].pop("critic"),
+    ],
+)
+def test_forged_claims_are_refused(change, tmp_path):
+    state = checkpoints.read(STORED / "DDPG", "agent")
+    change(state)
+    checkpoints.write(tmp_path, "agent", state)
+    with pytest.raises(symrl.CheckpointError):
+        symrl.load(tmp_path)

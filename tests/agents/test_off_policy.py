@@ -1,0 +1,299 @@
+import gc
+import random
+
+import numpy as np
+import pytest
+from gymnasium import spaces
+
+import symrl
+from symrl import SGD, ContinuousMLPQ, DeterministicMLPPolicy, EnvSpec, Updater
+from symrl.graphs.initializers import normal
+from tests.envs import SPEC, UNIT, AnySpaces, Bandit, Constant, Counter, small, weights
+
+RNG = np.random.default_rng(0)
+BATCH = {
+    "obs": RNG.normal(size=(8, 3)),
+    "action": RNG.uniform(-1, 1, (8, 2)),
+    "reward": RNG.normal(size=8),
+    "next_obs": RNG.normal(size=(8, 3)),
+    "terminated": np.arange(8) % 3 == 0,
+}
+
+
+def forward(p, x):
+    hidden = np.maximum(x @ p["fc1_weight"] + p["fc1_bias"], 0)
+    return hidden @ p["out_weight"] + p["out_bias"], hidden
+
+
+def backward(p, x, top):
+    hidden = forward(p, x)[1]
+    inner = (top @ p["out_weight"].T) * (hidden > 0)
+    grads = {
+        "fc1_weight": x.T @ inner,
+        "fc1_bias": inner.sum(0),
+        "out_weight": hidden.T @ top,
+        "out_bias": top.sum(0),
+    }
+    return grads, inner @ p["fc1_weight"].T
+
+
+def q(p, obs, action):
+    return forward(p, np.hstack([obs, action]))[0][:, 0]
+
+
+def parts(policy=DeterministicMLPPolicy, **options):
+    made = (
+        policy(SPEC, hidden=(5,), dtype="float64", **options),
+        ContinuousMLPQ(SPEC, hidden=(5,), dtype="float64"),
+    )
+    made = [
+        part.define_exe(Updater(SGD(0.1)), seed=i, init=normal(0.5)) for i, part in enumerate(made)
+    ]
+    return dict(zip(["policy", "critic"], made, strict=True))
+
+
+def test_one_ddpg_update_equals_plain_numpy():
+    agent = symrl.DDPG(SPEC, gamma=0.9, tau=0.3, **parts())
+    np.testing.assert_array_equal(
+        agent.target_policy.get_parameters_flat(), agent.policy.get_parameters_flat()
+    )
+    for target in (agent.target_policy, agent.target_critic):
+        target.set_parameters_flat(target.get_parameters_flat() * 0.8)
+    networks = agent.policy, agent.critic, agent.target_policy, agent.target_critic
+    mu, critic, target_mu, target_critic = (dict(part.params) for part in networks)
+    obs, action, reward, next_obs, terminated = BATCH.values()
+
+    y = reward + 0.9 * ~terminated * q(
+        target_critic, next_obs, np.tanh(forward(target_mu, next_obs)[0])
+    )
+    error = q(critic, obs, action) - y
+    grads, _ = backward(critic, np.hstack([obs, action]), 2 * error[:, None] / 8)
+    critic = {k: critic[k] - 0.1 * grads[k] for k in critic}
+    chosen = np.tanh(forward(mu, obs)[0])
+    dq_da = backward(critic, np.hstack([obs, chosen]), np.full((8, 1), -1 / 8))[1][:, 3:]
+    grads, _ = backward(mu, obs, dq_da * (1 - chosen**2))
+    mu = {k: mu[k] - 0.1 * grads[k] for k in mu}
+    targets = [
+        {k: 0.7 * old[k] + 0.3 * new[k] for k in new}
+        for old, new in [(target_mu, mu), (target_critic, critic)]
+    ]
+
+    assert agent.learn(**BATCH)["critic_loss"] == pytest.approx(np.mean(error**2))
+    for part, expected in zip(networks, [mu, critic, *targets], strict=True):
+        for name, value in expected.items():
+            np.testing.assert_allclose(part.params[name], value, atol=1e-12)
+
+
+def test_td3_takes_the_smaller_target_and_a_skipped_step_leaves_the_actor_alone():
+    agent = symrl.TD3(SPEC, hidden=(5,), gamma=1, target_noise=0)
+    next_action = agent.policy.get_actions(BATCH["next_obs"])
+    both = [
+        critic.get_qvals(BATCH["next_obs"], next_action)
+        for critic in (agent.critic, agent.twin_critic)
+    ]
+    assert not np.allclose(*both)
+    expected = np.mean(BATCH["reward"] + ~BATCH["terminated"] * np.minimum(*both))
+
+    def snapshot():
+        slots = agent.policy.updater.get_state()["slots"]["out_bias"]
+        slow = agent.policy, agent.target_policy, agent.target_twin_critic
+        return [
+            *(part.get_parameters_flat().tobytes() for part in slow),
+            slots["mean"].tobytes(),
+            agent.policy.updater.count,
+        ]
+
+    assert agent.learn(**BATCH)["target_q"] == pytest.approx(expected, abs=1e-6)
+    first, critic = snapshot(), agent.twin_critic.get_parameters_flat()
+    agent.learn(**BATCH)
+    assert snapshot() == first and not np.array_equal(
+        agent.twin_critic.get_parameters_flat(), critic
+    )
+    agent.learn(**BATCH)
+    assert all(now != before for now, before in zip(snapshot(), first, strict=True))
+
+
+@pytest.mark.parametrize(("terminates", "value"), [(False, 10), (True, 2.5)])
+def test_truncation_bootstraps_and_termination_does_not(terminates, value):
+    options = {
+        "gamma": 0.9,
+        "tau": 0.2,
+        "critic_lr": 5e-3,
+        "policy_lr": 0,
+        "batch_size": 128,
+        "updates_per_step": 4,
+    }
+    agent = small("DDPG", Constant(3, terminates), exploration_noise=1, **options).train(
+        450, progress=False
+    )
+    assert agent.critic.get_qvals([[1]], [[0]]) == pytest.approx([value], rel=0.12)
+
+
+@pytest.mark.parametrize("name", ["DDPG", "TD3", "SAC"])
+def test_the_best_action_of_an_asymmetric_box_is_found(name):
+    options = {
+        "hidden": (32, 32),
+        "batch_size": 64,
+        "warmup_steps": 200,
+        "updates_per_step": 4,
+        "critic_lr": 3e-3,
+    }
+    options |= {"temperature_lr": 0.01} if name == "SAC" else {}
+    agent = small(name, Bandit(spaces.Box(0, 1, (1,)), 0.1), **options).train(700, progress=False)
+    assert agent.predict([1]) == pytest.approx([0.1], abs=0.04)
+
+
+def test_updates_fall_due_in_blocks_and_two_calls_equal_one():
+    state = random.getstate(), np.random.get_state()[1].tobytes()  # noqa: NPY002
+    one, two = (
+        small("DDPG", Counter, n_envs=3, update_every=10, updates_per_step=0.25) for _ in range(2)
+    )
+    for agent in (one, two):
+        agent.policy.updater.optimizer.learning_rate = symrl.LinearSchedule(0.01, 0, 20)
+    one.train(50, progress=False)
+    two.train(25, progress=False).train(25, progress=False)
+    assert (one.steps, one.updates) == (two.steps, two.updates) == (51, 10)
+    np.testing.assert_array_equal(weights(one), weights(two))
+    assert state == (random.getstate(), np.random.get_state()[1].tobytes())  # noqa: NPY002
+
+
+def test_a_loop_of_ones_own():
+    env = Counter(100)
+    agent = small("DDPG", EnvSpec.from_env(env), warmup="policy", exploration_noise=0)
+    before = weights(agent)
+    agent.prepare()
+    np.testing.assert_array_equal(weights(agent), before)
+    obs, _ = env.reset()
+    for _ in range(18):
+        assert agent.sample(obs) == pytest.approx(agent.predict(obs))
+        filtered = np.float32([0.25])
+        next_obs, reward, terminated, truncated, _ = env.step(filtered)
+        agent.observe(obs, filtered, reward, next_obs, terminated, truncated)
+        obs = next_obs
+        agent.end_episode()
+    assert [(bool(agent.learn(max_updates=3)), agent.updates) for _ in range(4)] == [
+        (True, 3),
+        (True, 6),
+        (True, 8),
+        (False, 8),
+    ]
+    batch = agent.replay.sample(50, n_step=3)
+    assert (batch["action"] == 0.25).all() and (batch["reward"] == 1).all()
+    assert len(agent._step._plans) == 1
+    with pytest.raises(symrl.InvalidInputError, match="next_obs must be finite"):
+        agent.observe(obs, filtered, 1, [np.nan], False, False)
+    with pytest.raises(symrl.UsageError, match="sample, observe and learn"):
+        agent.train(1)
+    assert agent.steps == len(agent.replay) == 18
+
+
+def test_priorities_are_updated_and_their_weights_reach_the_loss():
+    replay = symrl.GaussianSmoothing(symrl.PrioritizedReplayBuffer(100), sigma=1)
+    agent = small(
+        "TD3",
+        lambda: AnySpaces(SPEC.observation_space, SPEC.action_space, 20),
+        replay=replay,
+        replay_capacity=100,
+        n_step=2,
+    )
+    agent.train(19, progress=False)
+    assert agent.updates == 0  # the wrapper still holds the episode, so these were skipped
+    agent.train(11, progress=False)
+    assert agent.updates == 12 and len(set(replay.sample(64)["weight"])) > 5
+    assert agent.learn(**BATCH, weight=np.zeros(8))["critic_loss"] == 0
+
+
+def test_blocks_of_images_are_capped_in_bytes():
+    spec = EnvSpec(spaces.Box(0, 255, (128, 128, 3), np.uint8), UNIT)
+    agent = small("DDPG", spec, batch_size=256, update_every=64)
+    assert 2 * agent._block * 256 * 128 * 128 * 3 <= 64 * 2**20
+
+
+@pytest.mark.parametrize(("field", "named"), [("obs", "observation"), ("reward", "reward")])
+def test_nan_from_the_environment_is_named_and_not_stored(field, named):
+    envs = iter(
+        [
+            Counter(50),
+            Counter(50, faults={5: lambda result: result.update({field: result[field] * np.nan})}),
+        ]
+    )
+    agent = small("DDPG", lambda: next(envs), n_envs=2, warmup_steps=100)
+    before = weights(agent)
+    with pytest.raises(symrl.InvalidInputError, match=f"Environment 1 .* step 10 .*{named}"):
+        agent.train(20, progress=False)
+    assert agent.steps == len(agent.replay) == 9
+    np.testing.assert_array_equal(weights(agent), before)
+    assert np.isfinite(agent.train(10, progress=False).replay.sample(200)["next_obs"]).all()
+
+
+def test_divergence_is_named_and_leaves_finite_weights():
+    agent = small("DDPG", "Pendulum-v1", hidden=(32, 32), policy_lr=1e6, critic_lr=1e6)
+    with pytest.raises(symrl.DivergenceError, match="learning rate"):
+        agent.train(500, progress=False)
+    assert np.isfinite(weights(agent)).all() and np.isfinite(agent.predict([1, 0, 0]))
+
+
+def test_dropped_agents_free_their_parameters_and_graphs():
+    from symrl.executors.plans import Plan
+    from symrl.executors.tracing import Cell
+
+    def alive():
+        gc.collect()
+        return sum(type(x) is Cell or issubclass(type(x), Plan) for x in gc.get_objects())
+
+    before = alive()
+    agent = small("DDPG", Counter).train(20, progress=False)
+    assert alive() > before
+    del agent
+    assert alive() == before
+
+
+def box(low, high):
+    return EnvSpec(SPEC.observation_space, spaces.Box(low, high, (1,)))
+
+
+@pytest.mark.parametrize(
+    ("env", "options", "message"),
+    [
+        ("CartPole-v1", {}, "needs continuous actions.*PPO"),
+        (box(-np.inf, np.inf), {}, "unbounded.*Give the space bounds"),
+        (box(np.finfo("f").min, np.finfo("f").max), {}, "unbounded"),
+        ("Pendulm-v1", {}, "Pendulum"),
+        (42, {}, "environment id"),
+        ("Pendulum-v1", {"env_kwargs": {"gravity": 1}}, "gravity"),
+        (SPEC, {"batchsize": 3}, "Did you mean 'batch_size'"),
+        (SPEC, {"gamma": 1.5}, "gamma"),
+        (SPEC, {"tau": float("nan")}, "tau"),
+        (SPEC, {"batch_size": 2.5}, "whole number"),
+        (SPEC, {"layer_norm": "no"}, "True or False"),
+        (SPEC, {"hidden": (10**6, 10**6)}, "GiB"),
+        (SPEC, {"replay_capacity": 10**12}, "GiB"),
+        (SPEC, {"batch_size": 10**11}, "GiB"),
+        (SPEC, {"device": "gpu:9"}, "sees only"),
+        (Counter(), {"n_envs": 2}, "n_envs=2 contradicts"),
+        (SPEC, {"hidden": (6,), **parts()}, "hidden.*contradicts"),
+        (SPEC, {"policy_lr": 0.5, **parts()}, "policy_lr.*contradicts"),
+        (SPEC, {"normalize_observations": True, **parts()}, "normalize_observations.*contradicts"),
+        (SPEC, {"replay": symrl.ReplayBuffer(5), "replay_capacity": 6}, "contradicts the replay"),
+        (SPEC, {"policy": symrl.GaussianMLPPolicy(SPEC)}, "needs a DeterministicMLPPolicy"),
+        ("Pendulum-v1", parts(), "spaces"),
+    ],
+)
+def test_bad_construction_is_refused(env, options, message):
+    with pytest.raises(symrl.InvalidInputError, match=message):
+        symrl.DDPG(env, **options)
+
+
+def test_ordinary_variations_work():
+    agent = symrl.DDPG(
+        " pendulum-V1", hidden=[np.int64(4)], replay_capacity=1e3, warmup="POLICY", device="CPU"
+    )
+    assert (agent.config.hidden, agent.config.replay_capacity, agent.config.warmup) == (
+        (4,),
+        1000,
+        "policy",
+    )
+    assert agent.predict([1, 0, 0]).shape == (1,) and agent.predict(np.zeros((7, 3))).shape == (
+        7,
+        1,
+    )

@@ -1,0 +1,122 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from gymnasium import spaces
+
+import symrl
+from symrl import DeterministicMLPPolicy, EnvSpec
+from symrl.graphs.initializers import normal
+from tests.envs import SPEC, AnySpaces, small
+from tests.runtimes import FORMATS, describe, run_export
+
+RNG = np.random.default_rng(0)
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_float64_policy_exports_its_action_and_pdist_in_float32(format, tmp_path):
+    policy, ram = symrl.AtariRAMPolicy(4, dropout=0.2), RNG.integers(256, size=(100, 128))
+    path = policy.export(tmp_path / "ma politique é", format=format.upper())
+    outputs = run_export(path, format, ram)
+    np.testing.assert_array_equal(outputs["action"], policy.get_actions(ram))
+    np.testing.assert_allclose(outputs["pdist"], policy.get_probs(ram), atol=1e-5)
+    assert describe(path)["inputs"]["observation"]["dtype"] == "uint8"
+    assert describe(path)["outputs"]["pdist"] == {"shape": [None, 4], "dtype": "float32"}
+
+
+@pytest.mark.parametrize(
+    ("name", "format"), [("m", "savedmodel"), ("m.ONNX", "onnx"), ("m.tflite", "litert")]
+)
+def test_a_keras_convolution_exports_over_an_earlier_export(name, format, tmp_path):
+    layers = [
+        keras.layers.Conv2D(2, 3, activation="silu"),
+        keras.layers.Flatten(),
+        keras.layers.Dropout(0.5),
+        keras.layers.Dense(2),
+    ]
+    policy = DeterministicMLPPolicy(
+        EnvSpec(spaces.Box(0, 1, (4, 4, 1)), SPEC.action_space), network=keras.Sequential(layers)
+    )
+    images = RNG.random((100, 4, 4, 1))
+    DeterministicMLPPolicy(SPEC, hidden=()).export(tmp_path / name)
+    exported = run_export(policy.export(tmp_path / name), format, images)
+    np.testing.assert_allclose(exported["action"], policy.get_actions(images), atol=1e-5)
+
+
+def test_statistics_travel_to_a_process_without_symrl_and_evaluation_leaves_them_alone(tmp_path):
+    space = spaces.Box(999, 1001, (3,), np.float64)
+    policy = DeterministicMLPPolicy(EnvSpec(space, SPEC.action_space), hidden=(8,))
+    agent = symrl.DDPG(
+        lambda: AnySpaces(space, SPEC.action_space), policy=policy, normalize_observations=True
+    )
+    agent.policy.params["out_weight"] = normal(0.5)(RNG, (8, 2))
+    state = agent.train(200, progress=False).policy.normalizer.get_state()
+    agent.evaluate(2)
+    np.testing.assert_equal(policy.normalizer.get_state(), state)
+    assert state["mean"] == pytest.approx([1000] * 3, abs=0.15) and state[
+        "variance"
+    ] == pytest.approx([1 / 3] * 3, abs=0.08)
+    obs = RNG.uniform(999, 1001, (100, 3))
+    np.save(tmp_path / "obs.npy", obs)
+    agent.export(tmp_path / "model")
+    small("PGPE", "Pendulum-v1").export(tmp_path / "pendulum")
+    code = """
+import runpy, sys
+sys.modules["symrl"] = None
+import numpy as np, tensorflow as tf
+model = tf.saved_model.load("model")
+obs = tf.constant(np.load("obs.npy"), tf.float32)
+np.save("action.npy", model.signatures["serving_default"](observation=obs)["action"])
+runpy.run_path(sys.argv.pop(1), run_name="__main__")
+"""
+    example = Path(__file__).parents[2] / "examples" / "savedmodel_inference.py"
+    output = subprocess.check_output(
+        [sys.executable, "-c", code, example, "pendulum", "--episodes", "1"],
+        cwd=tmp_path,
+        text=True,
+    )
+    assert "episode 1: return -" in output and agent.predict(obs).std() > 0.05
+    np.testing.assert_allclose(np.load(tmp_path / "action.npy"), agent.predict(obs), atol=1e-5)
+    assert b"Xla" not in (tmp_path / "model/saved_model.pb").read_bytes()
+
+
+def test_what_is_not_ours_is_left_alone(tmp_path):
+    (tmp_path / "notes.onnx").write_text("mine")
+    policy = DeterministicMLPPolicy(SPEC, hidden=())
+    for path, format in [
+        (tmp_path, "savedmodel"),
+        (tmp_path, "onnx"),
+        (tmp_path / "notes.onnx", None),
+    ]:
+        with pytest.raises(symrl.StorageError):
+            policy.export(path, format=format)
+    assert [(p.name, p.read_text()) for p in tmp_path.iterdir()] == [("notes.onnx", "mine")]
+
+
+@pytest.mark.parametrize(
+    ("network", "format", "message"),
+    [
+        (
+            lambda p, x: tf.ensure_shape(tf.numpy_function(np.sin, [x[:, :2]], x.dtype), [None, 2]),
+            "savedmodel",
+            "Python",
+        ),
+        (lambda p, x: x[:, :2] + tf.random.normal([2]), "savedmodel", "differs from the policy"),
+        (lambda p, x: tf.math.lgamma(tf.math.bessel_i0e(x[:, :2])), "litert", "cannot be exported"),
+        (lambda p, x: x[:, :2], "pickle", "savedmodel, onnx, litert"),
+    ],
+)
+def test_what_cannot_be_exported_truly_writes_nothing(network, format, message, tmp_path):
+    with pytest.raises(symrl.InvalidInputError, match=message):
+        DeterministicMLPPolicy(SPEC, network=network).export(tmp_path / "model", format=format)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_missing_extra_gives_the_install_command(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "tf2onnx", None)
+    with pytest.raises(symrl.MissingExtraError, match=r"symrl\[onnx\]"):
+        DeterministicMLPPolicy(SPEC, hidden=()).export(tmp_path / "model.onnx")

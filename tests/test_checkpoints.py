@@ -1,0 +1,149 @@
+import errno
+import hashlib
+import json
+import os
+import pickle
+
+import numpy as np
+import pytest
+
+import symrl
+from symrl import checkpoints, files
+
+STATE = {
+    "a": np.arange(12.0).reshape(3, 4)[:, ::2],
+    "b": [1, 2**100, None, "é", {"$array": np.array(True)}],
+}
+
+
+@pytest.fixture
+def path(tmp_path):
+    checkpoints.write(tmp_path / "my checkpoint é", "parts", STATE)
+    return tmp_path / "my checkpoint é"
+
+
+def edit(path, change, sign=False):
+    manifest = json.loads((path / "checkpoint.json").read_text())
+    change(manifest)
+    if sign:
+        body = {k: v for k, v in manifest.items() if k not in ("format", "version", "sha256")}
+        manifest["sha256"] = checkpoints._digest(body)
+    (path / "checkpoint.json").write_text(json.dumps(manifest))
+
+
+def first_array(path):
+    return next(path.glob("arrays-*/0.npy"))
+
+
+def plant(path, write):
+    """Replaces an array, and mends the checksums as a forger would."""
+    with first_array(path).open("wb") as file:
+        write(file)
+    content = first_array(path).read_bytes()
+    record = {"bytes": len(content), "sha256": hashlib.sha256(content).hexdigest()}
+    edit(path, lambda manifest: manifest["arrays"][0].update(record), sign=True)
+
+
+def test_it_comes_back_whole_and_a_second_save_leaves_no_litter(path):
+    checkpoints.write(path, "parts", checkpoints.read(path, "parts"))
+    manifest = path / "checkpoint.json"
+    manifest.write_bytes(manifest.read_bytes().replace(b"\n", b"\r\n"))
+    np.testing.assert_equal(checkpoints.read(path, "parts"), STATE)
+    assert len(list(path.iterdir())) == 2
+
+
+HUGE = {"descr": "<f8", "fortran_order": False, "shape": (10**15,)}
+
+
+@pytest.mark.parametrize(
+    ("damage", "message"),
+    [
+        (lambda p: os.truncate(p / "checkpoint.json", 90), "damaged or truncated"),
+        (lambda p: os.truncate(first_array(p), 140), "truncated"),
+        (lambda p: first_array(p).unlink(), "missing"),
+        (lambda p: first_array(p).write_bytes(first_array(p).read_bytes()[:-1] + b"\1"), "altered"),
+        (lambda p: edit(p, lambda m: m["state"]["b"].pop()), "altered"),
+        (lambda p: edit(p, lambda m: m.update(version=2)), "newer symrl"),
+        (lambda p: (p / "checkpoint.json").write_text("[1]"), "another program"),
+        (lambda p: (p / "checkpoint.json").write_text("[" * 10**6), "damaged"),
+        (lambda p: (p / "checkpoint.json").unlink(), "no checkpoint.json"),
+        (lambda p: edit(p, lambda m: m.update(folder="../.."), sign=True), "no name for a folder"),
+        (lambda p: edit(p, lambda m: m.update(kind="agent"), sign=True), r"symrl\.load"),
+        (lambda p: edit(p, lambda m: m.pop("arrays"), sign=True), "do not fit"),
+        (lambda p: plant(p, lambda f: np.lib.format.write_array_header_1_0(f, HUGE)), "damaged"),
+        (lambda p: plant(p, lambda f: np.save(f, np.array(["text"]))), "not numbers"),
+    ],
+)
+def test_damage_is_refused_with_its_cause(path, damage, message):
+    damage(path)
+    with pytest.raises(symrl.CheckpointError, match=message):
+        checkpoints.read(path, "parts")
+
+
+def test_nothing_is_unpickled(path, tmp_path):
+    class Trap:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "sprung"),)
+
+    for write in (
+        lambda f: np.save(f, np.array([Trap()]), allow_pickle=True),
+        lambda f: pickle.dump(Trap(), f),
+    ):
+        plant(path, write)
+        with pytest.raises(symrl.CheckpointError, match="damaged"):
+            checkpoints.read(path, "parts")
+    assert not (tmp_path / "sprung").exists()
+
+
+@pytest.mark.parametrize("limit", [150, 400])
+def test_a_write_that_the_system_refuses_leaves_the_earlier_checkpoint(path, limit):
+    resource = pytest.importorskip("resource")
+    usual = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (limit, usual[1]))  # stops an array, or the manifest
+    try:
+        with pytest.raises(symrl.StorageError, match="Cannot write") as caught:
+            checkpoints.write(path, "parts", {"a": np.zeros(20), "text": "x" * 500})
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, usual)
+    assert caught.value.errno == errno.EFBIG and len(list(path.iterdir())) == 2
+    np.testing.assert_equal(checkpoints.read(path, "parts"), STATE)
+
+
+@pytest.mark.parametrize("name", ["thesis.tex", "checkpoint.json"])
+def test_a_directory_that_is_not_ours_is_left_alone(tmp_path, name):
+    (tmp_path / name).write_text("mine")
+    for target in (tmp_path, tmp_path / name):
+        with pytest.raises(symrl.StorageError, match="no checkpoint"):
+            checkpoints.write(target, "parts", STATE)
+    assert [(p.name, p.read_text()) for p in tmp_path.iterdir()] == [(name, "mine")]
+
+
+def test_what_a_killed_first_save_left_is_replaced(tmp_path):
+    (tmp_path / "arrays-0123456789ab").mkdir()
+    (tmp_path / f"checkpoint.json{files.PARTIAL}").write_text("{")
+    checkpoints.write(tmp_path, "parts", 1)
+    assert checkpoints.read(tmp_path, "parts") == 1 and len(list(tmp_path.iterdir())) == 2
+
+
+def test_a_scripts_parts_are_restored_together_or_not_at_all(tmp_path):
+    def make():
+        scalar = symrl.LearnedScalar().define_exe(symrl.Updater(symrl.Adam(0.1)))
+        step = symrl.compile(
+            lambda ctx: symrl.minimize(lambda: (scalar.value - ctx.normal(())) ** 2, scalar)
+        )
+        return {"rng": np.random.default_rng(0), "scalar": scalar, "step": step}
+
+    def advance(parts):
+        with symrl.eager():
+            return [(parts["step"](), parts["rng"].random()) for _ in range(3)]
+
+    old, new = make(), make()
+    advance(old)
+    symrl.save_state(tmp_path, **old)
+    with pytest.raises(symrl.CheckpointError, match="Did you mean 'scalar'"):
+        symrl.restore_state(tmp_path, scaler=new["scalar"])
+    with pytest.raises(symrl.CheckpointError, match="step"):
+        symrl.restore_state(tmp_path, **new | {"step": symrl.GaussianNoise()})
+    assert advance(new) == advance(make())
+    symrl.restore_state(tmp_path, **new)
+    assert advance(new) == advance(old)
