@@ -27,7 +27,12 @@ class Task:
     """What ends a long run early at the goal: "evaluation", or the last 20 "training" episodes."""
 
 
-RAM = {"env_kwargs": {"obs_type": "ram"}, "n_envs": 8, "gamma": 0.98}
+RAM = {
+    "env_kwargs": {"obs_type": "ram"},
+    "n_envs": 8,
+    "gamma": 0.98,
+    "normalize_observations": True,
+}
 TASKS = {
     "ddpg-pendulum": Task("DDPG", "Pendulum-v1", 15_000, -200, episodes=50),
     "td3-pendulum": Task("TD3", "Pendulum-v1", 15_000, -200, episodes=50),

@@ -7,7 +7,7 @@ import symrl
 
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=400_000)
+    parser.add_argument("--steps", type=int, default=200_000)
     parser.add_argument("--n-envs", type=int, default=8)
     arguments = parser.parse_args(argv)
 
@@ -16,6 +16,7 @@ def main(argv=None):
         env_kwargs={"obs_type": "ram"},
         policy=symrl.AtariRAMPolicy(n_actions=18),
         n_envs=arguments.n_envs,
+        normalize_observations=True,  # the bytes that matter vary little; this brings them out
         gamma=0.98,
         epochs=4,
         entropy_weight=0.01,

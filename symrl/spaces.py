@@ -15,6 +15,7 @@ _ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.Multi
 
 # Gymnasium environments write the largest float32 where they mean "no bound".
 _UNBOUNDED = 1e30
+_MAX_CHOICES = 2**22
 
 
 class Field:
@@ -48,7 +49,9 @@ class Field:
             self.counts = np.array(counts, np.int64).ravel()
             self.start = np.array(space.start, np.int64).ravel()
         self.one_hot = isinstance(space, spaces.Discrete | spaces.MultiDiscrete)
-        self.flat_dim = int(self.counts.sum()) if self.one_hot else self.size
+        self.flat_dim = sum(self.counts.tolist()) if self.one_hot else self.size
+        if self.one_hot:
+            checks.integer(f"The number of choices in {name}", self.flat_dim, at_most=_MAX_CHOICES)
 
     def one(self, value: Any) -> np.ndarray:
         """A checked copy of one value, shaped like the space."""

@@ -43,7 +43,9 @@ class Survey(Trace):
 
     def tick(self, clock: Clock) -> tf.Tensor:
         self.ticks[clock] = self.ticks.get(clock, 0) + 1
-        return tf.zeros([len(clock.row(clock.count))], clock.dtype)
+        with tf.init_scope():  # a Keras schedule computes with tensors
+            row = clock.row(clock.count)
+        return tf.zeros([len(row)], clock.dtype)
 
     def draw(self, kind: str, shape: Shape) -> tf.Tensor:
         self.draws.append((kind, shape))

@@ -125,13 +125,15 @@ class Graph:
             found.append((scope, nests.apply(_output_spec, self._run(scope, inputs))))
 
         try:
-            tf.function(trace, autograph=False).get_concrete_function(*self.inputs.values())
+            traced = tf.function(trace, autograph=False).get_concrete_function(
+                *self.inputs.values()
+            )
         except SymrlError:
             raise
         except (TypeError, ValueError) as error:
             shapes = {name: tuple(spec.shape) for name, spec in self.inputs.items()}
             raise InvalidInputError(f"The network fails on inputs {shapes}: {error}") from error
-        if len(found) > 1:  # tf.function traces again only when variables were made
+        if len(found) > 1 and traced.variables:  # only new variables make it trace twice
             raise InvalidInputError(
                 "The network creates tf.Variables, which symrl could not train or save. Declare "
                 "parameters with params.get, or pass a Keras model itself as the network."

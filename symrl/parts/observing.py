@@ -1,5 +1,6 @@
 """Parts whose graphs take the observations of a space."""
 
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -82,9 +83,11 @@ class ObservingPart(Part):
         for field, leaf in zip(self._format.fields, leaves, strict=True):
             if field.one_hot:
                 index = tf.reshape(tf.cast(leaf, tf.int64), [-1, field.size]) - field.start
-                for i, count in enumerate(field.counts.tolist()):
-                    chosen = tf.equal(index[:, i : i + 1], np.arange(count))
-                    pieces.append(tf.cast(chosen, params.dtype))
+                end = 0
+                for count, alike in itertools.groupby(field.counts.tolist()):
+                    span = slice(end, end := end + len(list(alike)))
+                    chosen = tf.equal(tf.expand_dims(index[:, span], 2), np.arange(count))
+                    pieces.append(flatten(tf.cast(chosen, params.dtype)))
                 continue
             piece = tf.cast(leaf, params.dtype)
             is_bytes = field.dtype == np.uint8 and field.space.high.max() == 255

@@ -99,7 +99,8 @@ class CategoricalMLPPolicy(StochasticPolicy):
 class AtariRAMPolicy(CategoricalMLPPolicy):
     """The classic policy for the 128 bytes of an Atari's RAM: 64 ReLU, 64 ReLU, softmax.
 
-    `dropout` acts on the input and on the first hidden layer, in training only.
+    `dropout` acts on the input and on the first hidden layer, in training only. The bytes are
+    scaled by (x - 128) / 128, or else by a `normalizer`, with which PPO learns much sooner.
     """
 
     def __init__(
@@ -108,23 +109,19 @@ class AtariRAMPolicy(CategoricalMLPPolicy):
         *,
         dropout: float = 0.0,
         surrogate: str = "ratio",
+        normalizer: ObservationNormalizer | None = None,
         dtype: Any = "float64",
     ) -> None:
         self._n_actions = checks.integer("n_actions", n_actions)
         self._dropout = checks.number("dropout", dropout, at_least=0, below=1)
         spec = EnvSpec(spaces.Box(0, 255, (128,), np.uint8), spaces.Discrete(self._n_actions))
-        super().__init__(spec, network=self._layers, surrogate=surrogate, dtype=dtype)
+        super().__init__(
+            spec, network=self._layers, surrogate=surrogate, normalizer=normalizer, dtype=dtype
+        )
         self._format.fields[0].hint = ' This policy reads RAM, not pixels: use obs_type="ram".'
 
-    def _use_normalizer(self, normalizer: ObservationNormalizer | None, dtype: np.dtype) -> None:
-        if normalizer is not None:
-            raise InvalidInputError(
-                "AtariRAMPolicy scales its bytes itself and takes no normaliser."
-            )
-        super()._use_normalizer(None, dtype)
-
     def _layers(self, params: Scope, obs: tf.Tensor) -> tf.Tensor:
-        x = (obs - 128) / 128
+        x = (obs - 128) / 128 if self.normalizer is None else obs
         for name in ("fc1", "fc2"):
             x = graphs.dropout(params, x, self._dropout)
             x = tf.nn.relu(graphs.dense(params, name, x, 64, init=normal(0.1)))

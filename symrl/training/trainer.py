@@ -83,13 +83,12 @@ class Trainer:
             try:
                 reporter.begin(self._identity)
                 self._loop(collector, target, reporter, interrupts)
+                reporter.finish(interrupted=interrupts.received is not None and self.steps < target)
             except (DivergenceError, KeyboardInterrupt, SystemExit):
                 raise  # diverged weights or half a step must not displace a good checkpoint
             except Exception:
                 reporter.rescue()
                 raise
-            else:
-                reporter.finish(interrupted=interrupts.received is not None and self.steps < target)
             finally:
                 reporter.close()
                 if source is not None and source is not self.source:

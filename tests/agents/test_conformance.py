@@ -68,9 +68,8 @@ def test_conformance(name, observation, tmp_path):
     expected = np.array([agent.predict(row) for row in rows])
     assert all(action_space.contains(agent.predict(row)) for row in rows[:10])
     agent.save(tmp_path / "agent")
-    np.testing.assert_array_equal(
-        [symrl.load(tmp_path / "agent").predict(row) for row in rows[:2]], expected[:2]
-    )
+    loaded = symrl.load(tmp_path / "agent")
+    np.testing.assert_array_equal([loaded.predict(row) for row in rows[:2]], expected[:2])
     np.testing.assert_allclose(agent.predict(nests.stack(rows)), expected, atol=1e-5)
     format = FORMATS[turn // 2 % 3]
     path = agent.export(tmp_path / "model", format=format)

@@ -47,7 +47,8 @@ def test_inputs_are_matched_by_name():
         (lambda p, x: dropout(p, x, 1.0), "dropout rate"),
         (lambda p, x: x + p.normal(x.shape), "outside training"),
         (lambda p, x: x + p.normal(tf.shape(x)) if p.training else x, "static shape"),
-        (lambda p, x: tf.matmul(x, x[:1, :2]), "network fails"),
+        (lambda p, x: tf.matmul(x, tf.ones((2, 2))), "network fails"),
+        (lambda p, x, layer=keras.layers.Dense(2): layer(x), "creates tf.Variables"),  # noqa: B008
         (lambda p, x: None, "must return tensors"),
         ("mlp", "must be a function"),
     ],
