@@ -7,6 +7,7 @@ the table is a fresh evaluation, on starting states that no decision was based o
 import argparse
 import ast
 import json
+import sys
 import time
 from dataclasses import dataclass, field
 
@@ -83,6 +84,8 @@ def run(name, seed, overrides):
         if "episode_return" in row:
             returns.extend([row["episode_return"]] * (row["episodes"] - len(returns)))
             curve.append((row["steps"], round(float(np.mean(returns[-20:])), 1)))
+            if task.stop == "training":  # these take minutes
+                print(name, seed, *curve[-1], file=sys.stderr)
         return task.stop == "training" and len(returns) >= 20 and curve[-1][1] >= task.goal
 
     stop = {"target_return": task.goal, "eval_every": task.steps // 20, "eval_episodes": 20}

@@ -107,7 +107,13 @@ def array(name: str, value: Any, dtype: Any = None) -> np.ndarray:
         raise InvalidInputError(f"{name} must be an array of numbers: {error}") from None
     if result.dtype.kind not in "biuf":
         raise InvalidInputError(f"{name} must be an array of numbers, got {value!r:.80}.")
-    return result if dtype is None else result.astype(dtype, copy=False)
+    if dtype is None or np.dtype(dtype).kind == "f":
+        return result if dtype is None else result.astype(dtype, copy=False)
+    with np.errstate(invalid="ignore"):
+        converted = result.astype(dtype, copy=False)
+    if not (converted == result).all():
+        raise InvalidInputError(f"{name} must hold {np.dtype(dtype)} values, got {value!s:.80}.")
+    return converted
 
 
 def all_finite(values: np.ndarray) -> bool:

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from symrl import checks
-from symrl.errors import InvalidInputError
 from symrl.randomness import check_seed
 
 __all__ = [
@@ -50,7 +49,6 @@ _CHECKS: dict[str, Check] = {
     "hidden": checks.widths,
     "device": lambda name, value: str(value).strip().lower(),
     "n_envs": _integer(1, 4096),
-    "workers": _integer(0, 4096),
     "warmup_steps": _integer(0),
     "updates_per_step": _number(at_least=0, at_most=1000),
     "tau": _number(above=0, at_most=1),
@@ -128,20 +126,10 @@ class AgentConfig(Options):
     """The policy's learning rate."""
     n_envs: int = 1
     """Environments that are stepped together."""
-    workers: int = 0
-    """Ray actors that share the environments; 0 collects in this process."""
     normalize_observations: bool = False
     """Standardise observations by running statistics, inside the policy."""
     device: str = "cpu"
     """Where to learn: cpu, gpu or gpu:N. Acting stays on the host."""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.workers > self.n_envs:
-            raise InvalidInputError(
-                f"workers ({self.workers}) share the environments, so n_envs ({self.n_envs}) "
-                "must be at least as large."
-            )
 
 
 @dataclass(frozen=True, kw_only=True)

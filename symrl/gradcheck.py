@@ -1,7 +1,7 @@
 """Numerical gradients by central differences, and a check of autodiff against them.
 
 A step of 1e-6 suits float64 and is noise in float32. So symrl's float32 networks are evaluated in
-float64 where they allow it, and anything else that computes in float32 gets a larger step.
+float64 where they allow it, and anything else that computes in float32 gets a fitting step.
 """
 
 import functools
@@ -28,7 +28,7 @@ __all__ = [
     "numerical_diff_policy",
 ]
 
-_FLOAT32_STEP = 3e-3
+_WIDER_STEPS = 1e-5 * 3.0 ** np.arange(9)
 
 
 def numerical_diff_function(
@@ -36,29 +36,47 @@ def numerical_diff_function(
 ) -> np.ndarray:
     """The gradient of `function` at `params`, shaped `(*params.shape, *result.shape)`.
 
-    `function` receives float64 copies. If it answers in float32, the step is widened to fit.
+    `function` receives float64 copies. If it turns out to be too noisy for `eps`, as anything
+    that passes through float32 is, each element gets the step with the least error instead.
     """
     eps = checks.number("eps", eps, above=0)
     point = np.array(checks.finite("params", params), np.float64)
+    scale = np.maximum(1, abs(point))
 
-    def value(index: Any, shift: float) -> np.ndarray:
+    def value(index: Any, shift: Any) -> np.ndarray:
         moved = point.copy()
         moved[index] += shift
-        return np.array(checks.finite("The function's value", function(moved)))
+        with np.errstate(all="ignore"):  # a probe may leave the function's domain
+            return checks.array("The function's value", function(moved)).astype(np.float64)
 
-    center = value(..., 0.0)
-    is_coarse = center.dtype.kind == "f" and center.dtype.itemsize < 8
-    # A float32 computation may hide behind a Python float. It shows by giving only float32
-    # numbers at points that are no such numbers themselves.
-    probes = [value(..., shift) for shift in (1.2345678e-3, -2.3456789e-3)]
-    is_coarse |= all((p == p.astype(np.float32)).all() for p in probes) and bool(
-        (probes[0] != probes[1]).any()
+    def slope(index: Any, step: float) -> np.ndarray:
+        return (value(index, step) - value(index, -step)) / (2 * step)
+
+    # Over tiny steps a smooth float64 function is a parabola, and is not constant. The steps are
+    # uneven because evenly spaced ones can round to a perfect line.
+    direction = 5e-6 * scale * np.random.default_rng(0).uniform(0.5, 1, point.shape)
+    places = np.sqrt(np.arange(8) / 7)
+    line = checks.finite("The function's value", [value(..., t * direction) for t in places])
+    size, powers, rise = (
+        abs(line[0]).max(initial=0),
+        np.vander(places, 3),
+        (line - line[0]).reshape(8, -1),
     )
-    step = max(eps, _FLOAT32_STEP) if is_coarse else eps
-    gradient = np.zeros(point.shape + center.shape)
+    noise = abs(rise - powers @ np.linalg.lstsq(powers, rise)[0]).max(initial=0)
+    is_noisy = noise > 1e-11 * abs(line).max(initial=0) or (line == line[0]).all()
+
+    gradient = np.zeros(point.shape + line[0].shape)
     for index in np.ndindex(point.shape):
-        gradient[index] = (value(index, step).astype(float) - value(index, -step)) / (2 * step)
-    return gradient
+        if not is_noisy:
+            gradient[index] = slope(index, eps)
+            continue
+        steps = scale[index] * _WIDER_STEPS
+        slopes = np.array([slope(index, step) for step in steps])
+        # Rounding shrinks with a wider step; curvature, which the next step reveals, grows.
+        curvature = abs(np.diff(slopes, axis=0)).reshape(len(steps) - 1, -1).max(axis=1) / 8
+        errors = curvature + max(noise, 1e-7 * size) / steps[:-1]
+        gradient[index] = slopes[np.nan_to_num(errors, nan=np.inf).argmin()]
+    return checks.finite("The function near params", gradient)
 
 
 def numerical_diff_policy(policy: Any, state: Any, action: Any, eps: float = 1e-6) -> np.ndarray:
@@ -95,14 +113,13 @@ def _diff_object(owner: Any, noun: str, density: Callable[[], Any], eps: float) 
         )
     write = getattr(owner, f"set_{noun}")
     original = np.array(getattr(owner, f"get_{noun}")())
-    is_coarse = original.dtype.kind == "f" and original.dtype.itemsize < 8
 
     def at(values: np.ndarray) -> Any:
-        write(values.astype(original.dtype) if is_coarse else values)
+        write(values.astype(original.dtype) if original.dtype.kind == "f" else values)
         return np.squeeze(density())
 
     try:
-        return numerical_diff_function(at, original, max(eps, _FLOAT32_STEP) if is_coarse else eps)
+        return numerical_diff_function(at, original, eps)
     finally:
         write(original)
 
@@ -180,7 +197,7 @@ def check_gradients(
         chosen = span.start + generator.permutation(span.stop - span.start)[:samples]
         along = functools.partial(function.value, where=chosen)
         # A kink, such as a ReLU's, may lie within a step; it will not within a smaller one too.
-        steps = [eps, eps / 7] if function.is_precise else [_FLOAT32_STEP, _FLOAT32_STEP * 3]
+        steps = [eps, eps / 7] if function.is_precise else [eps]
         numerical = np.array(
             [numerical_diff_function(along, function.point[chosen], h) for h in steps]
         )
@@ -233,7 +250,7 @@ class _FlatFunction:
         point = self.point.copy()
         point[slice(len(values)) if where is None else where] = values
         (result,) = self._call([tf.constant(point, self._dtype)])
-        return result.numpy().astype(np.float64 if self.is_precise else np.float32)
+        return result.numpy()
 
     def gradient(self) -> np.ndarray:
         point = tf.constant(self.point, self._dtype)

@@ -119,14 +119,14 @@ class ObservationFormat:
         """The leaves of `obs` in the order of `fields`, matched by key and not yet checked."""
         if not self.is_nested:
             return [obs]
-        try:
-            if not isinstance(obs, np.ndarray):
-                return [nests.pick(obs, path) for path in self.paths]
-        except (KeyError, IndexError, TypeError):
-            pass
+        if _has_structure(obs, self._template):
+            return [nests.pick(obs, path) for path in self.paths]
         got = f"the keys {list(obs)}" if isinstance(obs, Mapping) else f"{obs!r:.80}"
         wanted = ", ".join(field.name for field in self.fields)
-        raise InvalidInputError(f"{self._name} must be a dict or tuple with {wanted}; got {got}.")
+        raise InvalidInputError(
+            f"{self._name} must be a dict or tuple with {wanted}; got {got}. "
+            "A batch has that same structure, with a first axis on each array."
+        )
 
     def join(self, leaves: list[Any]) -> Any:
         """The inverse of `split`."""
@@ -162,9 +162,24 @@ class ObservationFormat:
         return checks.array(field.name, self.split(obs)[0]).ndim > len(field.shape)
 
 
+def _has_structure(value: Any, template: Any) -> bool:
+    if isinstance(template, dict):
+        has_keys = isinstance(value, Mapping) and all(key in value for key in template)
+        return has_keys and all(_has_structure(value[k], child) for k, child in template.items())
+    if not isinstance(template, tuple):
+        return True
+    if not isinstance(value, tuple | list) or len(value) != len(template):
+        return False
+    # A list of tuples is a list of observations, which would be read transposed.
+    if isinstance(value, list) and all(isinstance(item, tuple) for item in value):
+        return False
+    return all(map(_has_structure, value, template))
+
+
 def _as_nest(space: Any) -> Any:
     if isinstance(space, spaces.Dict):
-        return {key: _as_nest(child) for key, child in space.spaces.items()}
+        # Spaces that differ only in the order of their keys are equal, and need one layout.
+        return {key: _as_nest(space[key]) for key in sorted(space.spaces, key=str)}
     if isinstance(space, spaces.Tuple):
         return tuple(_as_nest(child) for child in space.spaces)
     # A bare tuple or dict is no space; as a leaf it gets Field's message.

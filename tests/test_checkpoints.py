@@ -3,6 +3,9 @@ import hashlib
 import json
 import os
 import pickle
+import subprocess
+import sys
+import time
 
 import numpy as np
 import pytest
@@ -147,3 +150,22 @@ def test_a_scripts_parts_are_restored_together_or_not_at_all(tmp_path):
     assert advance(new) == advance(make())
     symrl.restore_state(tmp_path, **new)
     assert advance(new) == advance(old)
+
+
+def test_a_writer_killed_at_any_moment_leaves_a_whole_checkpoint(tmp_path):
+    code = """
+import itertools, sys, numpy as np
+from symrl import checkpoints
+for n in itertools.count():
+    checkpoints.write(sys.argv[1], "parts", [n, *(np.full(1000, n) for _ in range(5))])
+    print(flush=True)
+"""
+    for delay in np.random.default_rng(0).uniform(0, 0.03, 5):
+        with subprocess.Popen(
+            [sys.executable, "-c", code, tmp_path], stdout=subprocess.PIPE
+        ) as writer:
+            assert writer.stdout.readline()
+            time.sleep(delay)
+            writer.kill()
+        number, *arrays = checkpoints.read(tmp_path, "parts")
+        assert len(arrays) == 5 and (np.array(arrays) == number).all()

@@ -39,6 +39,20 @@ def test_a_float32_function_gets_a_fitting_step(wrap):
     np.testing.assert_allclose(gradient, np.cos([1, 2]), atol=1e-3)
 
 
+@pytest.mark.parametrize(
+    ("function", "point", "expected"),
+    [
+        (lambda x: float(np.sum(np.float32(x) ** 2)) / 3, [30, 7], [20, 14 / 3]),
+        (lambda x: np.sin(500 * np.float32(x)), 0, 500),
+        (lambda x: float(np.float32(x) - 1000), 1000, 1),
+        (lambda x: np.log(x).sum(), [1e-3, 1], [1000, 1]),
+        (lambda x: np.maximum(x, 0), -0.01, 0),
+    ],
+)
+def test_hidden_float32_and_nearby_edges_give_no_wrong_answer(function, point, expected):
+    np.testing.assert_allclose(numerical_diff_function(function, point), expected, rtol=2e-3)
+
+
 def test_a_float32_policy_is_evaluated_in_float64():
     policy = symrl.GaussianMLPPolicy(SPEC, hidden=(2,))
     pair = [1, 2, 3], [0.3, -0.2]

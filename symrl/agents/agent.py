@@ -40,12 +40,14 @@ class Agent:
         self, env: Any, *, env_kwargs: Mapping[str, Any] | None = None, **options: Any
     ) -> None:
         parts = {k: part for k in self._part_names if (part := options.pop(k, None)) is not None}
-        # A bad option is refused before the environment, which may be slow, is made.
-        self.config_type.from_keywords(options | {"n_envs": options.get("n_envs", 4096)})
+        self.config_type.from_keywords(options)  # before the environment, which may be slow
         source = EnvSource(env, env_kwargs)
+        before = [(part, dict(vars(part))) for part in parts.values() if isinstance(part, Part)]
         try:
             self._assemble(source, resolve_config(self.config_type, options, source, parts), parts)
         except BaseException:
+            for part, attributes in before:  # takes back any weights or updater that we gave it
+                part.__dict__ = attributes
             source.close()
             raise
 
@@ -174,7 +176,8 @@ class Agent:
         state = {name: part.get_state() for name, part in self._stateful().items()}
         keeps_replay = checks.flag("replay", replay) and hasattr(self.replay, "get_state")
         content = {
-            "agent": type(self).__name__,
+            "agent": self.config_type.__name__.removesuffix("Config"),
+            "class": type(self).__name__,
             "config": dataclasses.asdict(self.config),
             "env": source.origin,
             "observation_space": space_to_record(self.spec.observation_space),
@@ -188,6 +191,7 @@ class Agent:
             "parts": state,
             "replay": self.replay.get_state() if keeps_replay else None,
             "updates": self.updates,
+            "sampled": [[env, *choice] for env, choice in self._sampled.items()],
             "progress": self._get_progress(),
         }
         checkpoints.write(path, "agent", content)
@@ -197,7 +201,7 @@ class Agent:
         return self.policy.export(path, format=format)
 
     def close(self) -> None:
-        """Closes the environments that symrl made, and stops any workers."""
+        """Closes the environments that symrl made."""
         self._trainer.close()
 
     def __enter__(self) -> Self:
@@ -231,7 +235,8 @@ class Agent:
             raise UsageError(
                 f"{type(self).__name__} learns only from its own choices, so observe needs the "
                 f"action that sample last returned ({sampled}); got {action}. If a filter changes "
-                "the action, still report the sampled one."
+                "the action, still report the sampled one. With several environments, give "
+                "sample one batch with a row for each."
             )
         return stored
 
@@ -281,8 +286,8 @@ class _AgentTrainer(Trainer):
         config = self.agent.config
         return open_collector(self.source, config.n_envs, config.seed, self.agent.policy.dtype)
 
-    def _transitions(self, collector: Collector, limit: int) -> Iterable[Any]:
-        return collector.collect(self.agent._explore)
+    def _choose(self, observations: list[Any]) -> Choice:
+        return self.agent._explore(observations)
 
     def _record(self, step: dict[str, Any], env: int) -> None:
         self.agent._record(step, env)

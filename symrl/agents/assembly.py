@@ -12,6 +12,7 @@ from symrl.executors.runtime import find_device
 from symrl.experience.environments import EnvSource, require_spec
 from symrl.parts import ObservationNormalizer
 from symrl.parts.observing import ObservingPart
+from symrl.policies import StochasticPolicy
 from symrl.randomness import derive
 from symrl.updaters import Adam, Updater
 
@@ -37,7 +38,11 @@ def resolve_config(
             facts["normalize_observations"] = True, f"the {name}"
         elif part._executor is not None:  # it has weights, so its graph can no longer change
             facts.setdefault("normalize_observations", (False, f"the {name}"))
+        if isinstance(part, StochasticPolicy) and part._surrogate != "ratio":
+            facts["surrogate"] = part._surrogate, "the policy"
         if part.updater is not None:
+            if name == "policy":
+                facts["max_grad_norm"] = part.updater._clip_norm, "the policy's updater"
             rate = getattr(part.updater.optimizer, "learning_rate", None)
             if isinstance(rate, float) or f"{name}_lr" in options:
                 facts[f"{name}_lr"] = rate, f"the {name}'s updater"
@@ -48,7 +53,7 @@ def resolve_config(
 
     fields = kind.__dataclass_fields__
     implied = {name: value for name, (value, _) in facts.items() if name in fields}
-    config = kind.from_keywords({"n_envs": options.get("workers") or 1} | implied | dict(options))
+    config = kind.from_keywords(implied | dict(options))
     for key, (value, owner) in facts.items():
         name = key.partition(" ")[0]
         if name in options and getattr(config, name) != value:

@@ -29,6 +29,8 @@ def checked_batch(
             checked[name] = policy._action.batch(value)
         else:
             checked[name] = column(name, checks.array(name, value), policy.dtype)
+        if name in ("terminated", "truncated") and not np.isin(checked[name], (0, 1)).all():
+            raise InvalidInputError(f"{name} must hold True and False, got {value!s:.80}.")
     same_rows(**checked)
     return checked
 

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -18,7 +19,7 @@ from symrl.agents.ppo import PPO
 from symrl.agents.sac import SAC
 from symrl.agents.td3 import TD3
 from symrl.errors import CheckpointError, InvalidInputError
-from symrl.experience.environments import EnvSource, names_a_module, require_spec
+from symrl.experience.environments import EnvSource, keywords_of, names_a_module, require_spec
 from symrl.parts import ObservationNormalizer, Part
 from symrl.parts.observing import ObservingPart
 from symrl.randomness import derive
@@ -40,6 +41,8 @@ _FIXED = (
     "initial_std",
     "initial_temperature",
 )
+# These may have moved since the config was made, so an override counts even if it equals it.
+_MOVING = {"policy_lr", "critic_lr", "temperature_lr", "penalty", "exploration_noise"}
 
 
 def load(
@@ -59,7 +62,7 @@ def load(
     of the form "module:Id" is used only with `allow_import`, since making it runs that module.
     """
     path = find_checkpoint(path)
-    reset = [reset] if isinstance(reset, str) else reset
+    reset = reset if isinstance(reset, list | tuple | set) else [] if reset is None else [reset]
     resets = {checks.choice("reset", name, ("replay", "optimizer", "normalizer")) for name in reset}
     saved = checkpoints.read(path, "agent")
     with checkpoints.restoring(str(path)):
@@ -68,6 +71,11 @@ def load(
                 f"it holds a {saved['agent']!r:.80}, which is no agent of this symrl."
             )
         kind = AGENTS[saved["agent"]]
+        if saved["class"] != saved["agent"]:
+            warnings.warn(
+                f"This was a {saved['class']!r:.80}; it loads as its base, {kind.__name__}.",
+                stacklevel=2,
+            )
         stored = kind.config_type.from_keywords(saved["config"])
         spec = EnvSpec(
             *(space_from_record(saved[key]) for key in ("observation_space", "action_space"))
@@ -76,6 +84,7 @@ def load(
     source = _source(saved["env"], spec, env, env_kwargs, checks.flag("allow_import", allow_import))
     config = _config(stored, options, source, given)
     changed = {k for k, value in dataclasses.asdict(config).items() if value != getattr(stored, k)}
+    changed |= options.keys() & _MOVING
     before = {
         k: part.get_state()
         for k, part in given.items()
@@ -100,11 +109,11 @@ def _source(origin: Any, spec: EnvSpec, env: Any, kwargs: Any, allow_import: boo
         saved_kwargs = dict(recipes.build(origin["kwargs"])) if origin else {}
     if env is not None:
         is_same = isinstance(env, str) and env == saved_id
-        source = EnvSource(env, (saved_kwargs if is_same else {}) | dict(kwargs or {}))
+        source = EnvSource(env, (saved_kwargs if is_same else {}) | keywords_of(kwargs))
         require_spec(source.spec, spec, "The environment")
         return source
     if origin and (allow_import or not names_a_module(saved_id)):
-        return EnvSource(saved_id, saved_kwargs | dict(kwargs or {}), spec=spec)
+        return EnvSource(saved_id, saved_kwargs | keywords_of(kwargs), spec=spec)
     missing = "The checkpoint cannot hold its environment: pass env= to symrl.load."
     if origin:
         missing = (
@@ -121,9 +130,7 @@ def _config(
 ) -> Any:
     inherited = dataclasses.asdict(stored)
     if source.fixed_count is not None:
-        inherited |= {"n_envs": source.fixed_count, "workers": 0}
-    workers = checks.integer("workers", options.get("workers", 0), at_least=0)
-    inherited["n_envs"] = max(inherited["n_envs"], workers)
+        inherited["n_envs"] = source.fixed_count
     config = stored.from_keywords(inherited | options)
     resolve_config(
         type(stored), options | {"n_envs": config.n_envs}, source, given
@@ -211,6 +218,7 @@ def _restore(agent: Any, saved: Any, changed: set[str], resets: set[str]) -> Non
         part.set_state(saved["parts"][name])
     agent.updates = checks.integer("updates", saved["updates"], at_least=0)
     agent._set_progress(saved["progress"])
+    agent._sampled = {env: (np.array(a), np.array(stored)) for env, a, stored in saved["sampled"]}
     if saved["replay"] is not None and "replay" not in resets:
         agent.replay.set_state(saved["replay"])
 
@@ -236,5 +244,5 @@ def _restore(agent: Any, saved: Any, changed: set[str], resets: set[str]) -> Non
         agent._explorer.reseed(derive(config.seed, "explore"))
     # The episodes under way can go on only in the very same environments.
     origin = agent._trainer.source.origin
-    if changed & {"seed", "n_envs", "workers"} or (origin is not None and origin != saved["env"]):
+    if changed & {"seed", "n_envs"} or (origin is not None and origin != saved["env"]):
         agent._trainer.abandon_episodes()

@@ -78,6 +78,8 @@ class OffPolicyAgent(Agent):
         return self._trainer.steps < self.config.warmup_steps and self.config.warmup == "random"
 
     def _stored_action(self, action: np.ndarray, env: int) -> Any:
+        if (abs(action - self._bounds.clip(action)) > 1e-3 * self._bounds.radius + 1e-6).any():
+            raise InvalidInputError(f"action must lie in {self.spec.action_space}, got {action}.")
         return action
 
     def _store(self, step: dict[str, Any], env: int) -> None:
@@ -139,6 +141,8 @@ class OffPolicyAgent(Agent):
             batch["discount"] = self.config.gamma * (batch["terminated"] == 0)
         if len(batch["reward"]) == self.config.batch_size and not self._is_prepared:
             self._prepare_learning()
+        if self.policy.normalizer is not None:
+            self.policy.normalizer.update(batch["obs"])
         metrics = self._step(take(_ordered(batch), None))
         self.updates += 1
         metrics.pop("td_error", None)

@@ -81,10 +81,14 @@ class PenaltyPPO(OnPolicyAgent):
         moves = np.ones(start.size)
         for name, span in policy.params.spans.items():
             moves[span] = name not in frozen and policy.updater.optimizer_of(name) is not None
+        state = {cell: cell.array() for cell in policy.params.state_cells.values()}
         best: list[Any] = [math.inf, start]
 
         def loss(flat: np.ndarray) -> tuple[float, np.ndarray]:
-            self._objective.set_state(draws)  # a line search needs one fixed dropout mask
+            # A line search needs one fixed dropout mask; Keras keeps its seed in the state.
+            self._objective.set_state(draws)
+            for cell, array in state.items():
+                cell.set(array)
             try:
                 policy.set_parameters_flat(flat)
                 value, gradient = self._objective(self.penalty, data)
@@ -98,6 +102,9 @@ class PenaltyPPO(OnPolicyAgent):
         scipy.optimize.minimize(
             loss, start.astype(np.float64), jac=True, method="L-BFGS-B", options=options
         )
+        for cell, array in state.items():
+            if cell.dtype.kind == "f":  # seeds move on, but statistics must not escape max_kl
+                cell.set(array)
         return best[1]
 
     def _kl_at(self, flat: np.ndarray, data: dict[str, Any]) -> float:

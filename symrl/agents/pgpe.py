@@ -10,12 +10,15 @@ from symrl.agents.agent import Agent
 from symrl.agents.assembly import Assembly
 from symrl.configs import PGPEConfig
 from symrl.executors import Executor
+from symrl.executors.tracing import divergence
 from symrl.experience.explorers import Actor, ParameterExplorer
 from symrl.graphs import Graph
 from symrl.graphs.initializers import constant
 from symrl.policies import CategoricalMLPPolicy, DeterministicMLPPolicy, GaussianMLPPolicy, Policy
 from symrl.spaces import ActionBounds, is_continuous
 from symrl.updaters import Adam, Updater
+
+_MAX_LOG_STD = 40  # beyond this, the products of drawn weights overflow float32
 
 
 class PGPE(Agent):
@@ -74,10 +77,15 @@ class PGPE(Agent):
 
     def _ascend(self, gradient: np.ndarray) -> None:
         policy, size = self.policy, self.policy.params.size
+        before = self._spread.get_state(), self._spread_updater.get_state()
+        self._spread_updater.apply({"spread": np.append(-gradient[size:], 0)}, self._spread.params)
+        if abs(self._spread.params["spread"]).max() > _MAX_LOG_STD:
+            self._spread.set_state(before[0])
+            self._spread_updater.set_state(before[1])
+            raise divergence("PGPE", "the spread of the search")
         policy.updater.apply(
             policy.executor.gather(policy.params.named(-gradient[:size])), policy.params
         )
-        self._spread_updater.apply({"spread": np.append(-gradient[size:], 0)}, self._spread.params)
         self.search.set_parameters(
             np.append(policy.get_parameters_flat(), self._spread.params["spread"][:-1])
         )

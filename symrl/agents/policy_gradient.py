@@ -41,6 +41,8 @@ class PolicyGradient(OnPolicyAgent):
 
     def _learn_from(self, batch: dict[str, Any]) -> dict[str, float]:
         batch = checked_batch(self.policy, batch, ("obs", "action", "reward"))
+        if self.policy.normalizer is not None:
+            self.policy.normalizer.update(batch["obs"])
         loss = self.policy.update_params(batch["obs"], batch["action"], batch["reward"])
         self.updates += 1
         return {"loss": float(loss)}

@@ -24,18 +24,14 @@ class PPO(OnPolicyAgent):
         config, action, advantage = self.config, batch["action"], batch["advantage"]
         old = self.policy._from_pdist(batch["pdist"])
 
-        def loss() -> tuple[tf.Tensor, dict[str, tf.Tensor]]:
+        def loss() -> tf.Tensor:
             new = self.policy.distribution(batch["obs"])
             ratio = tf.exp(new.log_prob(action) - old.log_prob(action))
             clipped = tf.clip_by_value(ratio, 1 - config.clip_range, 1 + config.clip_range)
-            surrogate = tf.reduce_mean(tf.minimum(ratio * advantage, clipped * advantage))
-            entropy = tf.reduce_mean(new.entropy())
-            bonus = config.entropy_weight * entropy if config.entropy_weight else 0
-            metrics = {
-                "surrogate": surrogate,
-                "entropy": entropy,
-                "kl": tf.reduce_mean(old.kl(new)),
-            }
-            return -surrogate - bonus, metrics
+            surrogate = tf.minimum(ratio * advantage, clipped * advantage)
+            bonus = config.entropy_weight * new.entropy() if config.entropy_weight else 0
+            return -tf.reduce_mean(surrogate + bonus)
 
-        return minimize(loss, self.policy)[1] | super()._update(batch)
+        now = self.policy.distribution(batch["obs"])  # outside minimize, so without dropout
+        metrics = {"entropy": tf.reduce_mean(now.entropy()), "kl": tf.reduce_mean(old.kl(now))}
+        return metrics | {"policy_loss": minimize(loss, self.policy)} | super()._update(batch)

@@ -67,8 +67,7 @@ def plan(args: argparse.Namespace) -> dict[str, Any]:
         return {name: given[name] for name in options.names(kind) if name in given}
 
     kind = CONFIGS[algorithm]
-    workers = checks.integer("workers", given.get("workers", 0), at_least=0, at_most=4096)
-    config = kind.from_keywords({"n_envs": workers or 1} | chosen(kind))
+    config = kind.from_keywords(chosen(kind))
     period = _evaluation_period(steps, given.get("target_return") is not None)
     settings = RunOptions.from_keywords({"eval_every": period} | chosen(RunOptions))
     return {

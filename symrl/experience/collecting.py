@@ -323,7 +323,9 @@ def _real(name: str, value: Any) -> float:
 
 
 def _truth(name: str, value: Any) -> bool:
-    return bool(value if isinstance(value, np.bool_) else _real(name, value))
+    if not isinstance(value, np.bool_) and (value := _real(name, value)) not in (0, 1):
+        raise InvalidInputError(f"{name} must be True or False, got {value}.")
+    return bool(value)
 
 
 def _info_of(env: int, infos: Mapping[str, Any]) -> dict[str, Any]:

@@ -27,7 +27,7 @@ class EnvSource:
         missing: str = "This agent was given an EnvSpec: drive it with sample, observe and learn.",
     ) -> None:
         self.id = env.strip() if isinstance(env, str) else None
-        self.kwargs = dict(kwargs or {})
+        self.kwargs = keywords_of(kwargs)
         self.instance = env if hasattr(env, "step") and not isinstance(env, type) else None
         self.factory = env if self.instance is None and callable(env) else None
         self.can_make = self.id is not None or self.factory is not None
@@ -112,6 +112,12 @@ def make_by_id(name: str, kwargs: Mapping[str, Any]) -> gym.Env:
     except Exception as error:  # an environment's own code raises what it likes on a bad keyword
         reason = repr(error) if isinstance(error, LookupError) else error
         raise InvalidInputError(f"Cannot make the environment {name!r}: {reason}") from error
+
+
+def keywords_of(kwargs: Any) -> dict[str, Any]:
+    if not isinstance(kwargs, Mapping | None):
+        raise InvalidInputError(f"env_kwargs must be a dict, got {kwargs!r:.80}.")
+    return dict(kwargs or {})
 
 
 def names_a_module(env_id: Any) -> bool:

@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 import tensorflow as tf
 
-from symrl.errors import UsageError
+from symrl.errors import InvalidInputError, UsageError
 from symrl.graphs.layers import flatten
 from symrl.graphs.scope import Draw
 
@@ -85,9 +85,14 @@ class Categorical(Distribution):
 
     def log_prob(self, action: Any) -> tf.Tensor:
         log_probs = self._log_probs()
-        index = tf.reshape(_cast(action, tf.int64), [-1, self._counts.size]) - self._start
+        index = _rows(action, tf.int64, self._counts.size) - self._start
+        is_valid = tf.reduce_all((index >= 0) & (index < self._counts.ravel()), axis=1)
+        if not tf.is_symbolic_tensor(is_valid) and not all(is_valid.numpy()):
+            raise InvalidInputError(f"action must lie among the choices, got {action!s:.80}.")
         chosen = tf.one_hot(index, log_probs.shape[-1], dtype=log_probs.dtype)
-        return tf.reduce_sum(chosen * log_probs, axis=[1, 2])
+        # A graph cannot raise under XLA. NaN, in the gradient too, stops the update instead.
+        poison = tf.where(is_valid, *(tf.constant(x, chosen.dtype) for x in (1, np.nan)))
+        return tf.reduce_sum(chosen * log_probs, axis=[1, 2]) * poison
 
     def entropy(self) -> tf.Tensor:
         log_probs = self._log_probs()
@@ -145,7 +150,9 @@ class DiagonalGaussian(Distribution):
         return self._shaped(self._mean)
 
     def log_prob(self, action: Any) -> tf.Tensor:
-        z = (flatten(_cast(action, self._mean.dtype)) - self._mean) * tf.exp(-self._log_std)
+        z = (_rows(action, self._mean.dtype, self._mean.shape[1]) - self._mean) * tf.exp(
+            -self._log_std
+        )
         return self._log_prob_of_noise(z)
 
     def entropy(self) -> tf.Tensor:
@@ -197,7 +204,7 @@ class SquashedGaussian(DiagonalGaussian):
                 return self._log_prob_of_noise(noise) - self._log_stretch(u)
         dtype = self._mean.dtype
         limit = 1 - float(np.finfo(dtype.name).eps)
-        unit = (flatten(_cast(action, dtype)) - self._center) / self._scale
+        unit = (_rows(action, dtype, self._mean.shape[1]) - self._center) / self._scale
         u = tf.atanh(tf.clip_by_value(unit, -limit, limit))
         return super().log_prob(u) - self._log_stretch(u)
 
@@ -226,6 +233,14 @@ class SquashedGaussian(DiagonalGaussian):
 def safe_log(x: tf.Tensor) -> tf.Tensor:
     """A logarithm that is finite at 0."""
     return tf.math.log(tf.maximum(x, _TINY))
+
+
+def _rows(action: Any, dtype: tf.DType, size: int) -> tf.Tensor:
+    """A batch of actions as `(B, size)`; another width would broadcast silently."""
+    action = _cast(action, dtype)
+    if not action.shape.rank or action.shape[1:].num_elements() != size:
+        raise InvalidInputError(f"action must have {size} values a row, got shape {action.shape}.")
+    return flatten(action)
 
 
 def _cast(value: Any, dtype: tf.DType) -> tf.Tensor:

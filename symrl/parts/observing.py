@@ -196,6 +196,8 @@ def batch_of(field: Field, value: Any) -> Any:
     """A checked batch of a field's values, as an array or a tensor."""
     if not tf.is_tensor(value):
         return field.batch(value)
+    if not tf.is_symbolic_tensor(value) and field.counts is not None:
+        field.batch(value)  # refuses a choice outside the space
     shape = field.batch_shape(tuple(value.shape))
     value = operand(field.name, value, field.dtype)
     return value if tuple(value.shape[1:]) == field.shape else tf.reshape(value, shape)

@@ -69,7 +69,8 @@ class GaussianMLPPolicy(StochasticPolicy):
             output = self._mlp(params, obs, size, orthogonal(2**0.5), orthogonal(0.01))
         if output.shape[1] == size:
             log_std = params.get("log_std", (size,), constant(math.log(self._initial_std)))
-            mean, log_std = output, log_std + tf.zeros_like(output)
+            # The limits only keep the samples finite, should the parameter run away.
+            mean, log_std = output, tf.clip_by_value(log_std, -20, 20) + tf.zeros_like(output)
         else:
             mean, log_std = tf.split(output, 2, axis=1)
             log_std = tf.clip_by_value(log_std, *_LOG_STD_RANGE)

@@ -78,7 +78,7 @@ class Trainer:
             return self.evaluate(settings.eval_episodes, self._seed, source)
 
         reporter = Reporter(self, settings, evaluate, callbacks, run_dir, eval_env, target)
-        self._overshoot = 0
+        self._overshoot = max(0, self.steps - target)
         with Interrupts() as interrupts:
             try:
                 reporter.begin(self._identity)
@@ -163,7 +163,7 @@ class Trainer:
         collector.steps = self.steps
         try:
             while self.steps < target and interrupts.received is None and not reporter.wants_stop:
-                self._collect(collector, target - self.steps, reporter.note_episode)
+                self._collect(collector, reporter.note_episode)
                 if metrics := self.agent.learn():
                     reporter.metrics = metrics
                 self._overshoot = max(0, self.steps - target)
@@ -174,9 +174,9 @@ class Trainer:
         finally:
             progress.close(self.steps, self._scores(reporter))
 
-    def _collect(self, collector: Collector, limit: int, note: Callable[[Episode], None]) -> None:
+    def _collect(self, collector: Collector, note: Callable[[Episode], None]) -> None:
         try:
-            for env, step, episode in self._transitions(collector, limit):
+            for env, step, episode in collector.collect(self._choose):
                 self._record(step, env)
                 if episode is not None:
                     self.episodes += 1
@@ -220,9 +220,6 @@ class Trainer:
 
     def _make_collector(self) -> Collector:
         return open_collector(self.source, self._n_envs, self._seed, np.float32)
-
-    def _transitions(self, collector: Collector, limit: int) -> Iterable[Any]:
-        return collector.collect(self._choose)
 
     def _choose(self, observations: list[Any]) -> Choice:
         batch = self._format.join(self._format.stack(observations))

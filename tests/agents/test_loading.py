@@ -197,3 +197,17 @@ def test_forged_claims_are_refused(change, tmp_path):
     checkpoints.write(tmp_path, "agent", state)
     with pytest.raises(symrl.CheckpointError):
         symrl.load(tmp_path)
+
+
+def test_a_subclass_loads_as_its_base_with_its_pending_sample_and_a_forced_rate(tmp_path):
+    class Mine(symrl.PPO):
+        pass
+
+    agent, obs = Mine("CartPole-v1"), np.zeros(4)
+    agent.policy.updater.optimizer.learning_rate = symrl.LinearSchedule(1, 0, 5)
+    action = agent.sample(obs)
+    agent.save(tmp_path)
+    with pytest.warns(UserWarning, match="loads as its base, PPO"):
+        loaded = symrl.load(tmp_path, policy_lr=agent.config.policy_lr)
+    loaded.observe(obs, action, 1, obs, False, False)
+    assert (loaded.steps, loaded.policy.updater.optimizer.learning_rate) == (1, 1e-3)

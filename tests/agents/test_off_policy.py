@@ -297,3 +297,26 @@ def test_ordinary_variations_work():
         7,
         1,
     )
+
+
+def test_a_refused_agent_leaves_the_given_part_untouched():
+    policy = DeterministicMLPPolicy(SPEC)
+    with pytest.raises(symrl.InvalidInputError):
+        symrl.DDPG(SPEC, policy=policy, batch_size=10**12, normalize_observations=True)
+    assert policy.updater is None and policy.normalizer is None
+    assert (
+        symrl.DDPG(SPEC, policy=policy, policy_lr=0.5).policy.updater.optimizer.learning_rate == 0.5
+    )
+
+
+def test_batches_reach_the_normaliser_and_bad_steps_reach_nothing():
+    agent, obs = small("DDPG", SPEC, normalize_observations=True), BATCH["obs"][0]
+    for action, terminated, message in [([9, 0], False, "must lie in"), ([0, 0], -3.2, "True or")]:
+        with pytest.raises(symrl.InvalidInputError, match=message):
+            agent.observe(obs, action, 1, obs, terminated, False)
+    with pytest.raises(symrl.InvalidInputError, match="True and False"):
+        agent.learn(**BATCH | {"terminated": BATCH["reward"]})
+    with symrl.eager():
+        agent.learn(**BATCH)
+    np.testing.assert_allclose(agent.policy.normalizer.mean, BATCH["obs"].mean(axis=0), atol=1e-6)
+    assert agent.steps == 0

@@ -1,3 +1,4 @@
+import keras
 import numpy as np
 import pytest
 from gymnasium import spaces
@@ -173,3 +174,30 @@ def test_pgpe_ascends_the_score_with_the_optimal_baseline(covariance):
         atol=1e-6,
     )
     assert (agent.search.entropy() == entropy) == (covariance == "fixed")
+
+
+@pytest.mark.parametrize("name", ["PPO", "PenaltyPPO"])
+def test_keras_dropout_stays_out_of_the_kl_and_fixed_in_a_line_search(name, monkeypatch):
+    model = keras.Sequential(
+        [keras.layers.Dense(32), keras.layers.Dropout(0.5), keras.layers.Dense(3)]
+    )
+    agent = small(
+        name, CHOICE, policy=symrl.CategoricalMLPPolicy(CHOICE, network=model), policy_lr=0
+    )
+    values = []
+    monkeypatch.setattr(
+        "scipy.optimize.minimize", lambda f, x, **_: values.extend([f(x)[0], f(x)[0]])
+    )
+    with symrl.eager():
+        metrics = agent.learn(
+            obs=OBS, action=ACTION, reward=REWARD, next_obs=OBS, terminated=[1] * 6
+        )
+    assert metrics["kl" if name == "PPO" else "kl_after"] == pytest.approx(0, abs=1e-6)
+    assert len(set(values)) == (name == "PenaltyPPO")
+
+
+def test_options_that_a_given_policy_decides_are_adopted_or_refused():
+    policy = symrl.CategoricalMLPPolicy(CHOICE, surrogate="log").define_exe(Updater(SGD()))
+    assert symrl.PenaltyPPO(CHOICE, policy=policy).config.surrogate == "log"
+    with pytest.raises(symrl.InvalidInputError, match="max_grad_norm"):
+        symrl.PPO(CHOICE, policy=policy, max_grad_norm=0.1)

@@ -71,7 +71,6 @@ def test_spellings_of_an_algorithm(plan, name):
         ("--seed 9007199254740993", "seed", 9007199254740993),
         ("--max-grad-norm None", "max_grad_norm", None),
         ("--normalize-observations", "normalize_observations", True),
-        ("--workers 2", "n_envs", 2),
         ("--no-save-replay", "save_replay", False),
         ("--target-return -1e2", "target_return", -100),
         ("--target-return 5", "eval_every", 5000),

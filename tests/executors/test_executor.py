@@ -9,6 +9,7 @@ from symrl.graphs import Graph, dense, dropout
 
 X = np.random.default_rng(0).normal(size=(4, 3))
 LINEAR = Graph(lambda params, obs: dense(params, "out", obs, 2), {"obs": (3,)})
+INTEGERS = Graph(lambda params, x: x, {"x": tf.TensorSpec([1], tf.int32)})
 
 
 def test_backward_gives_the_gradients_that_were_asked_for():
@@ -95,6 +96,7 @@ def test_state_is_outside_the_flat_vector_and_inside_sync():
         (lambda e: e.forward({"obs": X * np.nan}), "finite"),
         (lambda e: e.forward({"obs": X[:0]}), "nonzero"),
         (lambda e: e.forward({"obs": "text"}), "numbers"),
+        (lambda e: Executor(INTEGERS).forward({"x": [[1.9]]}), "int32 values"),
         (lambda e: e.backward(), "forward before"),
         (lambda e: (e.forward({"obs": X}), e.backward(np.ones((4, 1)))), "out_grads"),
         (lambda e: e.single().forward({"obs": X}), "shape"),

@@ -3,6 +3,7 @@ import pytest
 import tensorflow as tf
 from scipy import integrate, special, stats
 
+import symrl
 from symrl.gradcheck import check_gradients
 from symrl.graphs import Categorical, DiagonalGaussian, Graph, SquashedGaussian
 
@@ -98,3 +99,11 @@ def test_gradients(make):
 
     report = check_gradients(Graph(network, {"x": (4,), "y": (4,)}, dtype="float64"))
     assert report, report
+
+
+def test_actions_that_do_not_fit_are_refused_or_poison_the_graph():
+    for distribution, action in [(Categorical(A), [0, 1, 5, 0]), (DiagonalGaussian(A, 0), A[:, 0])]:
+        with pytest.raises(symrl.InvalidInputError, match="action must"):
+            distribution.log_prob(action)
+    traced = tf.function(lambda action: Categorical(A).log_prob(action), autograph=False)
+    assert np.isnan(traced(tf.constant([0, 4, 5, -1]))).tolist() == [False, False, True, True]

@@ -168,3 +168,14 @@ def test_bad_options_are_refused_before_any_step(options, message):
     with pytest.raises(symrl.SymrlError, match=message):
         small("PGPE", env).train(**{"steps": 10} | options)
     assert env.actions == []
+
+
+def test_calls_shorter_than_a_vector_step_add_up():
+    agent = cartpole(n_envs=8)
+    assert [agent.train(2, **QUIET).steps for _ in range(9)] == [8] * 4 + [16] * 4 + [24]
+
+
+def test_divergence_does_not_displace_the_good_checkpoint(tmp_path):
+    with pytest.raises(symrl.DivergenceError):
+        cartpole(policy_lr=1e6).train(999, run_dir=tmp_path, keep_checkpoints=1, **QUIET)
+    assert symrl.load(tmp_path).steps == 0
