@@ -10,6 +10,7 @@ import os
 import statistics
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 # DDPG's products on HalfCheetah (17 inputs, 6 actions), per row, in multiply-adds.
@@ -79,6 +80,7 @@ def race(name, case, contestants, rounds):
     rates, limits = {one: [] for one in field}, []
     for _ in range(rounds):
         for one in field:
+            time.sleep(0.3)  # lets the last contestant's threads stop spinning
             rates[one].append(turn[one] / one.ask(steps=turn[one]))
         if has_limit:
             limits.append(1000 * 256**3 / numpy.ask(steps=1000) / (256 * _DDPG_PRODUCTS))

@@ -111,8 +111,8 @@ class Agent:
         if not observations:
             raise InvalidInputError("obs is a batch without rows.")
         actions, stored = self._explore(observations)
-        self._sampled = dict(enumerate(zip(actions.copy(), stored, strict=True)))
-        return actions if is_batch else actions[0]
+        self._sampled = dict(enumerate(zip(actions, stored, strict=True)))
+        return actions.copy() if is_batch else actions[0].copy()
 
     def observe(
         self,
@@ -286,11 +286,8 @@ class _AgentTrainer(Trainer):
         config = self.agent.config
         return open_collector(self.source, config.n_envs, config.seed, self.agent.policy.dtype)
 
-    def _choose(self, observations: list[Any]) -> Choice:
-        return self.agent._explore(observations)
-
-    def _record(self, step: dict[str, Any], env: int) -> None:
-        self.agent._record(step, env)
+    def _hooks(self) -> tuple[Any, Any]:
+        return self.agent._explore, self.agent._record
 
     def _save(self, path: Any, replay: bool) -> bool:
         self.agent.save(path, replay=replay)

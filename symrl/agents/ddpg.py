@@ -32,7 +32,9 @@ class DDPG(OffPolicyAgent):
             )
         self.policy = assembly.part("policy", DeterministicMLPPolicy, DeterministicMLPPolicy)
         self.target_policy = self.policy.clone()
-        self._explorer = NoisyExplorer(self.spec.action_space, assembly.seed("explore"), self.noise)
+        self._explorer = NoisyExplorer(
+            self.spec.action_space, assembly.seed("explore"), self.noise, assembly.dtype
+        )
 
     def _update(self, ctx: Context, batch: dict[str, Any]) -> dict[str, Any]:
         obs, next_obs = batch["obs"], batch["next_obs"]

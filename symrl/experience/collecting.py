@@ -36,7 +36,7 @@ Transition = tuple[int, dict[str, Any], Episode | None]
 Outcome = tuple[Any, Any, Any, Any, Any]
 
 
-@dataclass
+@dataclass(slots=True)
 class _Progress:
     """Where one environment stands. `obs` is None when it needs a reset."""
 
@@ -54,6 +54,9 @@ class Collector:
         self.envs, self.count = envs, count
         self._source, self._seed = source, seed
         self._format = ObservationFormat(source.spec.observation_space, dtype, "observation")
+        self._checked: Any = (
+            self._format.one if self._format.is_nested else self._format.fields[0].one
+        )
         self._progress = [_Progress() for _ in range(count)]
         self.steps = 0
 
@@ -68,7 +71,7 @@ class Collector:
                     progress.obs,
                     stored[env],
                     reward,
-                    self._format.one(next_obs),
+                    self._checked(next_obs),
                     terminated,
                     truncated,
                 )
@@ -178,13 +181,11 @@ class ListCollector(Collector):
         progress.actions = None if self._source.id is None else []
 
     def _step(self, actions: np.ndarray) -> Iterator[tuple[int, Outcome]]:
-        for env, (action, given) in enumerate(
-            zip(*map(self._unpack, (actions, actions)), strict=True)
-        ):
+        for env, given in enumerate(self._unpack(actions)):
             progress = self._progress[env]
             if progress.actions is not None:
-                progress.actions.append(action)
-                if len(progress.actions) > MAX_REPLAYED_ACTIONS:
+                progress.actions.append(given if self._is_discrete else actions[env])
+                if progress.length == MAX_REPLAYED_ACTIONS:
                     progress.actions = None
             try:
                 outcome = self.envs[env].step(given)

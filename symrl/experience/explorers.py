@@ -41,7 +41,7 @@ class Explorer:
             actions = stored = self._generator.uniform(self._space.low, self._space.high, shape)
         else:
             actions, stored = self._choose(actor, leaves)
-        return actions.astype(self._space.dtype), stored
+        return actions.astype(self._space.dtype, copy=False), stored
 
     def _choose(self, actor: Actor, leaves: list[np.ndarray]) -> Choice:
         raise NotImplementedError
@@ -62,18 +62,23 @@ class Explorer:
 class NoisyExplorer(Explorer):
     """Adds noise to a deterministic policy's actions, and clips them."""
 
-    def __init__(self, space: Any, seed: int, noise: Any) -> None:
+    def __init__(self, space: Any, seed: int, noise: Any, dtype: np.dtype) -> None:
         super().__init__(space, seed)
-        self._bounds = ActionBounds(space, np.float64)
+        bounds = ActionBounds(space, dtype)
+        # With a batch axis, since NumPy is twice as quick on equal shapes.
+        self._radius, self._low, self._high = (
+            bounds.radius[None],
+            bounds.low[None],
+            bounds.high[None],
+        )
         self.noise = noise
         if getattr(noise, "seed", None) is None:
             self.reseed(seed)
 
     def _choose(self, actor: Actor, leaves: list[np.ndarray]) -> Choice:
         (actions,) = actor(*leaves)
-        actions = self._bounds.clip(
-            actions + self._bounds.radius * self.noise.sample(actions.shape)
-        )
+        noise = np.asarray(self.noise.sample(actions.shape), actions.dtype)
+        actions = np.minimum(np.maximum(actions + self._radius * noise, self._low), self._high)
         return actions, actions
 
     def reset(self, env: int | None = None) -> None:

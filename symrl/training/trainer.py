@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import secrets
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ import numpy as np
 from symrl import checks, files
 from symrl.configs import RunOptions
 from symrl.errors import DivergenceError, InvalidInputError, UsageError
-from symrl.experience.collecting import Collector, Episode, open_collector
+from symrl.experience.collecting import Collector, open_collector
 from symrl.experience.environments import EnvSource, core, require_spec
 from symrl.experience.explorers import Choice
 from symrl.randomness import check_seed
@@ -161,9 +161,10 @@ class Trainer:
         title = f"{name} on {self.source.id}" if self.source.id else name
         progress = Progress(title, self.steps, target, reporter.options.progress)
         collector.steps = self.steps
+        choose, record = self._hooks()
         try:
             while self.steps < target and interrupts.received is None and not reporter.wants_stop:
-                self._collect(collector, reporter.note_episode)
+                self._collect(collector, choose, record, reporter)
                 if metrics := self.agent.learn():
                     reporter.metrics = metrics
                 self._overshoot = max(0, self.steps - target)
@@ -174,14 +175,14 @@ class Trainer:
         finally:
             progress.close(self.steps, self._scores(reporter))
 
-    def _collect(self, collector: Collector, note: Callable[[Episode], None]) -> None:
+    def _collect(self, collector: Collector, choose: Any, record: Any, reporter: Reporter) -> None:
         try:
-            for env, step, episode in collector.collect(self._choose):
-                self._record(step, env)
+            for env, step, episode in collector.collect(choose):
+                record(step, env)
                 if episode is not None:
                     self.episodes += 1
                     self._recent.append(episode.total_reward)
-                    note(episode)
+                    reporter.note_episode(episode)
         except BaseException:
             self.abandon_episodes()
             raise
@@ -220,6 +221,10 @@ class Trainer:
 
     def _make_collector(self) -> Collector:
         return open_collector(self.source, self._n_envs, self._seed, np.float32)
+
+    def _hooks(self) -> tuple[Any, Any]:
+        """What chooses the actions, and what takes each step."""
+        return self._choose, self._record
 
     def _choose(self, observations: list[Any]) -> Choice:
         batch = self._format.join(self._format.stack(observations))
