@@ -23,6 +23,7 @@ class Progress:
         self._interval = 0.2 if is_live else 10.0
         self.due = self._last[0] + self._interval if enabled else math.inf
         if enabled and is_live:
+            self._console.width -= 3  # a terminal's echo of ^C would wrap a full line
             self._bar = columns.Progress(
                 _text("{task.description}", "bold"),
                 columns.BarColumn(bar_width=None),
