@@ -22,7 +22,7 @@ def cases():
     """name -> (kind, settings, the fewest steps in a turn, contestants beside the peers)."""
     found = {}
     for env, width, batch, steps in [
-        ("Pendulum-v1", 64, 64, 512),
+        ("Pendulum-v1", 64, 64, 128),
         ("HalfCheetah-v5", 256, 256, 128),
     ]:
         for algorithm in ("DDPG", "TD3", "SAC"):
@@ -36,7 +36,7 @@ def cases():
                 }
                 others = ["parts"] if (algorithm, width) == ("DDPG", 64) else []
                 found[f"{algorithm} {env} every {block}"] = "off_policy", settings, steps, others
-    found["PPO CartPole-v1"] = "ppo", {}, 4096, []
+    found["PPO CartPole-v1"] = "ppo", {}, 2048, []
     found["get_action 256-256"] = "acting", {}, 2000, ["numpy"]
     return found
 
