@@ -13,7 +13,8 @@ def leaves(nest: Any, path: Path = ()) -> list[tuple[Path, Any]]:
     """Every leaf with the keys and indices that lead to it, in the nest's own order."""
     if type(nest) is np.ndarray or not isinstance(nest, _BRANCHES):
         return [(path, nest)]
-    items = nest.items() if hasattr(nest, "items") else enumerate(nest)
+    branch: Any = nest
+    items = enumerate(branch) if isinstance(nest, tuple) else branch.items()
     found: list[tuple[Path, Any]] = []
     for key, child in items:
         if type(child) is np.ndarray:

@@ -62,8 +62,9 @@ def load(
     of the form "module:Id" is used only with `allow_import`, since making it runs that module.
     """
     path = find_checkpoint(path)
-    reset = reset if isinstance(reset, list | tuple | set) else [] if reset is None else [reset]
-    resets = {checks.choice("reset", name, ("replay", "optimizer", "normalizer")) for name in reset}
+    names: Any = () if reset is None else reset
+    names = names if isinstance(names, list | tuple | set | frozenset) else [names]
+    resets = {checks.choice("reset", name, ("replay", "optimizer", "normalizer")) for name in names}
     saved = checkpoints.read(path, "agent")
     with checkpoints.restoring(str(path)):
         if saved["agent"] not in AGENTS:
