@@ -13,8 +13,7 @@ def leaves(nest: Any, path: Path = ()) -> list[tuple[Path, Any]]:
     """Every leaf with the keys and indices that lead to it, in the nest's own order."""
     if type(nest) is np.ndarray or not isinstance(nest, _BRANCHES):
         return [(path, nest)]
-    branch: Any = nest
-    items = enumerate(branch) if isinstance(nest, tuple) else branch.items()
+    items = nest.items() if isinstance(nest, (dict, Mapping)) else enumerate(nest)
     found: list[tuple[Path, Any]] = []
     for key, child in items:
         if type(child) is np.ndarray:
@@ -32,7 +31,7 @@ def rebuild(template: Any, values: Iterable[Any]) -> Any:
 def _rebuild(template: Any, values: Iterator[Any]) -> Any:
     if isinstance(template, tuple):
         return tuple([_rebuild(child, values) for child in template])
-    if isinstance(template, _BRANCHES):
+    if isinstance(template, (dict, Mapping)):
         return {key: _rebuild(child, values) for key, child in template.items()}
     return next(values)
 
