@@ -14,6 +14,7 @@ from symrl import checks
 from symrl.errors import InvalidInputError
 from symrl.experience.environments import EnvSource, core
 from symrl.experience.explorers import Choice
+from symrl.experience.steps import flag
 from symrl.randomness import derive
 from symrl.spaces import ObservationFormat, old_gym_error
 
@@ -296,10 +297,7 @@ def make_step(
     obs: Any, action: Any, reward: Any, next_obs: Any, terminated: Any, truncated: Any
 ) -> dict[str, Any]:
     """A step as replays take it. Checks the reward and the flags."""
-    terminated = terminated is True or (
-        terminated is not False and _truth("terminated", terminated)
-    )
-    truncated = truncated is True or (truncated is not False and _truth("truncated", truncated))
+    terminated, truncated = flag("terminated", terminated), flag("truncated", truncated)
     return {
         "obs": obs,
         "action": action,
@@ -321,12 +319,6 @@ def _real(name: str, value: Any) -> float:
             f"{name} must be finite in float32, not NaN or infinity; got {value}."
         )
     return value
-
-
-def _truth(name: str, value: Any) -> bool:
-    if not isinstance(value, np.bool_) and (value := _real(name, value)) not in (0, 1):
-        raise InvalidInputError(f"{name} must be True or False, got {value}.")
-    return bool(value)
 
 
 def _info_of(env: int, infos: Mapping[str, Any]) -> dict[str, Any]:
