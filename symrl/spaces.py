@@ -48,6 +48,8 @@ class Field:
             counts = space.n if isinstance(space, spaces.Discrete) else space.nvec
             self.counts = np.array(counts, np.int64).ravel()
             self.start = np.array(space.start, np.int64).ravel()
+        is_short = self.counts is None and len(self.shape) == 1 and self.size <= 32
+        self._short_vector = self.shape if is_short else None
         self.one_hot = isinstance(space, spaces.Discrete | spaces.MultiDiscrete)
         self.flat_dim = sum(self.counts.tolist()) if self.one_hot else self.size
         if self.one_hot:
@@ -57,8 +59,8 @@ class Field:
         """A checked copy of one value, shaped like the space."""
         if type(value) is not np.ndarray or value.dtype is not self.dtype:
             value = checks.array(self.name, value)
-        elif value.shape == self.shape and self.counts is None and checks.all_finite(value):
-            return value.copy()
+        elif value.shape == self._short_vector and math.isfinite(sum(value.tolist())):
+            return value.copy()  # the usual observation, by the quickest test
         if value.shape != self.shape:
             if value.size != 1 or self.size != 1:
                 raise InvalidInputError(

@@ -12,8 +12,8 @@ from symrl import checks, nests
 from symrl.errors import InvalidInputError, UsageError
 from symrl.executors import tracing
 from symrl.executors.methods import active_trace
-from symrl.executors.plans import XlaPlan
 from symrl.executors.staging import Survey, as_tensors, fill, present
+from symrl.executors.xla import XlaPlan
 from symrl.graphs.scope import static_shape
 from symrl.randomness import Streams
 

@@ -1,4 +1,4 @@
-"""The cheapest public way into and out of TensorFlow. Only this file knows about it."""
+"""The cheapest way into and out of TensorFlow. Only this file knows about it."""
 
 import functools
 import math
@@ -28,48 +28,39 @@ class DirectCall:
         jit: bool,
         device: str = CPU,
     ) -> None:
-        # The raw operation ignores jit_compile on the function that it is given: it needs an
-        # outer, plain function that calls the compiled one.
-        inner = tf.function(function, jit_compile=True, autograph=False) if jit else function
-        outer = tf.function(lambda *tensors: inner(*tensors), autograph=False)
         self._device = device if _has_gpu() else None
         with tf.device(self._device):
-            self.concrete = outer.get_concrete_function(*specs)
-        with tf.init_scope():
-            self.concrete.add_to_graph()
-        # One XLA operation on the CPU has nothing to gain from a pool of threads around it.
-        self._executor = "SINGLE_THREADED_EXECUTOR" if jit and not _has_gpu() else ""
-        self._name = self.concrete.name
-        self._captured = list(self.concrete.captured_inputs)
-        self._types = [output.dtype.as_datatype_enum for output in self.concrete.outputs]
+            traced = tf.function(function, jit_compile=jit, autograph=False)
+            self.concrete = traced.get_concrete_function(*specs)
+        # `call_flat` is what a concrete function calls once it has matched its arguments. It is
+        # not documented, so the concrete function itself stands in if a release drops it.
+        self._call = getattr(self.concrete.inference_fn, "call_flat", self.concrete)
+        self._captured = [] if self._call is self.concrete else self.concrete.captured_inputs
 
-    def __call__(self, tensors: list[tf.Tensor]) -> list[tf.Tensor]:
+    def __call__(self, tensors: list[tf.Tensor]) -> Sequence[tf.Tensor]:
         if self._device is None:
-            return self._execute(tensors)
+            return self._call(*tensors, *self._captured) or []
         with tf.device(self._device):
-            return self._execute(tensors)
-
-    def _execute(self, tensors: list[tf.Tensor]) -> list[tf.Tensor]:
-        arguments = tensors + self._captured
-        outputs = _call(
-            args=arguments, Tout=self._types, f=self._name, executor_type=self._executor
-        )
-        return outputs if self._types else []
-
-
-_call = tf.raw_ops.StatefulPartitionedCall
+            return self._call(*tensors, *self._captured) or []
 
 
 def aligned_zeros(shape: Sequence[int], dtype: Any) -> np.ndarray:
-    """An array that `borrow` can hand to TensorFlow."""
+    """An array that `lend` can hand to TensorFlow."""
     size = math.prod(shape) * np.dtype(dtype).itemsize
     memory = np.zeros(size + _ALIGNMENT, np.uint8)
     skip = -memory.ctypes.data % _ALIGNMENT
     return memory[skip : skip + size].view(dtype).reshape(shape)
 
 
-def borrow(array: np.ndarray) -> tf.Tensor:
-    """A tensor over the memory of an `aligned_zeros` array: a tenth of the cost of a copy."""
+def lend(arrays: Sequence[np.ndarray]) -> Callable[[], list[tf.Tensor]]:
+    """A function that gives the present values of `aligned_zeros` arrays as tensors."""
+    if _has_gpu() or any(array.dtype == bool for array in arrays):  # a copy would go stale
+        return lambda: [_borrow(array) for array in arrays]
+    return [_borrow(array) for array in arrays].copy
+
+
+def _borrow(array: np.ndarray) -> tf.Tensor:
+    """A tensor over the array's own memory, except for bool, which DLPack cannot pass."""
     if array.dtype == bool:
         return tf.constant(array)
     return tf.experimental.dlpack.from_dlpack(array.__dlpack__())
@@ -78,7 +69,7 @@ def borrow(array: np.ndarray) -> tf.Tensor:
 def view(tensor: tf.Tensor) -> np.ndarray:
     """A tensor's value, read-only; on the CPU without a copy."""
     array = np.asarray(tensor.numpy() if _has_gpu() else memoryview(tensor))
-    array.flags.writeable = False
+    array.setflags(write=False)
     return array
 
 

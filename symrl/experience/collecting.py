@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +21,7 @@ from symrl.spaces import ObservationFormat, old_gym_error
 # An episode is rebuilt from its actions. Beyond this many, they are no longer kept.
 MAX_REPLAYED_ACTIONS = 100_000
 _REALS = (float, int, np.floating)
+_LARGEST = 3e38
 
 
 @dataclass(frozen=True)
@@ -61,35 +62,31 @@ class Collector:
         self._progress = [_Progress() for _ in range(count)]
         self.steps = 0
 
-    def collect(self, choose: Callable[[list[Any]], Choice]) -> Iterator[Transition]:
+    def collect(self, choose: Callable[[list[Any]], Choice]) -> list[Transition]:
         """One step of each environment. `choose` turns a list of observations into actions."""
         self._reset_where_needed()
         actions, stored = choose([progress.obs for progress in self._progress])
+        transitions: list[Transition] = []
         for env, (next_obs, reward, terminated, truncated, info) in self._step(actions):
             progress = self._progress[env]
             try:
-                step = make_step(
-                    progress.obs,
-                    stored[env],
-                    reward,
-                    self._checked(next_obs),
-                    terminated,
-                    truncated,
-                )
+                next_obs = self._checked(next_obs)
+                step = make_step(progress.obs, stored[env], reward, next_obs, terminated, truncated)
             except InvalidInputError as error:
                 where = f"at step {self.steps + 1:,} (step {progress.length + 1:,} of its episode)"
                 raise InvalidInputError(
                     f"Environment {env} gave a bad value {where}: {error}"
                 ) from None
             self.steps += 1
-            progress.obs = step["next_obs"]
+            progress.obs = next_obs
             progress.total_reward += step["reward"]
             progress.length += 1
             episode = None
             if step["is_last"]:
                 episode = Episode(progress.total_reward, progress.length, _numbers(info))
                 self._progress[env] = _Progress(progress.episodes)
-            yield env, step, episode
+            transitions.append((env, step, episode))
+        return transitions
 
     def abandon(self) -> None:
         """Gives up the episodes under way: every environment is reset before its next step."""
@@ -143,7 +140,7 @@ class Collector:
     def _reset_where_needed(self) -> None:
         raise NotImplementedError
 
-    def _step(self, actions: np.ndarray) -> Iterator[tuple[int, Outcome]]:
+    def _step(self, actions: np.ndarray) -> Iterable[tuple[int, Outcome]]:
         raise NotImplementedError
 
 
@@ -181,26 +178,26 @@ class ListCollector(Collector):
         self._begin(env, result[0])
         progress.actions = None if self._source.id is None else []
 
-    def _step(self, actions: np.ndarray) -> Iterator[tuple[int, Outcome]]:
-        for env, given in enumerate(self._unpack(actions)):
-            progress = self._progress[env]
-            if progress.actions is not None:
-                progress.actions.append(given if self._is_discrete else actions[env])
-                if progress.length == MAX_REPLAYED_ACTIONS:
-                    progress.actions = None
-            try:
-                outcome = self.envs[env].step(given)
-            except ValueError as error:  # a wrapper met the four values first
-                if "(expected 5, got 4)" in str(error):
-                    raise old_gym_error("its step returns four values") from error
-                raise
-            if len(outcome) != 5:
-                raise old_gym_error(f"its step returns {len(outcome)} values")
-            yield env, outcome
+    def _step(self, actions: np.ndarray) -> Iterable[tuple[int, Outcome]]:
+        given = self._unpack(actions)
+        try:
+            outcomes = [env.step(given[i]) for i, env in enumerate(self.envs)]
+        except ValueError as error:  # a wrapper met the four values first
+            if "(expected 5, got 4)" in str(error):
+                raise old_gym_error("its step returns four values") from error
+            raise
+        for env, progress in enumerate(self._progress):
+            if len(outcomes[env]) != 5:
+                raise old_gym_error(f"its step returns {len(outcomes[env])} values")
+            if progress.length == MAX_REPLAYED_ACTIONS:
+                progress.actions = None
+            elif progress.actions is not None:
+                progress.actions.append(given[env] if self._is_discrete else actions[env])
+        return enumerate(outcomes)
 
     def _unpack(self, actions: np.ndarray) -> Any:
-        """A copy, since an environment may write into its action; Discrete ones as plain ints."""
-        return actions.tolist() if self._is_discrete else actions.copy()
+        """A copy, since an environment may write into its action."""
+        return list(actions) if self._is_discrete else actions.copy()
 
     def _rebuild(self, env: int, saved: Mapping[str, Any]) -> bool:
         if self._source.id is None or saved["actions"] is None:
@@ -264,7 +261,7 @@ class VectorCollector(Collector):
             else:
                 self._begin(env, self._latest[env])
 
-    def _step(self, actions: np.ndarray) -> Iterator[tuple[int, Outcome]]:
+    def _step(self, actions: np.ndarray) -> Iterable[tuple[int, Outcome]]:
         batch, rewards, terminated, truncated, infos = self.envs.step(actions.copy())
         self._latest = self._rows(batch)
         for env, obs in enumerate(self._latest):
@@ -297,11 +294,14 @@ def make_step(
     obs: Any, action: Any, reward: Any, next_obs: Any, terminated: Any, truncated: Any
 ) -> dict[str, Any]:
     """A step as replays take it. Checks the reward and the flags."""
-    terminated, truncated = flag("terminated", terminated), flag("truncated", truncated)
+    if not (terminated is truncated is False):
+        terminated, truncated = flag("terminated", terminated), flag("truncated", truncated)
+    if type(reward) is not float or not -_LARGEST < reward < _LARGEST:
+        reward = _real("reward", reward)
     return {
         "obs": obs,
         "action": action,
-        "reward": _real("reward", reward),
+        "reward": reward,
         "next_obs": next_obs,
         "terminated": terminated,
         "is_last": terminated or truncated,
@@ -314,7 +314,7 @@ def _real(name: str, value: Any) -> float:
         if value.size != 1:
             raise InvalidInputError(f"{name} must be one number, got shape {value.shape}.")
         value = value.item()
-    if not abs(value := float(value)) < 3e38:
+    if not abs(value := float(value)) < _LARGEST:
         raise InvalidInputError(
             f"{name} must be finite in float32, not NaN or infinity; got {value}."
         )
