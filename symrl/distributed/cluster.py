@@ -1,0 +1,128 @@
+"""Joins a Ray cluster, or starts a private Ray that stays on this machine."""
+
+import contextlib
+import logging
+import os
+import signal
+import socket
+import threading
+from collections.abc import Iterator, Mapping
+from types import ModuleType
+from typing import Any
+from unittest import mock
+from urllib.parse import urlsplit
+
+from symrl import checks
+from symrl.errors import InvalidInputError, UsageError
+
+_QUIET: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
+_OBJECT_STORE_BYTES = 256 * 2**20  # Ray would take 30% of the memory; what overflows goes to disk
+_PATIENCE_SECONDS = 5
+_LOCAL_ENVIRONMENT = {
+    # Despite its name, this switch works on Linux too. Off, Ray's processes listen on loopback
+    # alone, and do not find their address by a route to a public DNS server.
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "RAY_USAGE_STATS_ENABLED": "0",
+}
+
+
+def connect() -> ModuleType:
+    """The `ray` module, connected.
+
+    A Ray that this process already uses stays as it is. Otherwise this joins the cluster at
+    `RAY_ADDRESS`, or without one starts a Ray that ends with this process.
+    """
+    ray = checks.optional_module("ray", extra="ray")
+    if not ray.is_initialized():
+        address = os.environ.get("RAY_ADDRESS", "").strip()
+        with _keeping_sigterm():
+            if address in ("", "local"):
+                _start(ray)
+            else:
+                _join(ray, address)
+    return ray
+
+
+@contextlib.contextmanager
+def environment(variables: Mapping[str, str]) -> Iterator[None]:
+    """Sets environment variables for a while, as Ray takes many of its options in no other way."""
+    before = {name: os.environ.get(name) for name in variables}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+
+
+def _start(ray: ModuleType) -> None:
+    with (
+        environment(_LOCAL_ENVIRONMENT),
+        _on_loopback(),
+        # With the dashboard and usage reports off, this server has one job left: it asks three
+        # clouds' metadata services where it runs. Ray has no option that leaves it out.
+        mock.patch("ray._private.services.start_api_server", return_value=("", None)),
+        # Under `uv run`, each worker would download and install the project anew.
+        mock.patch("ray._private.ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV", False),
+    ):
+        ray.init(
+            address="local",  # no address would mean the cluster that was last started here
+            include_dashboard=False,
+            object_store_memory=_OBJECT_STORE_BYTES,
+            resources={"TPU": 0},  # Ray describes a TPU by asking the cloud's metadata service
+            **_QUIET,
+        )
+
+
+def _join(ray: ModuleType, address: str) -> None:
+    host = None if address == "auto" else _reachable_host(address)
+    is_local = host in ("localhost", "127.0.0.1", "::1")
+    try:
+        # Ray would swap a loopback address for the machine's outer one, where nobody may listen.
+        with _on_loopback() if is_local else contextlib.nullcontext():
+            ray.init(address=address, **_QUIET)
+    except (OSError, RuntimeError, ValueError, ImportError) as error:
+        ray.shutdown()
+        raise _cannot_join(address, error) from error
+
+
+def _reachable_host(address: str) -> str:
+    """Knocks once, because Ray tries a dead address for minutes."""
+    try:
+        parts = urlsplit(address if "://" in address else f"//{address}")
+        host, port = parts.hostname, parts.port
+    except ValueError:
+        host = port = None
+    if not (host and port):
+        raise InvalidInputError(f"The Ray address must be HOST:PORT or auto, got {address!r}.")
+    try:
+        socket.create_connection((host, port), _PATIENCE_SECONDS).close()
+    except (OSError, UnicodeError) as error:
+        raise _cannot_join(address, error) from None
+    return host
+
+
+def _cannot_join(address: str, error: Exception) -> UsageError:
+    return UsageError(
+        f"Cannot join the Ray cluster at {address}: {str(error).rstrip('.')}. Check that it "
+        "runs, or give no address (RAY_ADDRESS, --ray-address) to use this machine alone."
+    )
+
+
+def _on_loopback() -> contextlib.AbstractContextManager[Any]:
+    """The loopback switch for this process, which read its environment on importing Ray."""
+    return mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False)
+
+
+@contextlib.contextmanager
+def _keeping_sigterm() -> Iterator[None]:
+    """Ray replaces the program's SIGTERM handler by one that exits with status 15."""
+    handler = signal.getsignal(signal.SIGTERM)
+    try:
+        yield
+    finally:
+        if handler is not None and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGTERM, handler)
