@@ -62,9 +62,7 @@ def _start(ray: ModuleType) -> None:
     with (
         environment(_LOCAL_ENVIRONMENT),
         _on_loopback(),
-        # With the dashboard and usage reports off, this server has one job left: it asks three
-        # clouds' metadata services where it runs. Ray has no option that leaves it out.
-        mock.patch("ray._private.services.start_api_server", return_value=("", None)),
+        _without_api_server(),
         # Under `uv run`, each worker would download and install the project anew.
         mock.patch("ray._private.ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV", False),
     ):
@@ -115,6 +113,13 @@ def _cannot_join(address: str, error: Exception) -> UsageError:
 def _on_loopback() -> contextlib.AbstractContextManager[Any]:
     """The loopback switch for this process, which read its environment on importing Ray."""
     return mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False)
+
+
+def _without_api_server() -> contextlib.AbstractContextManager[Any]:
+    """With the dashboard and usage reports off, this server has one job left: it asks three
+    clouds' metadata services where it runs. Ray has no option that leaves it out.
+    """
+    return mock.patch("ray._private.services.start_api_server", return_value=("", None))
 
 
 @contextlib.contextmanager
