@@ -15,6 +15,7 @@ from symrl.errors import (
     StorageError,
     SymrlError,
     UsageError,
+    WorkerError,
 )
 
 __version__ = "0.1.0"
@@ -111,6 +112,7 @@ __all__ = [
     "Updater",
     "UsageError",
     "ValueMLP",
+    "WorkerError",
     "compile",
     "eager",
     "evaluate",

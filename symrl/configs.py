@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from symrl import checks
+from symrl.errors import InvalidInputError
 from symrl.randomness import check_seed
 
 __all__ = [
@@ -49,6 +50,7 @@ _CHECKS: dict[str, Check] = {
     "hidden": checks.widths,
     "device": lambda name, value: str(value).strip().lower(),
     "n_envs": _integer(1, 4096),
+    "workers": _integer(0, 4096),
     "warmup_steps": _integer(0),
     "updates_per_step": _number(at_least=0, at_most=1000),
     "tau": _number(above=0, at_most=1),
@@ -125,11 +127,26 @@ class AgentConfig(Options):
     policy_lr: float = 1e-3
     """The policy's learning rate."""
     n_envs: int = 1
-    """Environments that are stepped together."""
+    """Environments that are stepped together; with workers, one for each by default."""
+    workers: int = 0
+    """Ray actors that share the environments; 0 steps them in this process."""
     normalize_observations: bool = False
     """Standardise observations by running statistics, inside the policy."""
     device: str = "cpu"
     """Where to learn: cpu, gpu or gpu:N. Acting stays on the host."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.workers > self.n_envs:
+            raise InvalidInputError(
+                f"workers is {self.workers}, but n_envs is {self.n_envs}: each worker needs an "
+                "environment. Raise n_envs."
+            )
+
+    @classmethod
+    def from_keywords(cls, keywords: Mapping[str, Any]) -> Self:
+        workers = _CHECKS["workers"]("workers", keywords.get("workers", 0))
+        return super().from_keywords({"n_envs": max(workers, 1), **keywords})
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -25,5 +25,9 @@ class CheckpointError(StorageError, ValueError):
     """A checkpoint is missing, damaged, foreign or too new, or does not fit its new home."""
 
 
+class WorkerError(SymrlError, RuntimeError):
+    """A remote worker's environment raised an error, or the worker cannot be kept alive."""
+
+
 class MissingExtraError(SymrlError, ImportError):
     """An optional dependency is not installed."""

@@ -1,6 +1,8 @@
 """Tiny environments and helpers that the tests share."""
 
 import copy
+import os
+import sys
 
 import gymnasium as gym
 import numpy as np
@@ -100,6 +102,21 @@ class Bandit(Constant):
 
     def reward(self, action):
         return -np.abs(np.asarray(action, float) - self.best).sum()
+
+
+class Witness(Bandit):
+    """Reports on the process that steps it."""
+
+    def __init__(self, best):
+        super().__init__(UNIT, best)
+
+    def step(self, action):
+        info = {
+            "pid": os.getpid(),
+            "parent": os.getppid(),
+            "tensorflow": "tensorflow" in sys.modules,
+        }
+        return *super().step(action)[:4], info
 
 
 class AnySpaces(Counter):

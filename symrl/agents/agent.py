@@ -1,23 +1,23 @@
 """What all agents share: acting, the training loop, saving and export."""
 
 import dataclasses
-import shlex
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
 import numpy as np
 
-from symrl import checkpoints, checks, files, nests, recipes
-from symrl.agents.assembly import Assembly, resolve_config
+from symrl import checkpoints, checks, files, nests
+from symrl.agents.assembly import Assembly, recipe_of, resolve_config
+from symrl.agents.training import AgentTrainer
 from symrl.configs import AgentConfig
 from symrl.errors import InvalidInputError, UsageError
-from symrl.experience.collecting import Collector, make_step, open_collector
-from symrl.experience.environments import EnvSource, names_a_module
+from symrl.experience.collecting import make_step
+from symrl.experience.environments import EnvSource
 from symrl.experience.explorers import Actor, Choice, Explorer
 from symrl.parts import Part
 from symrl.space_records import space_to_record
-from symrl.training import Evaluation, Trainer
+from symrl.training import Evaluation
 from symrl.training.reporting import Callback
 
 
@@ -52,10 +52,15 @@ class Agent:
             raise
 
     def _assemble(self, source: EnvSource, config: Any, parts: Mapping[str, Any]) -> None:
+        if config.workers and source.fixed_count is not None:
+            raise InvalidInputError(
+                "Each worker makes its own environments, so workers needs an id, or a function "
+                "that makes one Env; not an Env or a VectorEnv."
+            )
         self.config, self.spec = config, source.spec
         self.updates = 0
         self._sampled: dict[int, tuple[np.ndarray, Any]] = {}
-        self._trainer = _AgentTrainer(self, source, n_envs=config.n_envs, seed=config.seed)
+        self._trainer = AgentTrainer(self, source, n_envs=config.n_envs, seed=config.seed)
         self._build(Assembly(type(self).__name__, source, config, parts))
 
     @property
@@ -183,7 +188,7 @@ class Agent:
             "observation_space": space_to_record(self.spec.observation_space),
             "action_space": space_to_record(self.spec.action_space),
             "recipes": {
-                name: _recipe(getattr(self, name))
+                name: recipe_of(getattr(self, name))
                 for name in self._part_names
                 if getattr(self, name) is not None
             },
@@ -215,9 +220,17 @@ class Agent:
         return f"<{type(self).__name__} on {where}, {self.steps:,} steps, {self.updates:,} updates>"
 
     def _explore(self, observations: list[Any]) -> Choice:
+        self._explorer.acts_randomly = self._acts_randomly(self._trainer.steps)
         return self._explorer(
             self._actor(len(observations)), self.policy._format.stack(observations)
         )
+
+    def _acts_randomly(self, steps: int) -> bool:
+        return False
+
+    def _block_steps(self) -> int:
+        """The steps that workers take in each environment before they get new parameters."""
+        return 16
 
     def _actor(self, rows: int) -> Actor:
         return self.policy._host(rows, self._explorer.samples)
@@ -275,50 +288,3 @@ class Agent:
 
     def _set_progress(self, state: Mapping[str, Any]) -> None:
         raise NotImplementedError
-
-
-class _AgentTrainer(Trainer):
-    """Feeds a built-in agent the collector's steps, which are checked already."""
-
-    agent: Any
-
-    def _make_collector(self) -> Collector:
-        config = self.agent.config
-        return open_collector(self.source, config.n_envs, config.seed, self.agent.policy.dtype)
-
-    def _hooks(self) -> tuple[Any, Any]:
-        return self.agent._explore, self.agent._record
-
-    def _save(self, path: Any, replay: bool) -> bool:
-        self.agent.save(path, replay=replay)
-        return True
-
-    def _resume_advice(self, run_dir: str, remaining: int, eval_env: Any) -> str:
-        agent, origin = self.agent, self.source.origin
-        needed = [
-            k
-            for k in agent._part_names
-            if getattr(agent, k) is not None and not _recipe(getattr(agent, k))["part"]
-        ]
-        needed += [] if origin else ["env"]
-        imports = names_a_module(self.source.id)
-        if not needed and (eval_env is None or isinstance(eval_env, str)):
-            permission = " --allow-import" if imports or names_a_module(eval_env) else ""
-            return f"Resume with: symrl resume {shlex.quote(run_dir)}{permission}"
-        arguments = "".join(f", {name}=..." for name in needed) + ", allow_import=True" * imports
-        rest = f"{remaining}, run_dir={run_dir!r}" + ", eval_env=..." * (eval_env is not None)
-        return f"Resume with: symrl.load({run_dir!r}{arguments}).train({rest})"
-
-
-def _recipe(part: Any) -> dict[str, Any]:
-    """How to rebuild a part and its updater; None for what holds the user's code."""
-    found = {}
-    pieces = {"part": part}
-    if isinstance(part, Part):
-        pieces |= {"updater": part.updater, "grad_req": part.executor.grad_req}
-    for name, value in pieces.items():
-        try:
-            found[name] = recipes.describe(value)
-        except recipes.NoRecipeError:
-            found[name] = None
-    return found

@@ -5,12 +5,12 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from symrl import checks
+from symrl import checks, recipes
 from symrl.configs import AgentConfig
 from symrl.errors import InvalidInputError
 from symrl.executors.runtime import find_device
 from symrl.experience.environments import EnvSource, require_spec
-from symrl.parts import ObservationNormalizer
+from symrl.parts import ObservationNormalizer, Part
 from symrl.parts.observing import ObservingPart
 from symrl.policies import StochasticPolicy
 from symrl.randomness import derive
@@ -24,7 +24,7 @@ def resolve_config(
 ) -> Any:
     """The config, in which the environment and the given parts fill in what the user left out."""
     facts: dict[str, tuple[Any, str]] = {}
-    if source.fixed_count is not None:
+    if source.fixed_count is not None and not options.get("workers"):
         facts["n_envs"] = source.fixed_count, "the environment (pass an id or a function for more)"
     for name in ("critic", "policy"):
         part = parts.get(name)
@@ -140,3 +140,17 @@ class Assembly:
         widths = sum(d.shape[-1] for p in parts for d in p.graph.parameters.values() if d.shape)
         row_bytes = 8 * (4 * widths + 4 * self._spec.observation_dim + 100)
         checks.fits_in_memory(f"{name} of {rows:,} rows", rows * row_bytes, "Make it smaller.")
+
+
+def recipe_of(part: Any) -> dict[str, Any]:
+    """How to rebuild a part and its updater; None for what holds the user's code."""
+    found = {}
+    pieces = {"part": part}
+    if isinstance(part, Part):
+        pieces |= {"updater": part.updater, "grad_req": part.executor.grad_req}
+    for name, value in pieces.items():
+        try:
+            found[name] = recipes.describe(value)
+        except recipes.NoRecipeError:
+            found[name] = None
+    return found

@@ -15,7 +15,6 @@ from symrl.errors import InvalidInputError
 from symrl.executors import Context
 from symrl.executors.compiled import compile
 from symrl.experience import ReplayBuffer
-from symrl.experience.explorers import Choice
 from symrl.spaces import continuous_bounds
 
 # Longer blocks are split, so that image observations do not take gigabytes.
@@ -70,12 +69,11 @@ class OffPolicyAgent(Agent):
             "critic_loss": critic.update_params(obs, action, target, weight=batch.get("weight"))
         }
 
-    def _explore(self, observations: list[Any]) -> Choice:
-        self._explorer.acts_randomly = self._is_warming_up()
-        return super()._explore(observations)
+    def _acts_randomly(self, steps: int) -> bool:
+        return steps < self.config.warmup_steps and self.config.warmup == "random"
 
-    def _is_warming_up(self) -> bool:
-        return self._trainer.steps < self.config.warmup_steps and self.config.warmup == "random"
+    def _block_steps(self) -> int:
+        return max(super()._block_steps(), self.config.update_every // self.config.n_envs)
 
     def _stored_action(self, action: np.ndarray, env: int) -> Any:
         if (abs(action - self._bounds.clip(action)) > 1e-3 * self._bounds.radius + 1e-6).any():
@@ -86,7 +84,7 @@ class OffPolicyAgent(Agent):
         config = self.config
         self.replay.add(step, env)
         if self.policy.normalizer is not None:
-            self.policy.normalizer.observe(step["obs"])
+            self.policy.normalizer._take(step["obs"])
         if self._trainer.steps >= config.warmup_steps:
             self._steps_in_block += 1
             if self._steps_in_block >= config.update_every:

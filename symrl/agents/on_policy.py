@@ -1,5 +1,6 @@
 """What PolicyGradient, PPO and PenaltyPPO share: rollouts, advantages and the baseline."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -19,6 +20,9 @@ from symrl.experience.rollout import Rollout
 from symrl.policies import CategoricalMLPPolicy, GaussianMLPPolicy, StochasticPolicy
 from symrl.randomness import Streams
 from symrl.spaces import is_continuous
+
+# A worker's block is what its death loses, and what Ctrl-C waits for.
+_MAX_BLOCK_STEPS = 64
 
 
 class OnPolicyAgent(Agent):
@@ -100,6 +104,11 @@ class OnPolicyAgent(Agent):
         return metrics | (
             {} if self.critic is None else {"explained_variance": float(1 - unexplained)}
         )
+
+    def _block_steps(self) -> int:
+        """No block outlasts the rollout, so every step comes from the present policy."""
+        missing = self.config.rollout_size - len(self._rollout)
+        return min(max(math.ceil(missing / self.config.n_envs), 1), _MAX_BLOCK_STEPS)
 
     def _store(self, step: dict[str, Any], env: int) -> None:
         self._rollout.add(step, env)

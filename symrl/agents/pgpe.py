@@ -101,7 +101,7 @@ class PGPE(Agent):
         else:
             self._running[env] = total, length + 1
         if self.policy.normalizer is not None:
-            self.policy.normalizer.observe(step["obs"])
+            self.policy.normalizer._take(step["obs"])
 
     def _cut(self, env: int | None) -> None:
         """An unfinished episode has no return, so it is dropped."""

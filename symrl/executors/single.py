@@ -11,6 +11,7 @@ from symrl.errors import InvalidInputError
 from symrl.executors import runtime, tracing
 from symrl.executors.lowering import CannotLowerError, lower
 from symrl.executors.parameters import Parameters
+from symrl.executors.portable import GraphProgram, bind
 from symrl.graphs import Graph
 from symrl.lowered import LoweredProgram
 
@@ -42,10 +43,10 @@ class HostFunction:
         specs = [tf.TensorSpec(cell.shape, cell.dtype) for cell in self.cells]
         specs += [tf.TensorSpec([rows, *x.shape[1:]], x.dtype) for x in graph.inputs.values()]
         self._function = function
-        self.direct = runtime.DirectCall(function, [*specs, *extra], jit=False)
-        self.program: LoweredProgram | None = None
+        self._direct = runtime.DirectCall(function, [*specs, *extra], jit=False)
+        self._program: LoweredProgram | None = None
         try:
-            self.program = lower(self.direct.concrete, len(self.cells))
+            self._program = lower(self._direct.concrete, len(self.cells))
             self.route = "numpy"
         except CannotLowerError as reason:
             self.route = f"tensorflow: {reason}"
@@ -66,11 +67,11 @@ class HostFunction:
 
     def bind(self, *values: np.ndarray) -> Callable[..., Sequence[np.ndarray]]:
         """The function for given values of the flat parameters and of each piece of state."""
-        if self.program is not None:
-            return self.program.bind(*values)
-        constants = [tf.constant(value) for value in values]
-        direct = self.direct
-        return lambda *inputs: [x.numpy() for x in direct([*constants, *map(tf.constant, inputs)])]
+        return self._program.bind(*values) if self._program else bind(self._direct, values)
+
+    def portable(self) -> LoweredProgram | GraphProgram:
+        """The function in a form that another process can unpickle and bind."""
+        return self._program or GraphProgram.of(self._direct.concrete)
 
 
 class SingleExecutor:

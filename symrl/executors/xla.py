@@ -94,7 +94,7 @@ class XlaPlan(Plan):
         self._commit(values, status[1:].tolist())
         return [output[:steps] for output in outputs]
 
-    def _execute(self) -> list[tf.Tensor]:
+    def _execute(self) -> Sequence[tf.Tensor]:
         return self._call(self._tensors() + [cell.tensor() for cell in self._survey.cells])
 
     def _pure(self, *tensors: tf.Tensor) -> list[tf.Tensor]:

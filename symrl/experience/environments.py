@@ -99,8 +99,7 @@ def make_by_id(name: str, kwargs: Mapping[str, Any]) -> gym.Env:
     if name.lower().startswith("ale/") or "noframeskip" in name.lower():
         ale = checks.optional_module("ale_py", extra="atari")
         ale.ALEInterface.setLoggerMode(ale.LoggerMode.Error)
-    if name not in gym.registry:
-        name = {known.lower(): known for known in gym.registry}.get(name.lower(), name)
+    name = registered_name(name)
     try:
         # symrl checks every value itself, so Gymnasium's checker would only slow each step.
         return gym.make(name, **{"disable_env_checker": True, **kwargs})
@@ -112,6 +111,13 @@ def make_by_id(name: str, kwargs: Mapping[str, Any]) -> gym.Env:
     except Exception as error:  # an environment's own code raises what it likes on a bad keyword
         reason = repr(error) if isinstance(error, LookupError) else error
         raise InvalidInputError(f"Cannot make the environment {name!r}: {reason}") from error
+
+
+def registered_name(name: str) -> str:
+    """The id in the letter case of Gymnasium's registry."""
+    if name in gym.registry:
+        return name
+    return {known.lower(): known for known in gym.registry}.get(name.lower(), name)
 
 
 def keywords_of(kwargs: Any) -> dict[str, Any]:

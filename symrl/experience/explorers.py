@@ -52,6 +52,13 @@ class Explorer:
     def reseed(self, seed: int) -> None:
         self._generator = np.random.default_rng(seed)
 
+    def get_settings(self) -> dict[str, Any]:
+        """What learning or the user may change, and a remote copy has to follow."""
+        return {"acts_randomly": self.acts_randomly}
+
+    def set_settings(self, settings: Mapping[str, Any]) -> None:
+        self.acts_randomly = settings["acts_randomly"]
+
     def get_state(self) -> dict[str, Any]:
         return {"generator": self._generator.bit_generator.state}
 
@@ -88,6 +95,14 @@ class NoisyExplorer(Explorer):
         super().reseed(seed)
         if hasattr(self.noise, "reseed"):
             self.noise.reseed(derive(seed, "noise"))
+
+    def get_settings(self) -> dict[str, Any]:
+        return super().get_settings() | {"sigma": getattr(self.noise, "sigma", None)}
+
+    def set_settings(self, settings: Mapping[str, Any]) -> None:
+        super().set_settings(settings)
+        if settings["sigma"] is not None:
+            self.noise.sigma = settings["sigma"]
 
     def get_state(self) -> dict[str, Any]:
         noise = self.noise.get_state() if hasattr(self.noise, "get_state") else None
@@ -141,6 +156,13 @@ class ParameterExplorer(Explorer):
 
     def reset(self, env: int | None = None) -> None:
         self._draws = {i: draw for i, draw in self._draws.items() if env not in (None, i)}
+
+    def get_settings(self) -> dict[str, Any]:
+        return super().get_settings() | {"search": self.search.get_parameters()}
+
+    def set_settings(self, settings: Mapping[str, Any]) -> None:
+        super().set_settings(settings)
+        self.search.set_parameters(settings["search"])
 
     def get_state(self) -> dict[str, Any]:
         return super().get_state() | {"draws": [[i, *draw] for i, draw in self._draws.items()]}

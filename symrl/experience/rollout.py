@@ -39,23 +39,27 @@ class Rollout:
     def take(self, size: int) -> dict[str, Any]:
         """The newest `size` steps, stacked. All are removed: after an update they are stale."""
         steps, self._steps = self._steps[-size:], []
-        stacked = self._stacked(steps)
+        stacked = stack_steps(self._format, steps)
         return stacked | {key: self._format.join(stacked[key]) for key in _OBSERVATIONS}
 
     def get_state(self) -> dict[str, Any] | None:
-        return self._stacked(self._steps) if self._steps else None
+        return stack_steps(self._format, self._steps) if self._steps else None
 
     def set_state(self, state: Mapping[str, Any] | None) -> None:
-        columns: dict[str, Any] = {}
-        if state is not None:
-            for key in _OBSERVATIONS:
-                columns[key] = nests.unstack(self._format.batch(self._format.join(state[key])))
-            columns["action"] = np.array(state["action"])
-            columns |= {key: state[key].tolist() for key in _COLUMNS[1:]}
-        self._steps = [
-            dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)
-        ]
+        self._steps = [] if state is None else unstack_steps(self._format, state)
 
-    def _stacked(self, steps: list[dict[str, Any]]) -> dict[str, Any]:
-        leaves = {key: self._format.stack([step[key] for step in steps]) for key in _OBSERVATIONS}
-        return leaves | {key: np.array([step[key] for step in steps]) for key in _COLUMNS}
+
+def stack_steps(format: ObservationFormat, steps: list[dict[str, Any]]) -> dict[str, Any]:
+    """Steps as columns, in which each observation is a list of leaves."""
+    leaves = {key: format.stack([step[key] for step in steps]) for key in _OBSERVATIONS}
+    return leaves | {key: np.array([step[key] for step in steps]) for key in _COLUMNS}
+
+
+def unstack_steps(format: ObservationFormat, stacked: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """The inverse of `stack_steps`. It checks and copies the observations."""
+    columns: dict[str, Any] = {
+        key: nests.unstack(format.batch(format.join(stacked[key]))) for key in _OBSERVATIONS
+    }
+    columns["action"] = np.array(stacked["action"])
+    columns |= {key: stacked[key].tolist() for key in _COLUMNS[1:]}
+    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]

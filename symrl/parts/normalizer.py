@@ -48,9 +48,16 @@ class ObservationNormalizer:
 
     def observe(self, obs: Any) -> None:
         """Takes one observation. For speed they enter the statistics in groups of up to 64."""
-        self._waiting.append(self._features(self._format.row(obs), 1))
+        self._take(self._format.one(obs))
+
+    def _take(self, obs: Any) -> None:
+        """As `observe`, for an observation that is checked already and that nobody will change."""
+        is_plain = not self._format.is_nested and self._is_box[0]
+        self._waiting.append(
+            obs.ravel() if is_plain else self._features(self._format.row(obs), 1)[0]
+        )
         if len(self._waiting) >= min(self.count, _LARGEST_GROUP):
-            self._merge(np.concatenate(self._waiting))
+            self._merge(np.array(self._waiting, np.float64))
             self._waiting = []
 
     def apply(self, params: Scope, features: tf.Tensor) -> tf.Tensor:
@@ -60,7 +67,7 @@ class ObservationNormalizer:
         return tf.clip_by_value((features - statistics[:1]) * statistics[1:], -_CLIP, _CLIP)
 
     def get_state(self) -> dict[str, Any]:
-        waiting = np.concatenate([np.zeros((0, self.mean.size)), *self._waiting])
+        waiting = np.array(self._waiting, np.float64).reshape(len(self._waiting), self.mean.size)
         return {
             "count": self.count,
             "mean": self.mean,
@@ -78,7 +85,7 @@ class ObservationNormalizer:
                 f"The saved normaliser has {mean.size} features, but this one {self.mean.size}."
             )
         self.count = checks.integer("count", state["count"], at_least=0)
-        self.mean, self.variance, self._waiting = mean, variance, list(waiting[:, None])
+        self.mean, self.variance, self._waiting = mean, variance, list(waiting)
         self._publish()
 
     def _features(self, leaves: Any, rows: int) -> np.ndarray:

@@ -103,6 +103,6 @@ def test_a_keras_mlp_is_lowered_and_pickles():
     )
     single = Executor(Graph(model, {"x": (2, 3)})).single()
     assert single.route == "numpy"
-    program = pickle.loads(pickle.dumps(single._function.program))
+    program = pickle.loads(pickle.dumps(single._function.portable()))
     (result,) = program.bind(*single._function.values())(X.reshape(1, 2, 3))
     np.testing.assert_allclose(result, model(X.reshape(1, 2, 3)), atol=1e-5)

@@ -1,0 +1,201 @@
+"""`RemoteCollector`: the local collector's interface, over workers on Ray."""
+
+import collections
+import math
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import gymnasium as gym
+
+from symrl.distributed import cluster
+from symrl.distributed.worker import Assignment, Block, Order, Program, Worker
+from symrl.errors import InvalidInputError, SymrlError, WorkerError
+from symrl.experience.collecting import Collector, Transition
+from symrl.experience.environments import EnvSource, registered_name
+from symrl.experience.explorers import Choice, Explorer
+from symrl.experience.rollout import unstack_steps
+from symrl.randomness import derive
+
+_MAX_DEATHS_IN_A_ROW = 3
+_SECONDS_TO_CLOSE = 5
+
+
+class Learner(Protocol):
+    """The side that tells the workers how to act."""
+
+    @property
+    def overlaps(self) -> bool:
+        """Whether workers may collect the next block while it learns from this one."""
+
+    @property
+    def explorer(self) -> Explorer: ...
+
+    def program(self, rows: int) -> Program: ...
+
+    def order(self, position: int) -> Order:
+        """What to collect once the run has made `position` steps."""
+
+    def end_episode(self, env: int) -> None: ...
+
+
+@dataclass
+class _Post:
+    """The place of one worker, which outlives the actors that fill it."""
+
+    number: int
+    envs: range
+    actor: Any = None
+    calls: list[Any] = field(default_factory=list)
+    """Calls whose results are due. The last one brings a block."""
+    deaths: int = 0
+
+
+class RemoteCollector(Collector):
+    """Fetches a block from every worker, and hands it out one step of all environments at a time.
+
+    Rounds are synchronous, so a run in which no worker dies depends on its seed alone.
+    """
+
+    def __init__(
+        self, source: EnvSource, count: int, workers: int, seed: int, dtype: Any, learner: Learner
+    ) -> None:
+        super().__init__(source, None, count, seed, dtype)
+        self._ray, self._learner, self._dtype = cluster.connect(), learner, dtype
+        ends = [count * number // workers for number in range(workers + 1)]
+        self._posts = [_Post(i, range(ends[i], ends[i + 1])) for i in range(workers)]
+        self._waiting: collections.deque[list[Transition]] = collections.deque()
+        self._has_ordered = False
+
+    def collect(self, choose: Callable[[list[Any]], Choice]) -> list[Transition]:
+        """One step of each environment whose worker lives. The workers choose for themselves."""
+        while not self._waiting:
+            self._fetch()
+        transitions = self._waiting.popleft()
+        self.steps += len(transitions)
+        for env, step, _ in transitions:
+            progress = self._progress[env]
+            progress.episodes += progress.obs is None
+            progress.obs = None if step["is_last"] else step["next_obs"]
+        return transitions
+
+    def abandon(self) -> None:
+        super().abandon()
+        self.close()
+
+    def _all(self) -> list[Any]:
+        return []
+
+    def _fetch(self) -> None:
+        if not self._has_ordered:
+            self._order()
+        self._has_ordered = False
+        blocks = [(post, self._receive(post)) for post in self._posts]
+        unpacked = [self._unpack(post, block) for post, block in blocks if block is not None]
+        self._waiting.extend(
+            [t for part in parts for t in part] for parts in zip(*unpacked, strict=True)
+        )
+        if self._learner.overlaps:
+            self._order()
+
+    def _order(self) -> None:
+        position = self.steps + sum(map(len, self._waiting))
+        order = self._ray.put(self._learner.order(position))
+        for post in self._posts:
+            if post.actor is None:
+                self._hire(post, position)
+            post.calls.append(post.actor.collect.remote(order))
+        self._has_ordered = True
+
+    def _hire(self, post: _Post, position: int) -> None:
+        source, count = self._source, len(post.envs)
+        assignment = Assignment(
+            env=source.id or source.factory,
+            env_kwargs=source.kwargs,
+            registration=gym.registry.get(registered_name(source.id or "")),
+            spec=source.spec,
+            count=count,
+            seed=derive(self._seed, "worker", post.number, position, post.deaths),
+            dtype=self._dtype,
+            explorer=self._learner.explorer,
+            program=self._learner.program(count),
+        )
+        try:
+            sent = self._ray.put(assignment)
+        except TypeError as error:
+            raise InvalidInputError(
+                "Workers need an environment function, env_kwargs and noise that can be pickled: "
+                f"{error.__cause__ or error}"
+            ) from None
+        # Without a claim on a CPU, workers that mostly wait can outnumber the cores.
+        options = {"num_cpus": 0, "scheduling_strategy": self._placement(post.number)}
+        post.actor = self._ray.remote(Worker).options(**options).remote()
+        post.calls = [post.actor.start.remote(sent)]
+
+    def _placement(self, number: int) -> Any:
+        """Deals workers to nodes in proportion to their CPUs; Ray would pick nodes at random."""
+        nodes = [node for node in self._ray.nodes() if node["Alive"]]
+        cpus = {node["NodeID"]: math.ceil(node["Resources"].get("CPU", 0)) for node in nodes}
+        seats = sorted((seat / n, node) for node, n in cpus.items() for seat in range(n))
+        if not seats:
+            return "DEFAULT"
+        affinity = self._ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy
+        return affinity(seats[number % len(seats)][1], soft=True)
+
+    def _receive(self, post: _Post) -> Block | None:
+        """The worker's block; None if it died, in which case the next order replaces it."""
+        calls, post.calls = post.calls, []
+        try:
+            block = [self._ray.get(call) for call in calls][-1]
+        except self._ray.exceptions.RayTaskError as error:
+            if isinstance(error.cause, SymrlError):
+                raise type(error.cause)(f"In worker {post.number}: {error.cause}") from None
+            raise WorkerError(f"Worker {post.number} failed: {error.cause!r}") from error
+        except self._ray.exceptions.RayError as error:
+            self._bury(post, error)
+            return None
+        post.deaths = 0
+        return block
+
+    def _bury(self, post: _Post, error: Exception) -> None:
+        post.deaths += 1
+        if post.deaths > _MAX_DEATHS_IN_A_ROW:
+            post.deaths = 0
+            raise WorkerError(
+                f"Worker {post.number} keeps dying before it delivers a step. Check that the "
+                f"environment runs with workers=0, and that every node has symrl. Ray says: {error}"
+            ) from error
+        warnings.warn(
+            f"Worker {post.number} died, and is being replaced. Its episodes end as truncated.",
+            stacklevel=2,
+        )
+        self._ray.kill(post.actor)  # one that is only out of reach must not come back
+        post.actor = None
+        for env in post.envs:
+            self._progress[env].obs = None
+            self._learner.end_episode(env)
+
+    def _unpack(self, post: _Post, block: Block) -> list[list[Transition]]:
+        """The block's transitions, in a list for each step of the worker's environments."""
+        transitions = [
+            (post.envs[step.pop("worker")], step, block.episodes.get(row))
+            for row, step in enumerate(unstack_steps(self._format, block.columns))
+        ]
+        count = len(post.envs)
+        return [transitions[row : row + count] for row in range(0, len(transitions), count)]
+
+    def close(self) -> None:
+        """Lets the workers close their environments, then ends them. `collect` hires new ones."""
+        actors = [post.actor for post in self._posts if post.actor is not None]
+        for post in self._posts:
+            post.actor, post.calls = None, []
+        self._waiting.clear()
+        self._has_ordered = False
+        if actors and self._ray.is_initialized():
+            try:
+                closing = [actor.close.remote() for actor in actors]
+                self._ray.wait(closing, num_returns=len(closing), timeout=_SECONDS_TO_CLOSE)
+            finally:
+                for actor in actors:
+                    self._ray.kill(actor)

@@ -1,0 +1,104 @@
+"""What runs inside a Ray actor: some environments, an explorer and a copy of the policy."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import gymnasium as gym
+import numpy as np
+
+from symrl.experience.collecting import Episode, open_collector
+from symrl.experience.environments import EnvSource
+from symrl.experience.explorers import Choice, Explorer
+from symrl.experience.rollout import stack_steps
+from symrl.randomness import derive
+from symrl.spaces import EnvSpec, ObservationFormat
+
+
+class Program(Protocol):
+    """A policy without its parameters, in a form that pickles."""
+
+    @property
+    def bind(self) -> Callable[..., Callable[..., Sequence[np.ndarray]]]: ...
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """All that a worker needs to start. `env` is an id or a function."""
+
+    env: Any
+    env_kwargs: Mapping[str, Any]
+    registration: Any
+    """Gymnasium's record of the id, which may have been registered in the learner alone."""
+    spec: EnvSpec
+    count: int
+    seed: int
+    dtype: np.dtype
+    explorer: Explorer
+    program: Program
+
+
+@dataclass(frozen=True)
+class Order:
+    """Asks for `steps` steps of each environment."""
+
+    steps: int
+    values: list[np.ndarray]
+    """The policy's flat parameters, then its state."""
+    exploration: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Block:
+    """Stacked steps, all environments' first ones first, and the episodes that rows finished."""
+
+    columns: dict[str, Any]
+    episodes: dict[int, Episode]
+
+
+class Worker:
+    """Starts in a method, since Ray would report an error in `__init__` as a death."""
+
+    def start(self, assignment: Assignment) -> None:
+        if assignment.registration is not None:
+            gym.registry.setdefault(assignment.registration.id, assignment.registration)
+        source = EnvSource(assignment.env, assignment.env_kwargs, spec=assignment.spec)
+        self._collector = open_collector(
+            source, assignment.count, assignment.seed, assignment.dtype
+        )
+        self._format = ObservationFormat(assignment.spec.observation_space, assignment.dtype)
+        self._program, self._explorer = assignment.program, assignment.explorer
+        self._explorer.reseed(derive(assignment.seed, "explore"))
+        self._explorer.reset()
+
+    def collect(self, order: Order) -> Block:
+        actor = _Actor(self._program, order.values)
+        self._explorer.set_settings(order.exploration)
+
+        def choose(observations: list[Any]) -> Choice:
+            return self._explorer(actor, self._format.stack(observations))
+
+        steps: list[dict[str, Any]] = []
+        episodes = {}
+        for _ in range(order.steps):
+            for env, step, episode in self._collector.collect(choose):
+                if episode is not None:
+                    episodes[len(steps)] = episode
+                    self._explorer.reset(env)
+                steps.append(step | {"worker": env})
+        return Block(stack_steps(self._format, steps), episodes)
+
+    def close(self) -> None:
+        self._collector.close()
+
+
+class _Actor:
+    def __init__(self, program: Program, values: list[np.ndarray]) -> None:
+        self.bind, self._values = program.bind, values
+        self._run = self.bind(*values)
+
+    def __call__(self, *inputs: np.ndarray) -> Sequence[np.ndarray]:
+        return self._run(*inputs)
+
+    def values(self) -> list[np.ndarray]:
+        return self._values

@@ -1,0 +1,188 @@
+"""Remote collection, on a real Ray cluster of two nodes."""
+
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+
+import gymnasium as gym
+import numpy as np
+import psutil
+import pytest
+import tensorflow as tf
+from gymnasium import spaces
+
+import symrl
+from symrl.graphs import dense
+from tests.distributed.nodes import two_nodes
+from tests.envs import Bandit, Counter, Witness, small, weights
+
+pytestmark = pytest.mark.xdist_group("ray")
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with two_nodes() as address:
+        yield address
+
+
+class Recorder(symrl.ReplayBuffer):
+    """Notes, for each environment, the observation of each step and each cut."""
+
+    def __init__(self):
+        super().__init__(1000)
+        self.events = {}
+
+    def add(self, step, worker=0, load=False):
+        self.events.setdefault(worker, []).append(int(step["obs"][0]))
+        super().add(step, worker)
+
+    def end_episode(self, worker=None):
+        self.events[worker].append("cut")
+        super().end_episode(worker)
+
+
+def is_gone(pid):
+    for _ in range(300):
+        if not psutil.pid_exists(pid) or psutil.Process(pid).status() == "zombie":
+            return True
+        time.sleep(0.1)
+    return False
+
+
+def test_ddpg_learns_on_both_nodes_without_tensorflow_in_the_workers(cluster):
+    options = {"workers": 2, "warmup_steps": 200, "hidden": (16,), "batch_size": 32}
+    with symrl.DDPG(
+        Witness, env_kwargs={"best": 0.5}, policy_lr=3e-3, critic_lr=1e-2, **options
+    ) as agent:
+        agent.train(1500, progress=False)
+        assert (agent.steps, agent.updates, len(agent.replay)) == (1500, 1296, 1500)
+        assert agent.predict([1]) == pytest.approx(0.5, abs=0.15)
+        last = agent._trainer._collector.collect(None)
+    infos = [episode.info for _, _, episode in last]
+    assert [info["tensorflow"] for info in infos] == [0, 0]
+    assert len({info["parent"] for info in infos}) == 2  # each node has a raylet of its own
+    assert all(episode.total_reward > -0.5 for _, _, episode in last)  # they act with new weights
+    assert all(is_gone(int(info["pid"])) for info in infos)
+
+
+def test_ppo_learns_and_only_from_its_present_policy(cluster):
+    gym.register("Bandit-v0", Bandit, kwargs={"action_space": spaces.Discrete(4), "best": 3})
+    options = {"workers": 2, "n_envs": 3, "rollout_steps": 70, "policy_lr": 1e-2, "hidden": (8,)}
+    with symrl.PPO("bandit-v0", **options) as agent:
+        for iteration in range(1, 7):
+            agent.train(210, progress=False)
+            assert agent.updates == iteration and not agent._trainer._collector._waiting
+        assert agent.policy([1], 3) > 0.8
+
+
+def test_a_killed_worker_is_replaced_and_its_episodes_are_truncated(cluster, tmp_path):
+    def mortal():
+        def die(result):
+            try:
+                (tmp_path / "died").touch(exist_ok=False)
+            except FileExistsError:
+                return
+            os.kill(os.getpid(), signal.SIGKILL)
+
+        return Counter(1000, faults={40: die})
+
+    replay = Recorder()
+    with (
+        small("DDPG", mortal, workers=2, replay=replay) as agent,
+        pytest.warns(UserWarning, match="died, and is being replaced"),
+    ):
+        agent.train(144, progress=False)
+    assert len(replay) == agent.steps == 144
+    killed, spared = sorted(replay.events.values(), key=lambda events: "cut" not in events)
+    assert killed == [*range(32), "cut", *range(32)] and spared == list(range(80))
+
+
+def test_runs_repeat_and_a_checkpoint_goes_on_without_workers(cluster, tmp_path):
+    options = {"workers": 1, "n_envs": 2, "normalize_observations": True}
+    with (
+        small("SAC", "Pendulum-v1", **options) as one,
+        small("SAC", "Pendulum-v1", **options) as two,
+    ):
+        one.train(90, progress=False)
+        two.train(22, progress=False).train(68, progress=False)
+        assert np.array_equal(weights(one), weights(two))
+        one.save(tmp_path / "agent")
+    local = symrl.load(tmp_path / "agent", workers=0).train(2, progress=False)
+    assert local.steps == 92
+    # The workers' episodes were cut, so no return spans the gap.
+    assert local.replay._ring.rows["link"][86:90].tolist() == [2, 2, 0, 0]
+
+
+def test_pgpe_workers_follow_the_search(cluster):
+    with symrl.PGPE(Witness, env_kwargs={"best": 0.5}, workers=1, initial_std=0.2) as agent:
+        agent.search.set_parameters(np.full(agent.search.parameters_size, -20.0))
+        agent.train(1, progress=False)
+        agent.search.set_parameters(np.zeros(agent.search.parameters_size))
+        rewards = [agent._trainer._collector.collect(None)[0][1]["reward"] for _ in range(31)]
+    assert np.std(rewards[:15]) < 1e-6 and np.std(rewards[15:]) > 0.1
+
+
+def test_a_network_that_cannot_be_lowered_acts_through_tensorflow(cluster):
+    table = tf.constant(np.linspace(0, 1, 200, dtype=np.float32))
+
+    def network(params, obs):
+        return dense(params, "out", tf.math.cumsum(obs * table, axis=1), 1)
+
+    policy = symrl.DeterministicMLPPolicy(Counter(), network=network)
+    assert policy.route.startswith("tensorflow")
+    options = {"workers": 1, "warmup": "policy", "exploration_noise": 0.0}
+    with symrl.DDPG(Counter, policy=policy, **options) as agent:
+        batch = agent.train(3, progress=False).replay.sample(16)
+    assert np.allclose(batch["action"], policy.get_actions(batch["obs"]), atol=1e-5)
+
+
+@pytest.mark.filterwarnings("ignore:Worker 0 died")
+@pytest.mark.parametrize(
+    ("fault", "error", "words"),
+    [
+        (
+            lambda out: out.update(reward=np.nan),
+            symrl.InvalidInputError,
+            "worker 0.*step 2.*reward",
+        ),
+        (lambda out: 1 / 0, symrl.WorkerError, "ZeroDivisionError"),
+        (lambda out: os._exit(1), symrl.WorkerError, "keeps dying"),
+        (threading.Lock(), symrl.InvalidInputError, "pickled"),
+    ],
+)
+def test_faults_in_a_worker_are_named(cluster, fault, error, words):
+    agent = small("DDPG", lambda: Counter(faults={2: fault}), workers=1)
+    with agent, pytest.raises(error, match=words):
+        agent.train(10, progress=False)
+    assert len(agent.replay) == 0
+
+
+def test_bad_options_are_refused_before_ray_starts():
+    with pytest.raises(symrl.InvalidInputError, match="each worker needs an environment"):
+        symrl.PPO("CartPole-v1", workers=3, n_envs=2)
+    with pytest.raises(symrl.InvalidInputError, match="needs an id, or a function"):
+        symrl.DDPG(Counter(), workers=2)
+    with pytest.raises(symrl.InvalidInputError, match="workers"):
+        symrl.DDPG(Counter, workers=-1)
+    assert symrl.configs.PPOConfig.from_keywords({"workers": 4}).rollout_steps == 256
+
+
+def test_ctrl_c_saves_the_run_and_leaves_no_process(tmp_path):
+    command = [sys.executable, "-m", "symrl", "train", "ddpg", "Pendulum-v1", "--workers", "2"]
+    command += ["--steps", "1e8", "--warmup-steps", "1e8", "--out", str(tmp_path)]
+    environment = {k: v for k, v in os.environ.items() if k != "RAY_ADDRESS"}
+    process = subprocess.Popen(
+        command, start_new_session=True, stderr=subprocess.PIPE, text=True, env=environment
+    )
+    metrics = tmp_path / "metrics.csv"
+    while not (metrics.exists() and metrics.stat().st_size):
+        assert process.poll() is None, process.stderr.read()
+        time.sleep(0.1)
+    family = psutil.Process(process.pid).children(recursive=True)
+    assert sum("ray::Worker" in " ".join(child.cmdline()) for child in family) == 2
+    os.killpg(process.pid, signal.SIGINT)
+    assert "Resume with" in process.communicate()[1] and process.returncode == 130
+    assert all(is_gone(child.pid) for child in family)
