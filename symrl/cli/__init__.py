@@ -7,6 +7,7 @@ is imported, and it imports the rest inside `run`, so that help and usage errors
 import argparse
 import importlib
 import io
+import os
 import sys
 from collections.abc import Sequence
 
@@ -19,6 +20,7 @@ __all__ = ["main"]
 _COMMANDS = {
     "train": "Train an agent, and keep its metrics and checkpoints in a run directory.",
     "resume": "Go on with a run from its newest checkpoint.",
+    "sweep": "Train several seeds and settings on Ray Tune, and compare them.",
     "eval": "Play greedy episodes with a trained agent, and record them if asked.",
     "export": "Write a trained policy as a SavedModel, ONNX or LiteRT model.",
     "plot": "Draw learning curves, with a band over seeds.",
@@ -57,7 +59,10 @@ def _dispatch(argv: list[str]) -> None:
     command = importlib.import_module(f"symrl.cli.{name}")
     parser = Parser(f"symrl {name}", _COMMANDS[name])
     command.add_arguments(parser, rest)
-    command.run(parser.parse(rest))
+    args = parser.parse(rest)
+    if getattr(args, "ray_address", None) is not None:
+        os.environ["RAY_ADDRESS"] = args.ray_address
+    command.run(args)
 
 
 def _overview() -> Parser:

@@ -29,6 +29,11 @@ def find_algorithm(text: str) -> str | None:
     return next((name for name in configs.CONFIGS if name.lower() == folded), None)
 
 
+def fold(key: str) -> str:
+    """The name of an option, given in any letter case and with `-` for `_`."""
+    return key.strip().lower().replace("-", "_")
+
+
 def names(kind: type[configs.Options]) -> list[str]:
     return [field.name for field in dataclasses.fields(kind)]
 
@@ -112,8 +117,8 @@ def check_name(name: str, algorithm: str, also: Iterable[str] = ()) -> None:
     raise checks.unknown("option", name, known)
 
 
-def read_config(path: files.PathLike, algorithm: str) -> dict[str, Any]:
-    """The options in a TOML file, which may also give `steps`, `eval_env` and `env_kwargs`."""
+def read_config(path: files.PathLike, algorithm: str, also: Iterable[str] = ()) -> dict[str, Any]:
+    """The options in a TOML file, which may give `steps`, `eval_env`, `env_kwargs` and `also`."""
     path = files.as_path(path)
     try:
         table = tomllib.loads(path.read_text("utf-8-sig"))
@@ -126,8 +131,8 @@ def read_config(path: files.PathLike, algorithm: str) -> dict[str, Any]:
     found: dict[str, Any] = {}
     try:
         for key, value in table.items():
-            name = key.strip().lower().replace("-", "_")
-            check_name(name, algorithm, _TRAIN_KEYS)
+            name = fold(key)
+            check_name(name, algorithm, (*_TRAIN_KEYS, *also))
             if name in found:
                 raise InvalidInputError(f"{name} is given twice.")
             found[name] = _file_value(name, value)

@@ -23,9 +23,10 @@ class Parser(argparse.ArgumentParser):
     def __init__(self, prog: str, description: str) -> None:
         # An abbreviation in a script would break when a new option shares its beginning.
         super().__init__(prog, description=description, allow_abbrev=False)
+        self._negative_number_matcher = re.compile(r"-\.?\d")  # -1e3 is a value, not a flag
 
     def parse(self, argv: Sequence[str]) -> argparse.Namespace:
-        """Also takes `_` for `-` in a flag, and negative values such as -1e3."""
+        """Also takes `_` for `-` in a flag."""
         words: list[str] = []
         for place, word in enumerate(argv):
             if word == "--":
@@ -33,8 +34,6 @@ class Parser(argparse.ArgumentParser):
             if word.startswith("--"):
                 flag, equals, value = word.partition("=")
                 words.append(self._known(flag.replace("_", "-")) + equals + value)
-            elif re.match(r"-\.?\d", word) and words and words[-1] in self._option_string_actions:
-                words[-1] += f"={word}"
             else:
                 words.append(word)
         return self.parse_args(words)
@@ -75,6 +74,14 @@ def add_allow_import(parser: Parser) -> None:
     )
 
 
+def add_ray_address(parser: Parser) -> None:
+    parser.add_argument(
+        "--ray-address",
+        metavar="HOST:PORT",
+        help="The Ray cluster to use, as with RAY_ADDRESS. By default a local Ray, if needed.",
+    )
+
+
 def add_env_kwargs(parser: Parser) -> None:
     parser.add_argument(
         "--env-kwargs",
@@ -97,11 +104,16 @@ def _keyword(text: str) -> tuple[str, Any]:
     key, equals, value = text.partition("=")
     if not (key and equals):
         raise argparse.ArgumentTypeError(f"expected KEY=VALUE, got {text!r}")
+    return key, literal(value)
+
+
+def literal(text: str) -> Any:
+    """The TOML or Python value that text spells, or else the text."""
     with contextlib.suppress(tomllib.TOMLDecodeError):
-        return key, tomllib.loads(f"value = {value}")["value"]
+        return tomllib.loads(f"value = {text}")["value"]
     # Python's spellings count too: as text, "False" would be true.
     with contextlib.suppress(ValueError, SyntaxError, TypeError):
-        literal = ast.literal_eval(value.strip())
-        json.dumps(literal)
-        return key, literal
-    return key, value
+        value = ast.literal_eval(text.strip())
+        json.dumps(value)
+        return value
+    return text

@@ -14,6 +14,7 @@ def add_arguments(parser: parsing.Parser, argv: list[str]) -> None:
         help="Train this many steps beyond the newest checkpoint, not to the run's own target.",
     )
     parsing.add_allow_import(parser)
+    parsing.add_ray_address(parser)
 
 
 def run(args: argparse.Namespace) -> None:

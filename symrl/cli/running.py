@@ -31,7 +31,7 @@ def start(path: files.PathLike, record: Mapping[str, Any]) -> None:
             _train(agent, run, record["target_steps"], record["options"])
     except Exception:
         if not run.checkpoints():  # so that the corrected command can have the same directory
-            _remove(run, made)
+            remove(run, made)
         raise
     except KeyboardInterrupt:
         if not run.checkpoints():
@@ -49,7 +49,7 @@ def resume(path: files.PathLike, more: int | None, allow_import: bool) -> None:
         target = checks.integer("target_steps", run.record["target_steps"], at_least=0)
         settings = RunOptions.from_keywords(run.record["options"])
     reached = max(run.checkpoints(), default=0)
-    if more is None and reached >= (run.record.get("stopped_at") or target):
+    if more is None and is_over(run):
         state = "is finished" if reached >= target else "was stopped early"
         print(f"The run in {run.path} {state}, at step {reached:,}. To train on, add --steps N.")
         return
@@ -73,6 +73,13 @@ def resume(path: files.PathLike, more: int | None, allow_import: bool) -> None:
         _train(agent, run, more or remaining, dataclasses.asdict(settings))
 
 
+def is_over(run: RunDirectory) -> bool:
+    """Whether a checkpoint holds the run's target, or the step at which it was stopped early."""
+    with checkpoints.restoring(str(run.path / RECORD)):
+        end = run.record.get("stopped_at") or run.record["target_steps"]
+        return max(run.checkpoints(), default=0) >= end
+
+
 def _construct(launch: Launch) -> Any:
     if launch.algo not in CONFIGS:
         raise CheckpointError(f"The run names {launch.algo!r}, which is no agent of this symrl.")
@@ -89,7 +96,8 @@ def _train(agent: Any, run: RunDirectory, steps: int, settings: Mapping[str, Any
         print(f"Best mean return: {record['best_return']:,.1f}, at step {record['best_steps']:,}.")
 
 
-def _remove(run: RunDirectory, folders: list[Path]) -> None:
+def remove(run: RunDirectory, folders: list[Path]) -> None:
+    """Takes back a run that has no checkpoint, and then each of `folders` if it is empty."""
     with contextlib.suppress(OSError):
         (run.path / RECORD).unlink()
         (run.path / LOCK).unlink(missing_ok=True)

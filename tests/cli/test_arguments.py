@@ -37,7 +37,8 @@ for words in ["--version", "--help", "resume -h", "eval -h", "export -h", "plot 
     assert main(words.split()) == 0
 assert "numpy" not in sys.modules
 assert main(["train", "--help"]) == main(["train", "ddpg", "--help"]) == 0
-assert not {"tensorflow", "gymnasium", "matplotlib", "scipy"} & sys.modules.keys()
+assert main(["sweep", "ppo", "--help"]) == 0
+assert not {"tensorflow", "ray", "gymnasium", "matplotlib", "scipy"} & sys.modules.keys()
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

@@ -1,0 +1,1 @@
+"""The parts of `symrl sweep`. Only `trial` and `tuning` import Ray."""

@@ -1,0 +1,84 @@
+"""The table of a sweep: each setting's mean final evaluation, with its confidence interval."""
+
+import csv
+import io
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+from scipy import special
+
+from symrl import files
+from symrl.cli.curves import Run
+from symrl.cli.sweeping.grid import Setting, spell
+
+
+@dataclass(frozen=True)
+class Row:
+    """`margin` is half the width of the 95% interval. What too few seeds cannot give is NaN."""
+
+    values: dict[str, Any]
+    mean: float
+    margin: float
+    n: int
+
+    @classmethod
+    def of(cls, values: dict[str, Any], scores: Sequence[float]) -> "Row":
+        n, margin = len(scores), math.nan
+        if n > 1:  # Student's t, because the spread is estimated from a few seeds
+            margin = float(special.stdtrit(n - 1, 0.975) * np.std(scores, ddof=1) / math.sqrt(n))
+        return cls(values, float(np.mean(scores)) if n else math.nan, margin, n)
+
+
+def tabulate(settings: Sequence[Setting], finished: Mapping[str, Run]) -> list[Row]:
+    """A row for each setting, the best first."""
+    rows = []
+    for setting in settings:
+        runs = [finished[name] for name in setting.trials if name in finished]
+        series = [run.points("eval_return", "steps") for run in runs]
+        rows.append(Row.of(setting.values, [points[-1, 1] for points in series if len(points)]))
+    return sorted(rows, key=lambda row: -row.mean if row.n else math.inf)
+
+
+def show(rows: Sequence[Row]) -> None:
+    columns = [Column(name, overflow="fold") for name in rows[0].values]
+    for title in ("Final evaluation", "95% interval", "n"):
+        columns.append(Column(title, justify="right", no_wrap=True))
+    table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    for row in rows:
+        low, high = _rounded(row.mean - row.margin), _rounded(row.mean + row.margin)
+        mean, interval = _rounded(row.mean) if row.n else "-", f"{low} to {high}"
+        table.add_row(
+            *map(spell, row.values.values()), mean, interval if row.n > 1 else "-", str(row.n)
+        )
+    console = Console(markup=False, emoji=False, highlight=False)
+    if not console.is_terminal:  # a file has no edge to fold at
+        console.width = 10_000
+    console.print(table)
+
+
+def save(rows: Sequence[Row], path: Path) -> None:
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow([*rows[0].values, "mean", "ci_low", "ci_high", "n"])
+    for row in rows:
+        numbers = (row.mean, row.mean - row.margin, row.mean + row.margin, row.n)
+        cells = ["" if math.isnan(number) else number for number in numbers]
+        writer.writerow([*map(_cell, row.values.values()), *cells])
+    files.replace(path, text.getvalue().encode(errors="backslashreplace"))
+
+
+def _rounded(number: float) -> str:
+    return f"{number:,.1f}" if abs(number) >= 100 else f"{number:.4g}"
+
+
+def _cell(value: Any) -> str:
+    """A spreadsheet would run text that begins like a formula."""
+    is_risky = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
+    return "'" * is_risky + spell(value)

@@ -1,0 +1,249 @@
+import contextlib
+import csv
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+from symrl.cli import running
+from symrl.cli.sweeping import conducting, directory
+from symrl.training.logs import read_metrics
+from symrl.training.runs import RunDirectory
+
+SWEEP = "sweep ppo Pendulum-v1 --steps 2000 --out sweep"
+
+ENVIRONMENT = """
+import os, time
+from pathlib import Path
+import gymnasium as gym
+from gymnasium.envs.classic_control import CartPoleEnv
+
+class Fickle(CartPoleEnv):
+    def __init__(self, mood="calm"):
+        super().__init__()
+        self.count = 0
+        if "RAY_JOB_ID" in os.environ:  # in a trial, so after the sweep's own checks
+            if mood == "dies":
+                os._exit(1)
+            if mood == "raises":
+                raise ZeroDivisionError("a bad mood")
+
+    def step(self, action):
+        self.count += 1
+        if self.count >= 150 and not Path("hurry").exists():
+            Path("under-way").touch()
+            time.sleep(1)  # so that the run cannot end before it is stopped
+        return super().step(action)
+
+gym.register("Fickle-v0", Fickle, max_episode_steps=20)
+"""
+
+
+@pytest.fixture
+def plan(cli, monkeypatch):
+    """The sweep that a command would run."""
+    sweeps = []
+    monkeypatch.setattr(conducting, "conduct", lambda sweep, *rest: sweeps.append(sweep))
+
+    def run(*words):
+        result = cli(*words)
+        assert result.status == 0, result.err
+        return sweeps.pop()
+
+    return run
+
+
+def finish(sweep, scores):
+    """Leaves what finished trials would. Each was better halfway than at its end."""
+    with directory.claim(Path("sweep"), sweep) as runs:
+        for run, score in zip(runs.values(), scores, strict=True):
+            run.metrics.write_text(f"steps,eval_return\n1000,99\n2000,{score}\n")
+            run.checkpoint_path(2000).mkdir(parents=True)
+            (run.checkpoint_path(2000) / "checkpoint.json").write_text("{}")
+
+
+@pytest.fixture
+def finished(cli, monkeypatch):
+    def run(words, scores):
+        with monkeypatch.context() as patch:
+            patch.setattr(conducting, "conduct", lambda sweep, *rest: finish(sweep, scores))
+            assert cli(*words).status == 0
+
+    return run
+
+
+def table():
+    with open("sweep/summary.csv", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def test_flags_and_a_file_give_the_same_trials(plan):
+    Path("s.toml").write_text(
+        "seeds = 2\nseed = 7\n[grid]\nhidden = [[8, 8], []]\nenv.g = [-1e1, 2]\n"
+    )
+    sweep = plan(f"{SWEEP} --seeds 2 --seed 7 --grid env.g -1e1 2 --grid Hidden 8,8 none")
+    assert sweep == plan(f"{SWEEP} --config s.toml")
+    launches = [record["launch"] for record in sweep.trials.values()]
+    assert [
+        (x["config"]["seed"], x["env_kwargs"]["g"], x["config"]["hidden"]) for x in launches
+    ] == [(seed, g, hidden) for seed in (7, 8) for g in (-10, 2) for hidden in ((8, 8), ())]
+    assert next(iter(sweep.trials)) == "1_env.g=-10.0_hidden=8,8/seed-7"
+
+    fewer = plan(f"{SWEEP} --config s.toml --seeds 1 --hidden 4 --grid env.g 5")
+    assert list(fewer.trials) == ["1_env.g=5/seed-7"]
+
+
+def test_any_text_makes_a_plain_directory_of_its_own(plan):
+    sweep = plan(f"{SWEEP} --seeds 1 --grid env.map", "../../a", "..\\..\\a", "é" + "x" * 300)
+    names = list(sweep.trials)
+    assert names[:2] == ["1_env.map=.._.._a/seed-0", "2_env.map=.._.._a/seed-0"]
+    assert len(names[2]) < 100
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("--grid gamma 0.9 1.5", "With gamma=1.5: gamma must be"),
+        ("--grid gama 0.9", "Did you mean 'gamma'"),
+        ("--grid tau 0.1", "not of PPO"),
+        ("--grid gamma=0.9,0.99", "Write --grid gamma 0.9 0.99"),
+        ("--grid gamma 0.9 9e-1", "has gamma=0.9 twice"),
+        ("--grid gamma 0.9 --grid gamma 0.8", "has gamma twice"),
+        ("--grid gamma 0.9 --gamma 0.8", "both as one value and in --grid"),
+        ("--grid seed 1 2", "Use --seeds"),
+        ("--grid log-every 1 2", "not log_every"),
+        ("--grid env.gravity 1 2", "Cannot make the environment"),
+        ("--grid gamma 0.8 0.9 --seeds 501", "may have 1,000 trials, but this one has 1,002"),
+        ("--seeds 0", "seeds must be"),
+        ("--parallel 0", "parallel must be"),
+        ("--eval-every none", "compares evaluations"),
+        ("--eval-every 2001", "compares evaluations"),
+        ("--eval-env CartPole-v1", "The evaluation environment"),
+    ],
+)
+def test_a_bad_sweep_is_refused_before_anything_is_made(refused, words, message):
+    assert message in refused(f"{SWEEP} {words}")
+    assert not os.listdir()
+
+
+def test_an_agent_must_fit_the_environment(refused):
+    assert "needs continuous actions" in refused("sweep sac CartPole-v1 --steps 9 --out sweep")
+    assert not os.listdir()
+
+
+def test_the_table_has_students_interval_of_the_last_evaluations(cli, finished):
+    words = [f"{SWEEP} --seeds 3 --grid gamma 0.9 0.99"]
+    finished(words, [1, 10, 2, 20, 3, 60])
+    result = cli(*words)
+    assert result.status == 0, result.err
+    best, worst = ({key: float(x) for key, x in row.items()} for row in table())
+    margin = 4.302653 / 3**0.5  # the t table's entry for two degrees of freedom
+    assert worst == pytest.approx(
+        {"gamma": 0.9, "mean": 2, "ci_low": 2 - margin, "ci_high": 2 + margin, "n": 3}, rel=1e-5
+    )
+    assert (best["gamma"], best["mean"]) == (0.99, 30)
+    assert "0.9 2 -0.4841 to 4.484 3" in " ".join(result.out.split())
+    assert Path("sweep/curves.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_text_stays_text_in_the_results(cli, finished):
+    Path("sweep_text_env.py").write_text(ENVIRONMENT.replace("Fickle-v0", "Text-v0"))
+    moods = ["=1+x", "[red]$\\x$:smile:"]
+    words = ["sweep ppo sweep_text_env:Text-v0 --steps 2000 --out sweep --seeds 1 --grid env.mood"]
+    finished([*words, *moods], [2, 1])
+    result = cli(*words, *moods)
+    assert all(mood in result.out for mood in moods), result.err
+    assert [(row["env.mood"], row["ci_low"]) for row in table()] == [("'=1+x", ""), (moods[1], "")]
+
+
+def test_a_directory_takes_only_its_own_sweep(cli, refused, finished):
+    words = f"{SWEEP} --seeds 1 --grid gamma 0.9"
+    finished([words], [1])
+    assert "its seeds is 1, not 2" in refused(f"{words} --seeds 2")
+    assert "its grid is" in refused(f"{words} 0.8")
+    assert "its epochs is" in refused(f"{words} --epochs 77")
+    assert "its env_kwargs is" in refused(f"{words} --env-kwargs g=1")
+    assert "is not empty" in refused(f"{words} --out .")
+    with directory._locked(Path("sweep")):
+        assert "Another process" in refused(words)
+    assert cli(f"{words} --parallel 3 --no-progress").status == 0
+
+    record = Path("sweep/sweep.json")
+    record.write_text(json.dumps(json.loads(record.read_text()) | {"version": 2}))
+    assert "newer symrl" in refused(words)
+
+
+def test_the_ray_address_is_set_and_not_stored(cli, monkeypatch):
+    monkeypatch.setenv("RAY_ADDRESS", "earlier")
+    records = []
+    monkeypatch.setattr(running, "start", lambda path, record: records.append(record))
+    cli("train ppo CartPole-v1 --steps 1 --out run --ray-address 127.0.0.1:1")
+    assert os.environ["RAY_ADDRESS"] == "127.0.0.1:1" and "127.0" not in json.dumps(records[0])
+    cli("resume run --ray-address 127.0.0.1:2")
+    assert os.environ["RAY_ADDRESS"] == "127.0.0.1:2"
+
+
+def start(words):
+    """The command in a process group of its own, as a shell would start it."""
+    script = (
+        "import signal, sys; from symrl.cli import main\n"
+        "signal.signal(signal.SIGINT, signal.default_int_handler); sys.exit(main())"
+    )
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    command = [sys.executable, "-c", script, *words.split()]
+    return subprocess.Popen(command, start_new_session=True, **pipes)
+
+
+def test_a_sweep_that_never_trained_frees_its_directory(cli):
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        process = start(f"{SWEEP} --grid gamma 0.9 --ray-address 127.0.0.1:{deaf.getsockname()[1]}")
+        assert "Cannot join the Ray cluster" in process.communicate()[1]
+    assert process.returncode == 1 and not os.listdir("sweep")
+
+
+def test_a_sweep_saves_on_ctrl_c_goes_on_and_outlives_failed_trials(cli, monkeypatch):
+    monkeypatch.delenv("RAY_ADDRESS", raising=False)
+    Path("fickle.py").write_text(ENVIRONMENT)
+    words = (
+        "sweep pgpe fickle:Fickle-v0 --steps 400 --log-every 100 --eval-episodes 1 --seeds 1 "
+        "--parallel 1 --grid env.mood calm dies raises --out sweep"
+    )
+    calm = Path("sweep/1_env.mood=calm/seed-0")
+
+    with start(words) as process:
+        while not Path("under-way").exists():
+            assert process.poll() is None, process.stderr.read()
+            time.sleep(0.05)
+        family = psutil.Process(process.pid).children(recursive=True)
+        os.killpg(process.pid, signal.SIGINT)
+        err = process.communicate()[1]
+    assert process.returncode == 130 and "same command again" in err and "Traceback" not in err, err
+    for survivor in psutil.wait_procs(family, timeout=30)[1]:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            assert survivor.status() == psutil.STATUS_ZOMBIE
+    saved = max(RunDirectory(calm).checkpoints())
+    assert 150 <= saved < 400
+
+    Path("hurry").touch()
+    process = start(words)
+    out, err = process.communicate()
+    print(out, err)  # for when an assertion fails
+    assert process.returncode == 1 and "2 of 3 trials failed" in err
+    assert "2_env.mood=dies/seed-0 failed: Its process died" in err and "a bad mood" in err
+    assert f"from step {saved}." in (calm / "output.log").read_text()
+    score = read_metrics(calm / "metrics.csv")[-1]["eval_return"]
+    assert [(row["env.mood"], row["mean"], row["n"]) for row in table()] == [
+        ("calm", str(float(score)), "1"),
+        ("dies", "", "0"),
+        ("raises", "", "0"),
+    ]
+    assert out.startswith("env.mood") and not Path("sweep/.tune").exists()
+    assert "is finished, at step 400" in cli("resume", calm).out
