@@ -193,7 +193,7 @@ def check_gradients(
     if tolerance is None:
         tolerance = 1e-4 if function.is_precise else 5e-2
     automatic, errors = function.gradient(), {}
-    for name, span in function.spans.items():
+    for name, span in function._spans.items():
         chosen = span.start + generator.permutation(span.stop - span.start)[:samples]
         along = functools.partial(function.value, where=chosen)
         # A kink, such as a ReLU's, may lie within a step; it will not within a smaller one too.
@@ -233,7 +233,7 @@ class _FlatFunction:
             raise InvalidInputError("The graph has no parameters or float inputs to check.")
         self._shapes = {name: x.shape for name, x in arrays.items()}
         ends = np.cumsum([x.size for x in arrays.values()]).tolist()
-        self.spans = {
+        self._spans = {
             k: slice(end - x.size, end) for (k, x), end in zip(arrays.items(), ends, strict=True)
         }
         self.point = np.concatenate([x.ravel() for x in arrays.values()]).astype(np.float64)
@@ -267,11 +267,11 @@ class _FlatFunction:
 
     def _compute(self, point: tf.Tensor) -> list[tf.Tensor]:
         values = {
-            name: tf.reshape(point[span], self._shapes[name]) for name, span in self.spans.items()
+            name: tf.reshape(point[span], self._shapes[name]) for name, span in self._spans.items()
         }
-        for name, cell in self._params.state_cells.items():
+        for name, cell in self._params._state_cells.items():
             values[name] = tf.constant(
                 cell.array().astype(self._dtype if cell.dtype.kind == "f" else cell.dtype)
             )
         inputs = [values.pop(k) if k in values else tf.constant(x) for k, x in self._inputs.items()]
-        return [self._head(self._params.graph.call(values, inputs, dtype=self._dtype)[0])]
+        return [self._head(self._params.graph._call(values, inputs, dtype=self._dtype)[0])]

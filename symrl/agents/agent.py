@@ -91,7 +91,7 @@ class Agent:
 
     def evaluate(self, episodes: int = 10, *, seed: int | None = 0, env: Any = None) -> Evaluation:
         """Plays greedy episodes in `env`, or in a new copy of the training environment."""
-        return self._trainer.evaluate(episodes, seed, env)
+        return self._trainer.evaluate(episodes, seed=seed, env=env)
 
     def predict(self, obs: Any) -> Any:
         """The greedy action for `env.step`; for a batch of observations, a batch of actions."""

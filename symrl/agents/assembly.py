@@ -128,7 +128,7 @@ class Assembly:
         if part._executor is None:
             part.define_exe(updater, seed=self.seed(name), device=self._device)
         elif part.updater is None:
-            updater.bind(part.params)
+            updater._bind(part.params)
             part._updater = updater
         return part
 

@@ -8,6 +8,7 @@ import numpy as np
 from symrl import checks, nests
 from symrl.errors import InvalidInputError
 from symrl.executors.methods import column, same_rows
+from symrl.experience.steps import flags, length
 
 
 def checked_batch(
@@ -27,10 +28,10 @@ def checked_batch(
             checked[name] = policy._format.batch(value)
         elif name == "action":
             checked[name] = policy._action.batch(value)
+        elif name in ("terminated", "truncated"):
+            checked[name] = flags(name, value, length(name, value))
         else:
             checked[name] = column(name, checks.array(name, value), policy.dtype)
-        if name in ("terminated", "truncated") and not np.isin(checked[name], (0, 1)).all():
-            raise InvalidInputError(f"{name} must hold True and False, got {value!s:.80}.")
     same_rows(**checked)
     return checked
 

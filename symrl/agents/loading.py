@@ -246,4 +246,4 @@ def _restore(agent: Any, saved: Any, changed: set[str], resets: set[str]) -> Non
     # The episodes under way can go on only in the very same environments.
     origin = agent._trainer.source.origin
     if changed & {"seed", "n_envs"} or (origin is not None and origin != saved["env"]):
-        agent._trainer.abandon_episodes()
+        agent._trainer._abandon_episodes()

@@ -136,7 +136,7 @@ class OffPolicyAgent(Agent):
         if "discount" not in batch:
             if "terminated" not in batch:
                 raise InvalidInputError("learn needs terminated, or discount.")
-            batch["discount"] = self.config.gamma * (batch["terminated"] == 0)
+            batch["discount"] = self.config.gamma * ~batch["terminated"]
         if len(batch["reward"]) == self.config.batch_size and not self._is_prepared:
             self._prepare_learning()
         if self.policy.normalizer is not None:

@@ -123,8 +123,7 @@ class OnPolicyAgent(Agent):
     def _learn_from(self, batch: dict[str, Any]) -> dict[str, float]:
         required = ("obs", "action", "reward", "next_obs", "terminated")
         steps = checked_batch(self.policy, batch, required, ("truncated",))
-        steps["terminated"] = steps["terminated"] != 0
-        steps["is_last"] = steps["terminated"] | (steps.pop("truncated", 0) != 0)
+        steps["is_last"] = steps["terminated"] | steps.pop("truncated", False)
         return self._iterate(steps | {"worker": None})
 
     def _blank_data(self) -> dict[str, Any]:

@@ -79,9 +79,9 @@ class PenaltyPPO(OnPolicyAgent):
         policy, draws = self.policy, self._objective.get_state()
         frozen = {name for name, request in policy.executor.grad_req.items() if request == "null"}
         moves = np.ones(start.size)
-        for name, span in policy.params.spans.items():
+        for name, span in policy.params._spans.items():
             moves[span] = name not in frozen and policy.updater.optimizer_of(name) is not None
-        state = {cell: cell.array() for cell in policy.params.state_cells.values()}
+        state = {cell: cell.array() for cell in policy.params._state_cells.values()}
         best: list[Any] = [math.inf, start]
 
         def loss(flat: np.ndarray) -> tuple[float, np.ndarray]:

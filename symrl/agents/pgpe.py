@@ -59,7 +59,7 @@ class PGPE(Agent):
             dtype=float,
         )
         self._spread, self._spread_updater = Executor(graph), Updater(Adam(config.policy_lr))
-        self._spread_updater.bind(self._spread.params)
+        self._spread_updater._bind(self._spread.params)
 
     def _learn_due(self, limit: int | None) -> dict[str, float]:
         if len(self._finished) < self.config.episodes_per_update:
@@ -84,7 +84,7 @@ class PGPE(Agent):
             self._spread_updater.set_state(before[1])
             raise divergence("PGPE", "the spread of the search")
         policy.updater.apply(
-            policy.executor.gather(policy.params.named(-gradient[:size])), policy.params
+            policy.executor._gather(policy.params.named(-gradient[:size])), policy.params
         )
         self.search.set_parameters(
             np.append(policy.get_parameters_flat(), self._spread.params["spread"][:-1])

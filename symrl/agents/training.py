@@ -62,5 +62,5 @@ class _Learner:
     def order(self, position: int) -> Order:
         agent = self._agent
         self.explorer.acts_randomly = agent._acts_randomly(position)
-        values = [cell.array() for cell in agent.policy.params.cells]
+        values = [cell.array() for cell in agent.policy.params._cells]
         return Order(agent._block_steps(), values, self.explorer.get_settings())

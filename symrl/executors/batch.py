@@ -75,7 +75,7 @@ class Executor:
             if name in self.graph.inputs and self.grad_req[name] == "add":
                 same_rows(earlier=earlier, now=grads[name])
                 grads[name] = earlier + grads[name]
-        memory[self, "grads"] = grads = self.gather(grads)
+        memory[self, "grads"] = grads = self._gather(grads)
         return grads
 
     @property
@@ -89,7 +89,7 @@ class Executor:
         for cell in self._sums.values():
             cell.set(np.zeros(cell.shape, cell.dtype))
 
-    def gather(self, grads: Mapping[str, Any]) -> dict[str, Any]:
+    def _gather(self, grads: Mapping[str, Any]) -> dict[str, Any]:
         """Applies `grad_req` to fresh gradients: drops the "null" and accumulates the "add"."""
         kept = {name: grad for name, grad in grads.items() if self.grad_req[name] != "null"}
         for name, cell in self._sums.items():
@@ -124,7 +124,7 @@ class Executor:
         batches = {}
         for name, value in by_name(self.graph, inputs).items():
             batches[name] = operand(name, value, self.graph.inputs[name].dtype.name)
-            self.graph.check_batch_shape(name, tuple(batches[name].shape))
+            self.graph._check_batch_shape(name, tuple(batches[name].shape))
         same_rows(**batches)
         return tuple(batches.values())
 
@@ -132,19 +132,19 @@ class Executor:
     def _forward(self, batches: tuple[tf.Tensor, ...], *, training: bool) -> tuple[Any, Any]:
         """The outputs, and the draws and state with which backward can repeat this pass."""
         trace = active_trace()
-        state = {name: trace.read(cell) for name, cell in self.params.state_cells.items()}
+        state = {name: trace.read(cell) for name, cell in self.params._state_cells.items()}
         draws: list[tf.Tensor] = []
 
         def draw(kind: str, shape: Any) -> tf.Tensor:
             draws.append(trace.draw(kind, shape))
             return draws[-1]
 
-        return self.params.forward(batches, trace, training, draw), (tuple(draws), state)
+        return self.params._forward(batches, trace, training, draw), (tuple(draws), state)
 
     @graph_method
     def _backward(self, batches: Any, seeds: Any, replay: Any, *, training: bool) -> dict[str, Any]:
         draws, state = iter(replay[0]), replay[1]
-        values = self.params.named(active_trace().read(self.params.flat_cell))
+        values = self.params.named(active_trace().read(self.params._flat_cell))
         wanted = dict(zip(self.graph.inputs, batches, strict=True)) | values
         wanted = {name: x for name, x in wanted.items() if self.grad_req[name] != "null"}
         values |= {name: tf.reshape(x, self.graph.state[name].shape) for name, x in state.items()}
@@ -154,7 +154,7 @@ class Executor:
 
         with tf.GradientTape() as tape:
             tape.watch(wanted)
-            outputs, _ = self.graph.call(values, batches, training=training, draw=draw)
+            outputs, _ = self.graph._call(values, batches, training=training, draw=draw)
             pairs = zip(nests.leaves(outputs), seeds, strict=True)
             hooks = [inject_gradient(x, seed) for (_, x), seed in pairs if x.dtype.is_floating]
         grads = tape.gradient(hooks, wanted, unconnected_gradients="zero")

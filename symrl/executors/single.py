@@ -31,13 +31,13 @@ class HostFunction:
         head: Callable[..., Sequence[tf.Tensor]],
         extra: Sequence[tf.TensorSpec] = (),
     ) -> None:
-        graph, self.cells = params.graph, params.cells
+        graph, self.cells = params.graph, params._cells
         self._versions: list[int] = []
 
         def function(flat: tf.Tensor, *rest: tf.Tensor) -> list[tf.Tensor]:
             values = params.named(flat) | dict(zip(graph.state, rest, strict=False))
             inputs = rest[len(graph.state) :]
-            outputs, _ = graph.call(values, inputs[: len(graph.inputs)])
+            outputs, _ = graph._call(values, inputs[: len(graph.inputs)])
             return list(head(outputs, *inputs[len(graph.inputs) :]))
 
         specs = [tf.TensorSpec(cell.shape, cell.dtype) for cell in self.cells]

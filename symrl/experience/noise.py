@@ -25,7 +25,7 @@ class Noise(HasRecipe):
         """The next values, for one action or, as `(environments, *action_shape)`, for several."""
         raise NotImplementedError
 
-    def reset(self, env: int | None = None) -> None:
+    def reset(self, worker: int | None = None) -> None:
         """Begins an episode in one environment, or in all."""
 
     def get_state(self) -> dict[str, Any]:
@@ -65,11 +65,11 @@ class OrnsteinUhlenbeckNoise(Noise):
         self._x = np.asarray(x + self.theta * (self.mu - x) + kick)
         return self._x.copy()
 
-    def reset(self, env: int | None = None) -> None:
-        if env is None:
+    def reset(self, worker: int | None = None) -> None:
+        if worker is None:
             self._x = None
         elif self._x is not None:
-            self._x[env : env + 1] = self.mu
+            self._x[worker : worker + 1] = self.mu
 
     def get_state(self) -> dict[str, Any]:
         return super().get_state() | {"x": None if self._x is None else self._x.copy()}

@@ -25,7 +25,7 @@ def dense(
     x = flatten(tf.cast(x, params.dtype))
     weight = params.get(f"{name}_weight", (x.shape[1], units), init or fan_in_uniform())
     bias = params.get(f"{name}_bias", (units,))
-    return (quick_affine if params.learns and units > 1 else affine)(x, weight, bias)
+    return (quick_affine if params._learns and units > 1 else affine)(x, weight, bias)
 
 
 def layer_norm(params: Scope, name: str, x: tf.Tensor, *, epsilon: float = 1e-5) -> tf.Tensor:
@@ -35,6 +35,9 @@ def layer_norm(params: Scope, name: str, x: tf.Tensor, *, epsilon: float = 1e-5)
     centered = x - tf.reduce_mean(x, axis=-1, keepdims=True)
     variance = tf.reduce_mean(tf.square(centered), axis=-1, keepdims=True)
     return centered * tf.math.rsqrt(variance + epsilon) * gamma + beta
+
+
+_layer_norm = layer_norm  # for `mlp`, whose option has the same name
 
 
 def dropout(params: Scope, x: tf.Tensor, rate: float) -> tf.Tensor:
@@ -52,13 +55,13 @@ def mlp(
     outputs: int,
     *,
     activation: str | Callable[[tf.Tensor], tf.Tensor] = "relu",
-    normalize: bool = False,
+    layer_norm: bool = False,
     init: Initializer | None = None,
     output_init: Initializer | None = None,
 ) -> tf.Tensor:
     """`(B, ...)` to `(B, outputs)` through layers `fc1`, `fc2`, ..., `out`.
 
-    With `normalize`, layer norms `ln1`, `ln2`, ... come before the activations.
+    With `layer_norm`, layer norms `ln1`, `ln2`, ... come before the activations.
     """
     if isinstance(activation, str):
         activation = ACTIVATIONS[checks.choice("activation", activation, ACTIVATIONS)]
@@ -66,5 +69,5 @@ def mlp(
         raise InvalidInputError(f"activation must be a name or a function, got {activation!r}.")
     for depth, width in enumerate(checks.widths("hidden", hidden), start=1):
         x = dense(params, f"fc{depth}", x, width, init=init)
-        x = activation(layer_norm(params, f"ln{depth}", x) if normalize else x)
+        x = activation(_layer_norm(params, f"ln{depth}", x) if layer_norm else x)
     return dense(params, "out", x, outputs, init=output_init or init)

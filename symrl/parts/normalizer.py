@@ -30,7 +30,7 @@ class ObservationNormalizer:
         self._format = ObservationFormat(self.observation_space, np.float64)
         fields = self._format.fields
         self._is_box = np.repeat([f.counts is None for f in fields], [f.flat_dim for f in fields])
-        self.cell = Cell("the normaliser", np.zeros((2, self._format.flat_dim), np.float32))
+        self._cell = Cell("the normaliser", np.zeros((2, self._format.flat_dim), np.float32))
         self.reset()
 
     def reset(self) -> None:
@@ -60,9 +60,9 @@ class ObservationNormalizer:
             self._merge(np.array(self._waiting, np.float64))
             self._waiting = []
 
-    def apply(self, params: Scope, features: tf.Tensor) -> tf.Tensor:
+    def _apply(self, params: Scope, features: tf.Tensor) -> tf.Tensor:
         """Normalises `(B, observation_dim)` inside a network."""
-        statistics = params.state(STATE_NAME, self.cell.shape, dtype=np.float32)
+        statistics = params.state(STATE_NAME, self._cell.shape, dtype=np.float32)
         statistics = tf.cast(statistics, features.dtype)
         return tf.clip_by_value((features - statistics[:1]) * statistics[1:], -_CLIP, _CLIP)
 
@@ -102,7 +102,7 @@ class ObservationNormalizer:
         self._publish()
 
     def _publish(self) -> None:
-        statistics = np.zeros(self.cell.shape)
+        statistics = np.zeros(self._cell.shape)
         statistics[1] = 1
         statistics[:, self._is_box] = self.mean, 1 / np.sqrt(self.variance + 1e-8)
-        self.cell.set(statistics)
+        self._cell.set(statistics)

@@ -99,7 +99,7 @@ class ObservingPart(Part):
             return pieces[0]
         features = tf.concat([flatten(piece) for piece in pieces], axis=1)
         if self.normalizer is not None:
-            features = self.normalizer.apply(params, features)
+            features = self.normalizer._apply(params, features)
         return tf.reshape(features, [-1, *pieces[0].shape[1:]]) if keeps_shape else features
 
     def _mlp(
@@ -116,7 +116,7 @@ class ObservingPart(Part):
             self.hidden or (),
             outputs,
             activation=self._activation,
-            normalize=bool(self.layer_norm),
+            layer_norm=bool(self.layer_norm),
             init=init,
             output_init=output_init,
         )
@@ -166,7 +166,7 @@ class ObservingPart(Part):
 
     def _adopt(self, executor: Executor) -> None:
         if self.normalizer is not None:
-            executor.params.borrow_state({STATE_NAME: self.normalizer.cell})
+            executor.params._borrow_state({STATE_NAME: self.normalizer._cell})
         super()._adopt(executor)
 
     def get_state(self) -> dict[str, Any]:

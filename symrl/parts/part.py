@@ -66,7 +66,7 @@ class Part(HasRecipe):
         executor = Executor(self.graph, seed=seed, grad_req=grad_req, **options)
         if updater is not None:
             updater = updater if isinstance(updater, Updater) else Updater(updater)
-            updater.bind(executor.params)
+            updater._bind(executor.params)
         self._adopt(executor)
         self._updater, self._is_defined, self._seed = updater, True, seed
         return self
@@ -153,7 +153,7 @@ class Part(HasRecipe):
     def _forward(self, *inputs: tf.Tensor) -> Any:
         """The graph's outputs, inside a graph method. It trains if `minimize` is stepping it."""
         trace = active_trace()
-        return self.params.forward(inputs, trace, training=self.params in trace.training)
+        return self.params._forward(inputs, trace, training=self.params in trace.training)
 
 
 def minimize(loss_fn: Callable[[], Any], *parts: Part) -> Any:
@@ -174,7 +174,7 @@ def minimize(loss_fn: Callable[[], Any], *parts: Part) -> Any:
     def step() -> Any:
         result, grads = gradients(loss_fn, parts, training=True)
         for part, updater, grad in zip(parts, updaters, grads, strict=True):
-            updater.apply(part.executor.gather(part.params.named(grad)), part.params)
+            updater.apply(part.executor._gather(part.params.named(grad)), part.params)
         return result
 
     return run_now("minimize", step, parts[0]._streams, as_arrays=True)
@@ -185,7 +185,7 @@ def gradients(
 ) -> tuple[Any, list[tf.Tensor]]:
     """Inside a trace: what `loss_fn` returns, and its loss's flat gradient for each part."""
     trace = active_trace()
-    flats = [trace.read(part.params.flat_cell) for part in parts]
+    flats = [trace.read(part.params._flat_cell) for part in parts]
     before = trace.training
     trace.training = [*before, *(part.params for part in parts if training)]
     try:

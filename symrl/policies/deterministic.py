@@ -59,7 +59,7 @@ class DeterministicMLPPolicy(Policy):
     def get_actions(self, obs: Any) -> Any:
         leaves = self._observations(obs)
         if tracing.current() is None:
-            version = self.params.flat_cell.version
+            version = self.params._flat_cell.version
             self._recent = version, self._batches_since_update() + 1, leaves
         return self._actions(leaves)
 
@@ -89,7 +89,7 @@ class DeterministicMLPPolicy(Policy):
 
     def _batches_since_update(self) -> int:
         version, count, _ = self._recent
-        return count if version == self.params.flat_cell.version else 0
+        return count if version == self.params._flat_cell.version else 0
 
     def _compute(self, params: Scope, obs: tf.Tensor, *action: tf.Tensor) -> tf.Tensor:
         if self._network is None:

@@ -59,7 +59,7 @@ class Policy(ObservingPart):
                 name: tf.constant(x.astype(np.float32) if x.dtype.kind == "f" else x)
                 for name, x in values.items()
             }
-            return self._exported(self.graph.call(constants, leaves, dtype="float32")[0])
+            return self._exported(self.graph._call(constants, leaves, dtype="float32")[0])
 
         model = Model(frozen, self.spec, self._reference, self._typical_observations())
         return write_model(model, path, format)
@@ -110,7 +110,7 @@ class Policy(ObservingPart):
         def trace(values: dict[str, tf.Tensor], inputs: dict[str, tf.Tensor]) -> tf.Tensor:
             leaves = [inputs[name] for name in self.graph.inputs]
             symbols["obs"] = self._format.join(leaves)
-            symbols["act"] = self._greedy(self.graph.call(values, leaves)[0])
+            symbols["act"] = self._greedy(self.graph._call(values, leaves)[0])
             return symbols["act"]
 
         signature = self.graph.function.input_signature  # type: ignore[attr-defined]

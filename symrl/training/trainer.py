@@ -75,7 +75,7 @@ class Trainer:
             )
 
         def evaluate() -> evaluation.Evaluation:
-            return self.evaluate(settings.eval_episodes, self._seed, source)
+            return self.evaluate(settings.eval_episodes, seed=self._seed, env=source)
 
         reporter = Reporter(self, settings, evaluate, callbacks, run_dir, eval_env, target)
         self._overshoot = max(0, self.steps - target)
@@ -99,7 +99,9 @@ class Trainer:
         """Where the next `train` counts from."""
         return self.steps - self._overshoot
 
-    def evaluate(self, episodes: int, seed: int | None, env: Any = None) -> evaluation.Evaluation:
+    def evaluate(
+        self, episodes: int = 10, *, seed: int | None = 0, env: Any = None
+    ) -> evaluation.Evaluation:
         """Plays greedy episodes in `env`, or in a new copy of the training environment."""
         episodes, seed = checks.integer("episodes", episodes), check_seed(seed)
         source = self._evaluation_source(env)
@@ -110,11 +112,11 @@ class Trainer:
             return evaluation.play(self.agent, collector, episodes)
         finally:
             if is_shared:
-                self.abandon_episodes()
+                self._abandon_episodes()
             else:
                 collector.close()
 
-    def abandon_episodes(self) -> None:
+    def _abandon_episodes(self) -> None:
         """Ends the episodes under way, so that no return spans the gap."""
         if self._collector is not None:
             self._collector.abandon()
@@ -184,7 +186,7 @@ class Trainer:
                     self._recent.append(episode.total_reward)
                     reporter.note_episode(episode)
         except BaseException:
-            self.abandon_episodes()
+            self._abandon_episodes()
             raise
 
     def _scores(self, reporter: Reporter) -> dict[str, float]:

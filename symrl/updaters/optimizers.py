@@ -48,10 +48,10 @@ class Optimizer(HasRecipe, ABC):
 
     @property
     @abstractmethod
-    def slots(self) -> tuple[str, ...]:
+    def _slots(self) -> tuple[str, ...]:
         """The names of the arrays that it keeps for each parameter."""
 
-    def rates(self, count: int) -> tuple[float, float]:
+    def _rates(self, count: int) -> tuple[float, float]:
         """The learning rate of update number `count`, and the step size that follows from it."""
         rate = self.learning_rate
         if callable(rate):
@@ -64,7 +64,7 @@ class Optimizer(HasRecipe, ABC):
         return 1.0
 
     @abstractmethod
-    def step(
+    def _step(
         self, grad: tf.Tensor, slots: Sequence[tf.Tensor], step_size: tf.Tensor
     ) -> tuple[tf.Tensor, Sequence[tf.Tensor]]:
         """The change to add to the parameters, and the new slots."""
@@ -72,7 +72,7 @@ class Optimizer(HasRecipe, ABC):
     def _recipe(self) -> dict[str, Any]:
         # A schedule may be code, so it travels in the updater's state and only its start here.
         settings = {field.name: getattr(self, field.name) for field in fields(self)}
-        return settings | {"learning_rate": self.rates(0)[0]}
+        return settings | {"learning_rate": self._rates(0)[0]}
 
 
 @dataclass(eq=False)
@@ -85,10 +85,10 @@ class SGD(Optimizer):
     nesterov: bool = False
 
     @property
-    def slots(self) -> tuple[str, ...]:
+    def _slots(self) -> tuple[str, ...]:
         return ("velocity",) if self.momentum else ()
 
-    def step(
+    def _step(
         self, grad: tf.Tensor, slots: Sequence[tf.Tensor], step_size: tf.Tensor
     ) -> tuple[tf.Tensor, Sequence[tf.Tensor]]:
         change = -step_size * grad
@@ -106,10 +106,10 @@ class RMSProp(Optimizer):
     epsilon: float = 1e-7
 
     @property
-    def slots(self) -> tuple[str, ...]:
+    def _slots(self) -> tuple[str, ...]:
         return ("square",)
 
-    def step(
+    def _step(
         self, grad: tf.Tensor, slots: Sequence[tf.Tensor], step_size: tf.Tensor
     ) -> tuple[tf.Tensor, Sequence[tf.Tensor]]:
         square = self.rho * slots[0] + (1 - self.rho) * grad * grad
@@ -125,13 +125,13 @@ class Adam(Optimizer):
     epsilon: float = 1e-7
 
     @property
-    def slots(self) -> tuple[str, ...]:
+    def _slots(self) -> tuple[str, ...]:
         return ("mean", "square")
 
     def _correction(self, count: int) -> float:
         return math.sqrt(1 - self.beta_2 ** (count + 1)) / (1 - self.beta_1 ** (count + 1))
 
-    def step(
+    def _step(
         self, grad: tf.Tensor, slots: Sequence[tf.Tensor], step_size: tf.Tensor
     ) -> tuple[tf.Tensor, Sequence[tf.Tensor]]:
         mean = self.beta_1 * slots[0] + (1 - self.beta_1) * grad

@@ -82,7 +82,7 @@ class Updater(recipes.HasRecipe):
 
     def apply(self, grads: Mapping[str, Any], params: Parameters) -> None:
         """One step down `grads`. Parameters without a gradient, and their state, do not move."""
-        self.bind(params)
+        self._bind(params)
         if not isinstance(grads, Mapping) or not grads.keys() - params.graph.inputs.keys():
             raise InvalidInputError(
                 "grads must map parameter names to gradients; run backward first."
@@ -100,7 +100,7 @@ class Updater(recipes.HasRecipe):
                 )
         self._apply(concatenate(pieces), absent=frozenset(params.keys() - grads.keys()))
 
-    def bind(self, params: Parameters) -> None:
+    def _bind(self, params: Parameters) -> None:
         """Ties this updater to `params` for good. `define_exe` and the first `apply` do this."""
         if self._params is params:
             return
@@ -115,9 +115,9 @@ class Updater(recipes.HasRecipe):
         runs = []
         for optimizer, group in itertools.groupby(params, self.optimizer_of):
             names = list(group)
-            span = slice(params.spans[names[0]].start, params.spans[names[-1]].stop)
+            span = slice(params._spans[names[0]].start, params._spans[names[-1]].stop)
             zeros = np.zeros(span.stop - span.start, params.dtype)
-            slots = optimizer.slots if optimizer else ()
+            slots = optimizer._slots if optimizer else ()
             cells = {slot: Cell("the optimiser's state", zeros, params.device) for slot in slots}
             runs.append(_Run(names, span, optimizer, cells))
         self._params, self._runs, self._clock.dtype = params, runs, params.dtype
@@ -181,18 +181,18 @@ class Updater(recipes.HasRecipe):
         for run in self._runs:
             assert self._params is not None
             for name in run.names:
-                start = self._params.spans[name].start - run.span.start
+                start = self._params._spans[name].start - run.span.start
                 declared = self._params.graph.parameters[name]
                 places.append((run, name, slice(start, start + declared.size), declared.shape))
         return places
 
     def _rates(self, count: int) -> list[float]:
-        return [rate for optimizer in self._optimizers for rate in optimizer.rates(count)]
+        return [rate for optimizer in self._optimizers for rate in optimizer._rates(count)]
 
     @graph_method
     def _apply(self, grad: tf.Tensor, *, absent: frozenset[str]) -> None:
         assert self._params is not None
-        flat_cell = self._params.flat_cell
+        flat_cell = self._params._flat_cell
         grad = tf.ensure_shape(grad, flat_cell.shape)
         if self._clip_gradient is not None:
             # Adding grad - grad keeps a NaN, which clipping may turn into a bound.
@@ -219,7 +219,7 @@ class Updater(recipes.HasRecipe):
             return values
         position = 2 * self._optimizers.index(optimizer)
         slots = [cell.get() for cell in run.slots.values()]
-        change, new_slots = optimizer.step(grad, slots, rates[position + 1])
+        change, new_slots = optimizer._step(grad, slots, rates[position + 1])
         if optimizer.weight_decay:
             spared = () if optimizer.decay_biases else ("_bias", "_gamma", "_beta")
             decays = self._mask(run, [not name.endswith(spared) for name in run.names])
