@@ -221,7 +221,8 @@ def _pad(op: tf.Operation, out: tf.Tensor) -> str:
 
 _RULES: dict[str, Callable[[tf.Operation, tf.Tensor], str]] = {
     "ArgMax": lambda op, out: (
-        f"{{0}}.argmax({int(_static(op.inputs[1]))}).astype('{out.dtype.name}', copy=False)"
+        f"{{0}}.argmax({int(_static(op.inputs[1]))})"
+        + f".astype('{out.dtype.name}')" * (out.dtype.name != np.dtype(np.intp).name)
     ),
     "BiasAdd": _bias_add,
     "BroadcastTo": lambda op, out: f"np.broadcast_to({{0}}, {_shape(out)}).copy()",

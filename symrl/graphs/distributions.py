@@ -115,7 +115,8 @@ class Categorical(Distribution):
         return self._best(self._logits - tf.math.log(-safe_log(noise)))  # the Gumbel-max trick
 
     def _best(self, scores: tf.Tensor) -> tf.Tensor:
-        index = tf.argmax(self._grouped(scores), axis=2)
+        # One choice needs no reshaping, which would slow acting.
+        index = tf.argmax(self._grouped(scores) if self._counts.ndim else scores, axis=-1)
         index = index + self._start if self._start.any() else index
         return tf.reshape(index, [-1, *self._counts.shape])
 
