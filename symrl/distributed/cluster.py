@@ -35,7 +35,8 @@ def connect() -> ModuleType:
     ray = checks.optional_module("ray", extra="ray")
     if not ray.is_initialized():
         address = os.environ.get("RAY_ADDRESS", "").strip()
-        with _keeping_sigterm():
+        # Ray would replace the handler by one that exits with status 15.
+        with _restoring(signal.SIGTERM):
             if address in ("", "local"):
                 _start(ray)
             else:
@@ -60,6 +61,7 @@ def environment(variables: Mapping[str, str]) -> Iterator[None]:
 
 def _start(ray: ModuleType) -> None:
     with (
+        _delaying_ctrl_c(),
         environment(_LOCAL_ENVIRONMENT),
         _on_loopback(),
         _without_api_server(),
@@ -123,11 +125,24 @@ def _without_api_server() -> contextlib.AbstractContextManager[Any]:
 
 
 @contextlib.contextmanager
-def _keeping_sigterm() -> Iterator[None]:
-    """Ray replaces the program's SIGTERM handler by one that exits with status 15."""
-    handler = signal.getsignal(signal.SIGTERM)
-    try:
+def _delaying_ctrl_c() -> Iterator[None]:
+    """Ray cannot shut down a node that has half started, whose agents would outlive us."""
+    received = []
+    with _restoring(signal.SIGINT) as can_handle:
+        if can_handle:
+            signal.signal(signal.SIGINT, lambda number, frame: received.append(number))
         yield
+    if received:
+        signal.raise_signal(signal.SIGINT)
+
+
+@contextlib.contextmanager
+def _restoring(number: int) -> Iterator[bool]:
+    """Puts a signal's handler back afterwards. Yields whether this thread can do that."""
+    handler = signal.getsignal(number)
+    can_handle = handler is not None and threading.current_thread() is threading.main_thread()
+    try:
+        yield can_handle
     finally:
-        if handler is not None and threading.current_thread() is threading.main_thread():
-            signal.signal(signal.SIGTERM, handler)
+        if can_handle:
+            signal.signal(number, handler)
