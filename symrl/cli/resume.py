@@ -3,6 +3,7 @@
 import argparse
 
 from symrl.cli import parsing
+from symrl.errors import UsageError
 
 
 def add_arguments(parser: parsing.Parser, argv: list[str]) -> None:
@@ -18,6 +19,10 @@ def add_arguments(parser: parsing.Parser, argv: list[str]) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    from symrl import files
     from symrl.cli import running
+    from symrl.cli.sweeping import directory
 
+    if (files.as_path(args.dir) / directory.RECORD).exists():
+        raise UsageError(f"{args.dir} holds a sweep. Repeat its symrl sweep command to go on.")
     running.resume(args.dir, args.steps, args.allow_import)

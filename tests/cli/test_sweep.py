@@ -149,7 +149,7 @@ def test_the_table_has_students_interval_of_the_last_evaluations(cli, finished):
         {"gamma": 0.9, "mean": 2, "ci_low": 2 - margin, "ci_high": 2 + margin, "n": 3}, rel=1e-5
     )
     assert (best["gamma"], best["mean"]) == (0.99, 30)
-    assert "0.9 2 -0.4841 to 4.484 3" in " ".join(result.out.split())
+    assert "0.9 2.000 -0.484 to 4.484 3" in " ".join(result.out.split())
     assert Path("sweep/curves.png").read_bytes().startswith(b"\x89PNG")
 
 
@@ -171,6 +171,7 @@ def test_a_directory_takes_only_its_own_sweep(cli, refused, finished):
     assert "its epochs is" in refused(f"{words} --epochs 77")
     assert "its env_kwargs is" in refused(f"{words} --env-kwargs g=1")
     assert "is not empty" in refused(f"{words} --out .")
+    assert "holds a sweep" in refused("resume sweep")
     with directory._locked(Path("sweep")):
         assert "Another process" in refused(words)
     assert cli(f"{words} --parallel 3 --no-progress").status == 0

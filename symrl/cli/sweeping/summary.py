@@ -51,12 +51,14 @@ def show(rows: Sequence[Row]) -> None:
     for title in ("Final evaluation", "95% interval", "n"):
         columns.append(Column(title, justify="right", no_wrap=True))
     table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
+    # Four digits of the mean that is nearest to zero, so that a huge one cannot blur the others.
+    smallest = min((abs(row.mean) for row in rows if row.n and row.mean), default=1)
+    form = f",.{min(max(3 - math.floor(math.log10(smallest)), 0), 8)}f"
     for row in rows:
-        low, high = _rounded(row.mean - row.margin), _rounded(row.mean + row.margin)
-        mean, interval = _rounded(row.mean) if row.n else "-", f"{low} to {high}"
-        table.add_row(
-            *map(spell, row.values.values()), mean, interval if row.n > 1 else "-", str(row.n)
-        )
+        mean = f"{row.mean:{form}}" if row.n else "-"
+        interval = f"{row.mean - row.margin:{form}} to {row.mean + row.margin:{form}}"
+        values = map(spell, row.values.values())
+        table.add_row(*values, mean, interval if row.n > 1 else "-", str(row.n))
     console = Console(markup=False, emoji=False, highlight=False)
     if not console.is_terminal:  # a file has no edge to fold at
         console.width = 10_000
@@ -72,10 +74,6 @@ def save(rows: Sequence[Row], path: Path) -> None:
         cells = ["" if math.isnan(number) else number for number in numbers]
         writer.writerow([*map(_cell, row.values.values()), *cells])
     files.replace(path, text.getvalue().encode(errors="backslashreplace"))
-
-
-def _rounded(number: float) -> str:
-    return f"{number:,.1f}" if abs(number) >= 100 else f"{number:.4g}"
 
 
 def _cell(value: Any) -> str:
