@@ -63,6 +63,11 @@ TASKS = {
         episodes=3,
         stop="training",
     ),
+    **{  # tasks that the defaults were not chosen on
+        f"{agent.lower()}-{env.lower()}": Task(agent, f"{env}-v5", 30_000, goal)
+        for agent in ("DDPG", "TD3", "SAC")
+        for env, goal in {"InvertedPendulum": 950, "Reacher": -3.75}.items()
+    },
     **{
         f"{agent.lower()}-{env.lower()}": Task(agent, f"{env}-v5", 100_000, goal, episodes=10)
         for agent, goals in {"DDPG": (6300, 1200), "TD3": (5500, 1200), "SAC": (6500, 2000)}.items()

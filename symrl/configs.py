@@ -153,15 +153,17 @@ class AgentConfig(Options):
 class OffPolicyConfig(AgentConfig):
     hidden: tuple[int, ...] = (128, 128)
     """The widths of the hidden layers."""
+    normalize_observations: bool = True
+    """Standardise observations by running statistics, inside the policy."""
     critic_lr: float = 1e-3
     """The critic's learning rate."""
-    tau: float = 0.005
+    tau: float = 0.01
     """How far the targets move towards their networks at each update."""
     batch_size: int = 128
     """Transitions in each update."""
     replay_capacity: int = 1_000_000
     """The most transitions that the replay keeps."""
-    warmup_steps: int = 2000
+    warmup_steps: int = 5000
     """Steps before the first update."""
     warmup: str = "random"
     """How to act during warm-up: random (uniformly) or policy (with exploration)."""
@@ -177,6 +179,8 @@ class OffPolicyConfig(AgentConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class DDPGConfig(OffPolicyConfig):
+    gamma: float = 0.98
+    """The discount."""
     exploration_noise: float = 0.1
     """The standard deviation of Gaussian exploration, in half action ranges."""
 
@@ -236,6 +240,11 @@ class PolicyGradientConfig(OnPolicyConfig):
     """Subtract a learned value from the reward-to-go."""
     standardize: bool = True
     """Bring the advantages of each rollout to mean 0 and deviation 1."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.baseline and self.gae_lambda != 1:
+            raise InvalidInputError("A gae_lambda below 1 contradicts baseline=False.")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -53,6 +53,28 @@ def write_json(path: Path, data: Any) -> None:
     replace(path, (json.dumps(data, indent=1) + "\n").encode())
 
 
+def read_record(file: Path, name: str, version: int) -> dict[str, Any]:
+    """A JSON file that symrl wrote in this version of the format `name`."""
+    try:
+        record = json.loads(file.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise StorageError(f"Cannot read {file}: {error}") from None
+    if not isinstance(record, dict) or record.get("format") != name:
+        raise StorageError(f"{file} belongs to another program.")
+    if record.get("version") != version:
+        raise StorageError(f"{file} comes from a newer symrl, which you need to open it.")
+    return record
+
+
+def acquire(lock: Any, complaint: str) -> None:
+    """Takes a `FileLock` at once, or says `complaint`. Some file systems have no locks."""
+    with writing(Path(lock.lock_file).parent), contextlib.suppress(NotImplementedError):
+        try:
+            lock.acquire(blocking=False)
+        except TimeoutError:
+            raise StorageError(complaint) from None
+
+
 def has_format(path: Path, name: str) -> bool:
     """Whether `path` is a JSON file that symrl wrote in the format `name`."""
     try:

@@ -8,7 +8,7 @@ ROOT = Path(__file__).parents[1]
 
 # name -> (arguments, what the output must hold)
 EXAMPLES = {
-    "demo": ("--steps 2100", r"SavedModel episode 3: return -\d+"),
+    "demo": ("--steps 5100", r"SavedModel episode 3: return -\d+"),
     "ddpg_from_parts": ("--steps 1100", r"steps: -\d+"),
     "outside_critic": ("--steps 300", r"299: the hand misses by 0\.0"),
     "policy_gradient_cartpole": ("--steps 1100", r"over 10 episodes"),

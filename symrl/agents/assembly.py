@@ -53,6 +53,8 @@ def resolve_config(
 
     fields = kind.__dataclass_fields__
     implied = {name: value for name, (value, _) in facts.items() if name in fields}
+    if "policy" in parts or "critic" in parts:  # their inputs change only on request
+        implied.setdefault("normalize_observations", False)
     config = kind.from_keywords(implied | dict(options))
     for key, (value, owner) in facts.items():
         name = key.partition(" ")[0]

@@ -131,7 +131,10 @@ def _config(
 ) -> Any:
     inherited = dataclasses.asdict(stored)
     if source.fixed_count is not None:
-        inherited["n_envs"] = source.fixed_count
+        inherited |= {"n_envs": source.fixed_count, "workers": 0}
+    elif "workers" in options:
+        least = stored.from_keywords({"workers": options["workers"]}).n_envs
+        inherited["n_envs"] = max(stored.n_envs, least)
     config = stored.from_keywords(inherited | options)
     resolve_config(
         type(stored), options | {"n_envs": config.n_envs}, source, given

@@ -1,5 +1,6 @@
 """Policy gradients with parameter-based exploration (Sehnke et al., 2010)."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -89,6 +90,13 @@ class PGPE(Agent):
         self.search.set_parameters(
             np.append(policy.get_parameters_flat(), self._spread.params["spread"][:-1])
         )
+
+    def _block_steps(self) -> int:
+        """Short episodes get short blocks, or one distribution's draws would feed many updates."""
+        trainer, config = self._trainer, self.config
+        missing = config.episodes_per_update - len(self._finished)
+        expected = missing * (trainer.steps + 1) / (trainer.episodes + 1) / config.n_envs
+        return min(max(math.ceil(expected), 1), super()._block_steps())
 
     def _actor(self, rows: int) -> Actor:
         return super()._actor(1)  # each environment has parameters of its own

@@ -21,10 +21,8 @@ class PolicyGradient(OnPolicyAgent):
     config_type = PolicyGradientConfig
 
     def _build(self, assembly: Assembly) -> None:
-        if not self.config.baseline and ("critic" in assembly.given or self.config.gae_lambda != 1):
-            raise InvalidInputError(
-                "A critic, or a gae_lambda below 1, contradicts baseline=False."
-            )
+        if not self.config.baseline and "critic" in assembly.given:
+            raise InvalidInputError("A critic contradicts baseline=False.")
         super()._build(assembly)
 
     def _improve(self, data: dict[str, Any]) -> dict[str, float]:

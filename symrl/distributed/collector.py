@@ -1,6 +1,7 @@
 """`RemoteCollector`: the local collector's interface, over workers on Ray."""
 
 import collections
+import dataclasses
 import math
 import warnings
 from collections.abc import Callable
@@ -8,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import gymnasium as gym
+from gymnasium.envs.registration import load_env_creator
 
 from symrl.distributed import cluster
 from symrl.distributed.worker import Assignment, Block, Order, Program, Worker
@@ -88,6 +90,11 @@ class RemoteCollector(Collector):
         return []
 
     def _fetch(self) -> None:
+        if not self._ray.is_initialized():  # Ray would start itself again, with its own defaults
+            for post in self._posts:
+                self._vacate(post)
+            self._has_ordered = False
+            cluster.connect()
         if not self._has_ordered:
             self._order()
         self._has_ordered = False
@@ -113,7 +120,7 @@ class RemoteCollector(Collector):
         assignment = Assignment(
             env=source.id or source.factory,
             env_kwargs=source.kwargs,
-            registration=gym.registry.get(registered_name(source.id or "")),
+            registration=_registration(source.id),
             spec=source.spec,
             count=count,
             seed=derive(self._seed, "worker", post.number, position, post.deaths),
@@ -122,16 +129,16 @@ class RemoteCollector(Collector):
             program=self._learner.program(count),
         )
         try:
-            sent = self._ray.put(assignment)
-        except TypeError as error:
+            pickled = self._ray.cloudpickle.dumps(assignment)
+        except Exception as error:
             raise InvalidInputError(
                 "Workers need an environment function, env_kwargs and noise that can be pickled: "
-                f"{error.__cause__ or error}"
+                f"{error}"
             ) from None
         # Without a claim on a CPU, workers that mostly wait can outnumber the cores.
         options = {"num_cpus": 0, "scheduling_strategy": self._placement(post.number)}
         post.actor = self._ray.remote(Worker).options(**options).remote()
-        post.calls = [post.actor.start.remote(sent)]
+        post.calls = [post.actor.start.remote(pickled)]
 
     def _placement(self, number: int) -> Any:
         """Deals workers to nodes in proportion to their CPUs; Ray would pick nodes at random."""
@@ -152,6 +159,8 @@ class RemoteCollector(Collector):
             if isinstance(error.cause, SymrlError):
                 raise type(error.cause)(f"In worker {post.number}: {error.cause}") from None
             raise WorkerError(f"Worker {post.number} failed: {error.cause!r}") from error
+        except self._ray.exceptions.UnserializableException as error:
+            raise WorkerError(f"Worker {post.number} failed: {error}") from None
         except self._ray.exceptions.RayError as error:
             self._bury(post, error)
             return None
@@ -167,11 +176,15 @@ class RemoteCollector(Collector):
                 f"environment runs with workers=0, and that every node has symrl. Ray says: {error}"
             ) from error
         warnings.warn(
-            f"Worker {post.number} died, and is being replaced. Its episodes end as truncated.",
+            f"Worker {post.number} died ({type(error).__name__}), and is being replaced. "
+            "Its episodes end as truncated.",
             stacklevel=2,
         )
         self._ray.kill(post.actor)  # one that is only out of reach must not come back
-        post.actor = None
+        self._vacate(post)
+
+    def _vacate(self, post: _Post) -> None:
+        post.actor, post.calls = None, []
         for env in post.envs:
             self._progress[env].obs = None
             self._learner.end_episode(env)
@@ -199,3 +212,17 @@ class RemoteCollector(Collector):
             finally:
                 for actor in actors:
                     self._ray.kill(actor)
+
+
+def _registration(env_id: str | None) -> Any:
+    """Gymnasium's record of an id, in a form that another process can use."""
+    name = registered_name(env_id or "")
+    versions = [
+        spec for key, spec in gym.registry.items() if name in (key, key.rpartition("-v")[0])
+    ]
+    if not env_id or not versions:
+        return None
+    spec = max(versions, key=lambda spec: spec.version or 0)
+    if str(spec.entry_point).startswith("__main__:"):  # a worker has another __main__
+        return dataclasses.replace(spec, entry_point=load_env_creator(str(spec.entry_point)))
+    return spec

@@ -1,5 +1,6 @@
 """What runs inside a Ray actor: some environments, an explorer and a copy of the policy."""
 
+import pickle
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -59,9 +60,10 @@ class Block:
 class Worker:
     """Starts in a method, since Ray would report an error in `__init__` as a death."""
 
-    def start(self, assignment: Assignment) -> None:
+    def start(self, pickled: bytes) -> None:
+        assignment: Assignment = pickle.loads(pickled)  # Ray's own copy has read-only arrays
         if assignment.registration is not None:
-            gym.registry.setdefault(assignment.registration.id, assignment.registration)
+            gym.registry[assignment.registration.id] = assignment.registration
         source = EnvSource(assignment.env, assignment.env_kwargs, spec=assignment.spec)
         self._collector = open_collector(
             source, assignment.count, assignment.seed, assignment.dtype
@@ -70,10 +72,14 @@ class Worker:
         self._program, self._explorer = assignment.program, assignment.explorer
         self._explorer.reseed(derive(assignment.seed, "explore"))
         self._explorer.reset()
+        self._settings = self._explorer.get_settings()
 
     def collect(self, order: Order) -> Block:
         actor = _Actor(self._program, order.values)
-        self._explorer.set_settings(order.exploration)
+        # Only what the learner changed, so that a noise may anneal itself.
+        wanted, had = order.exploration, self._settings
+        self._explorer.set_settings({k: v for k, v in wanted.items() if np.any(v != had[k])})
+        self._settings = wanted
 
         def choose(observations: list[Any]) -> Choice:
             return self._explorer(actor, self._format.stack(observations))

@@ -54,7 +54,7 @@ class Executor:
             if self.grad_req[name] == "add"
         }
 
-    def forward(self, inputs: Mapping[str, Any], training: bool = False) -> Any:
+    def forward(self, inputs: Mapping[str, Any], *, training: bool = False) -> Any:
         """The outputs for batches `(B, ...)`. Training applies dropout and updates state."""
         batches = self._batches(inputs)
         outputs, replay = self._forward(batches, training=bool(training))

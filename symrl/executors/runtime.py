@@ -34,7 +34,7 @@ class DirectCall:
             self.concrete = traced.get_concrete_function(*specs)
         # `call_flat` is what a concrete function calls once it has matched its arguments. It is
         # not documented, so the concrete function itself stands in if a release drops it.
-        self._call = getattr(self.concrete.inference_fn, "call_flat", self.concrete)
+        self._call = getattr(getattr(self.concrete, "inference_fn", 0), "call_flat", self.concrete)
         self._captured = [] if self._call is self.concrete else self.concrete.captured_inputs
 
     def __call__(self, tensors: list[tf.Tensor]) -> Sequence[tf.Tensor]:

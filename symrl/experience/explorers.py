@@ -57,7 +57,8 @@ class Explorer:
         return {"acts_randomly": self.acts_randomly}
 
     def set_settings(self, settings: Mapping[str, Any]) -> None:
-        self.acts_randomly = settings["acts_randomly"]
+        """Takes any of them."""
+        self.acts_randomly = settings.get("acts_randomly", self.acts_randomly)
 
     def get_state(self) -> dict[str, Any]:
         return {"generator": self._generator.bit_generator.state}
@@ -101,7 +102,7 @@ class NoisyExplorer(Explorer):
 
     def set_settings(self, settings: Mapping[str, Any]) -> None:
         super().set_settings(settings)
-        if settings["sigma"] is not None:
+        if "sigma" in settings:
             self.noise.sigma = settings["sigma"]
 
     def get_state(self) -> dict[str, Any]:
@@ -162,7 +163,8 @@ class ParameterExplorer(Explorer):
 
     def set_settings(self, settings: Mapping[str, Any]) -> None:
         super().set_settings(settings)
-        self.search.set_parameters(settings["search"])
+        if "search" in settings:
+            self.search.set_parameters(settings["search"])
 
     def get_state(self) -> dict[str, Any]:
         return super().get_state() | {"draws": [[i, *draw] for i, draw in self._draws.items()]}

@@ -1,7 +1,5 @@
 """A run directory: `run.json`, `metrics.csv`, `checkpoints/step_*` and `best`."""
 
-import contextlib
-import json
 import re
 from pathlib import Path
 from typing import Any
@@ -23,7 +21,9 @@ class RunDirectory:
         self.best = self.path / "best"
         self._lock = filelock.FileLock(self.path / LOCK)  # the system frees it if we are killed
         self.metrics = self.path / "metrics.csv"
-        self.record: dict[str, Any] = self._read() if (self.path / RECORD).exists() else {}
+        self.record: dict[str, Any] = {}
+        if (self.path / RECORD).exists():
+            self.record = files.read_record(self.path / RECORD, FORMAT, VERSION)
 
     @classmethod
     def existing(cls, path: files.PathLike) -> "RunDirectory":
@@ -49,13 +49,7 @@ class RunDirectory:
         """Starts a run, or goes on with one if this agent is the one that it last saved."""
         if not self.record:
             self.create(**record)
-        try:
-            with files.writing(self.path), contextlib.suppress(NotImplementedError):
-                self._lock.acquire(blocking=False)
-        except StorageError as error:
-            if isinstance(error.__cause__, filelock.Timeout):
-                raise StorageError(f"Another process is training in {self.path}.") from None
-            raise
+        files.acquire(self._lock, f"Another process is training in {self.path}.")
         if self.record.get("identity") not in (None, identity):
             raise self._taken()
         if steps < max(self.checkpoints(), default=0):
@@ -97,18 +91,6 @@ class RunDirectory:
             f"{self.path} holds another run, which this one would overwrite. Choose a new "
             "directory, or go on with that run by `symrl resume` or symrl.load."
         )
-
-    def _read(self) -> dict[str, Any]:
-        file = self.path / RECORD
-        try:
-            record = json.loads(file.read_bytes())
-        except (OSError, ValueError, RecursionError) as error:
-            raise StorageError(f"Cannot read {file}: {error}") from None
-        if not isinstance(record, dict) or record.get("format") != FORMAT:
-            raise StorageError(f"{file} belongs to another program.")
-        if record.get("version") != VERSION:
-            raise StorageError(f"{file} comes from a newer symrl, which you need to open it.")
-        return record
 
 
 def find_checkpoint(path: files.PathLike) -> Path:

@@ -23,7 +23,7 @@ def two_nodes():
     with (
         mock.patch.dict(os.environ, cluster._LOCAL_ENVIRONMENT),
         cluster._on_loopback(),
-        mock.patch("ray._private.services.start_api_server", return_value=("", None)),
+        cluster._without_api_server(),
     ):
         nodes = Cluster(initialize_head=True, head_node_args=node)
         try:

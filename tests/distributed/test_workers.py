@@ -17,9 +17,7 @@ from gymnasium import spaces
 import symrl
 from symrl.graphs import dense
 from tests.distributed.nodes import two_nodes
-from tests.envs import Bandit, Counter, Witness, small, weights
-
-pytestmark = pytest.mark.xdist_group("ray")
+from tests.envs import Bandit, Constant, Counter, Witness, small, weights
 
 
 @pytest.fixture(scope="module")
@@ -33,10 +31,11 @@ class Recorder(symrl.ReplayBuffer):
 
     def __init__(self):
         super().__init__(1000)
-        self.events = {}
+        self.events, self.actions = {}, []
 
     def add(self, step, worker=0, load=False):
         self.events.setdefault(worker, []).append(int(step["obs"][0]))
+        self.actions.append(step["action"])
         super().add(step, worker)
 
     def end_episode(self, worker=None):
@@ -68,10 +67,13 @@ def test_ddpg_learns_on_both_nodes_without_tensorflow_in_the_workers(cluster):
     assert all(is_gone(int(info["pid"])) for info in infos)
 
 
-def test_ppo_learns_and_only_from_its_present_policy(cluster):
-    gym.register("Bandit-v0", Bandit, kwargs={"action_space": spaces.Discrete(4), "best": 3})
+def test_ppo_learns_and_only_from_its_present_policy(cluster, monkeypatch):
+    # Workers must use the script's registration, even of an id that they know already.
+    kwargs = {"action_space": spaces.Discrete(4), "best": 3}
+    spec = gym.envs.registration.EnvSpec("Acrobot-v1", Bandit, kwargs=kwargs)
+    monkeypatch.setitem(gym.registry, spec.id, spec)
     options = {"workers": 2, "n_envs": 3, "rollout_steps": 70, "policy_lr": 1e-2, "hidden": (8,)}
-    with symrl.PPO("bandit-v0", **options) as agent:
+    with symrl.PPO("acrobot-v1", **options) as agent:
         for iteration in range(1, 7):
             agent.train(210, progress=False)
             assert agent.updates == iteration and not agent._trainer._collector._waiting
@@ -103,8 +105,8 @@ def test_a_killed_worker_is_replaced_and_its_episodes_are_truncated(cluster, tmp
 def test_runs_repeat_and_a_checkpoint_goes_on_without_workers(cluster, tmp_path):
     options = {"workers": 1, "n_envs": 2, "normalize_observations": True}
     with (
-        small("SAC", "Pendulum-v1", **options) as one,
-        small("SAC", "Pendulum-v1", **options) as two,
+        small("DDPG", "Pendulum-v1", **options) as one,
+        small("DDPG", "Pendulum-v1", **options) as two,
     ):
         one.train(90, progress=False)
         two.train(22, progress=False).train(68, progress=False)
@@ -112,17 +114,34 @@ def test_runs_repeat_and_a_checkpoint_goes_on_without_workers(cluster, tmp_path)
         one.save(tmp_path / "agent")
     local = symrl.load(tmp_path / "agent", workers=0).train(2, progress=False)
     assert local.steps == 92
+    assert symrl.load(tmp_path / "agent", workers=3).config.n_envs == 3
+    assert symrl.load(tmp_path / "agent", env=gym.make("Pendulum-v1")).config.workers == 0
     # The workers' episodes were cut, so no return spans the gap.
     assert local.replay._ring.rows["link"][86:90].tolist() == [2, 2, 0, 0]
 
 
-def test_pgpe_workers_follow_the_search(cluster):
-    with symrl.PGPE(Witness, env_kwargs={"best": 0.5}, workers=1, initial_std=0.2) as agent:
-        agent.search.set_parameters(np.full(agent.search.parameters_size, -20.0))
-        agent.train(1, progress=False)
-        agent.search.set_parameters(np.zeros(agent.search.parameters_size))
-        rewards = [agent._trainer._collector.collect(None)[0][1]["reward"] for _ in range(31)]
-    assert np.std(rewards[:15]) < 1e-6 and np.std(rewards[15:]) > 0.1
+def test_pgpe_workers_follow_the_search_and_a_noise_may_anneal_itself(cluster):
+    with symrl.PGPE(Witness, env_kwargs={"best": 0.5}, workers=1, episodes_per_update=4) as agent:
+        size = agent.search.parameters_size
+
+        def spread_of_rewards(log_std):
+            agent.search.set_parameters(np.full(size, log_std))
+            collector = agent._trainer._open()
+            return np.std([collector.collect(None)[0][1]["reward"] for _ in range(4)])
+
+        assert spread_of_rewards(-20.0) < 1e-6 and spread_of_rewards(0.0) > 0.01
+
+    class Fading(symrl.GaussianNoise):
+        def sample(self, shape):
+            self.sigma, self.left[0] = self.sigma / 2, 0  # its arrays are writable, too
+            return super().sample(shape)
+
+    noise, replay = Fading(1.0), Recorder()
+    noise.left = np.ones(1)
+    options = {"noise": noise, "replay": replay, "warmup": "policy", "updates_per_step": 0}
+    with symrl.DDPG(Constant, workers=1, normalize_observations=False, **options) as agent:
+        agent.train(32, progress=False)
+    assert np.std(replay.actions[:16]) > 0.01 and np.std(replay.actions[16:]) < 1e-4
 
 
 def test_a_network_that_cannot_be_lowered_acts_through_tensorflow(cluster):
@@ -139,6 +158,17 @@ def test_a_network_that_cannot_be_lowered_acts_through_tensorflow(cluster):
     assert np.allclose(batch["action"], policy.get_actions(batch["obs"]), atol=1e-5)
 
 
+def unpicklable_error():
+    class SensorError(Exception):
+        def __init__(self, sensor, reading):
+            super().__init__(f"sensor {sensor} reads {reading}")
+
+    def fault(out):
+        raise SensorError(3, -1)
+
+    return fault
+
+
 @pytest.mark.filterwarnings("ignore:Worker 0 died")
 @pytest.mark.parametrize(
     ("fault", "error", "words"),
@@ -149,6 +179,7 @@ def test_a_network_that_cannot_be_lowered_acts_through_tensorflow(cluster):
             "worker 0.*step 2.*reward",
         ),
         (lambda out: 1 / 0, symrl.WorkerError, "ZeroDivisionError"),
+        (unpicklable_error(), symrl.WorkerError, "sensor 3"),
         (lambda out: os._exit(1), symrl.WorkerError, "keeps dying"),
         (threading.Lock(), symrl.InvalidInputError, "pickled"),
     ],

@@ -51,14 +51,7 @@ def _check(path: Path, sweep: Sweep) -> None:
         if names - {LOCK, RECORD + files.PARTIAL}:
             raise StorageError(f"{path} is not empty. Give the sweep a directory of its own.")
         return
-    try:
-        record = json.loads(file.read_bytes())
-    except (OSError, ValueError, RecursionError) as error:
-        raise StorageError(f"Cannot read {file}: {error}") from None
-    if not isinstance(record, dict) or record.get("format") != FORMAT:
-        raise StorageError(f"{file} belongs to another program.")
-    if record.get("version") != VERSION:
-        raise StorageError(f"{file} comes from a newer symrl, which you need to open it.")
+    record = files.read_record(file, FORMAT, VERSION)
     if not isinstance(record.get("sweep"), dict):
         raise StorageError(f"{file} is damaged: it describes no sweep.")
     # By the stored names, so that an option that symrl has gained since is no difference.
@@ -76,11 +69,7 @@ def _locked(path: Path) -> Iterator[None]:
     lock = filelock.FileLock(path / LOCK)
     with files.writing(path):
         path.mkdir(parents=True, exist_ok=True)
-        try:
-            with contextlib.suppress(NotImplementedError):  # some file systems have no locks
-                lock.acquire(blocking=False)
-        except filelock.Timeout:
-            raise StorageError(f"Another process is running the sweep in {path}.") from None
+    files.acquire(lock, f"Another process is running the sweep in {path}.")
     try:
         yield
     finally:

@@ -1,0 +1,84 @@
+"""Pins the public names, signatures and flags, which every later release must keep.
+
+After adding to them, write the list anew: python -m tests.test_interface
+"""
+
+import dataclasses
+import importlib
+import inspect
+from pathlib import Path
+
+import symrl
+from symrl import cli
+from symrl.cli.parsing import Parser
+from symrl.configs import CONFIGS
+
+PINNED = Path(__file__).with_name("interface.txt")
+MODULES = ["symrl", *(f"symrl.{name}" for name in (*symrl._SUBMODULES, "graphs.initializers"))]
+
+
+def signature(function):
+    def plain(parameter):
+        default = parameter.default
+        if inspect.isfunction(default):
+            default = default.__name__
+        return parameter.replace(annotation=parameter.empty, default=default)
+
+    parameters = inspect.signature(function).parameters.values()
+    return str(inspect.Signature([plain(p) for p in parameters if p.name != "self"]))
+
+
+def is_made_by_symrl(kind):
+    """Users meet these classes, but do not call their constructors."""
+    bases = "Agent AgentProtocol Policy StochasticPolicy SearchDistribution"
+    results = "Compiled Context Scope SingleExecutor GradientReport"
+    return issubclass(kind, Exception) or kind.__name__ in f"{bases} {results}".split()
+
+
+def members(kind, public):
+    """What the class offers, apart from what it inherits from another public class."""
+    for name in dir(kind):
+        owner = next(base for base in kind.__mro__ if name in vars(base))
+        inherited = any(owner in base.__mro__ for base in public & set(kind.__mro__[1:]))
+        is_public = name == "__call__" or not name.startswith("_")
+        is_field = dataclasses.is_dataclass(kind) and name in kind.__dataclass_fields__
+        if is_public and not (inherited or is_field) and owner.__module__.startswith("symrl"):
+            member = getattr(kind, name)
+            yield name + (
+                signature(member) if callable(member) and not inspect.isclass(member) else ""
+            )
+
+
+def interface():
+    modules = [importlib.import_module(name) for name in MODULES]
+    things = {f"{m.__name__}.{name}": getattr(m, name) for m in modules for name in m.__all__}
+    classes = {thing for thing in things.values() if inspect.isclass(thing)}
+    seen = {}
+    for path, thing in things.items():
+        if (first := seen.setdefault(thing, path)) != path:
+            yield f"{path} is {first}"
+        elif inspect.ismodule(thing):
+            yield path
+        elif thing not in classes:
+            yield path + signature(thing)
+        else:
+            bases = [b for b in thing.__mro__[1:-1] if b in classes or b.__module__ == "builtins"]
+            yield from (f"{path} derives from {base.__name__}" for base in bases)
+            yield path + ("" if is_made_by_symrl(thing) else signature(thing))
+            yield from (f"{path}.{member}" for member in members(thing, classes))
+    for name in CONFIGS:
+        with getattr(symrl, name)("Pendulum-v1") as agent:
+            yield f"A {name} has {' '.join(sorted(k for k in vars(agent) if k[0] != '_'))}"
+    for command in cli._COMMANDS:
+        parser = Parser(command, "")
+        importlib.import_module(f"symrl.cli.{command}").add_arguments(parser, [])
+        words = (word for a in parser._actions for word in a.option_strings or [a.metavar])
+        yield f"symrl {command} {' '.join(sorted(words))}"
+
+
+def test_the_public_interface_is_the_pinned_one():
+    assert list(interface()) == PINNED.read_text("utf-8").splitlines()
+
+
+if __name__ == "__main__":
+    PINNED.write_text("".join(f"{line}\n" for line in interface()), "utf-8")
