@@ -23,7 +23,7 @@ def cases():
     found = {}
     for env, width, batch, steps in [
         ("Pendulum-v1", 64, 64, 128),
-        ("HalfCheetah-v5", 256, 256, 128),
+        ("HalfCheetah-v5", 256, 256, 64),
     ]:
         for algorithm in ("DDPG", "TD3", "SAC"):
             for block in (1, 16):
@@ -72,7 +72,7 @@ def race(name, case, contestants, rounds):
         first[one] = one.ask(case=kind, settings=settings) + one.ask(
             steps=2048 if kind == "ppo" else 576
         )
-        turn[one] = steps * max(1, round(0.8 / one.ask(steps=steps)))
+        turn[one] = steps * max(1, round(0.5 / one.ask(steps=steps)))
     has_limit = name == "DDPG HalfCheetah-v5 every 16"
     numpy = next(c for c in contestants if c.library == "numpy")
     if has_limit:

@@ -48,6 +48,6 @@ def test_the_code_of_the_manual_runs(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     namespace = {"__name__": "manual"}
     for block in python_blocks(page):
-        shortened = re.sub(r"\.train\(\d+_000", ".train(2_100", block)
+        shortened = re.sub(r"\.train\(\d+_000", ".train(5_100", block)
         exec(compile(shortened, page.name, "exec"), namespace)
     assert len(namespace) > 2

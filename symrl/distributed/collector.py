@@ -148,7 +148,8 @@ class RemoteCollector(Collector):
         if not seats:
             return "DEFAULT"
         affinity = self._ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy
-        return affinity(seats[number % len(seats)][1], soft=True)
+        # Ray ignores a soft affinity for an actor that reserves nothing.
+        return affinity(seats[number % len(seats)][1], soft=False)
 
     def _receive(self, post: _Post) -> Block | None:
         """The worker's block; None if it died, in which case the next order replaces it."""

@@ -62,11 +62,10 @@ class Collector:
         self._progress = [_Progress() for _ in range(count)]
         self.steps = 0
 
-    def collect(self, choose: Callable[[list[Any]], Choice]) -> list[Transition]:
+    def collect(self, choose: Callable[[list[Any]], Choice]) -> Iterable[Transition]:
         """One step of each environment. `choose` turns a list of observations into actions."""
         self._reset_where_needed()
         actions, stored = choose([progress.obs for progress in self._progress])
-        transitions: list[Transition] = []
         for env, (next_obs, reward, terminated, truncated, info) in self._step(actions):
             progress = self._progress[env]
             try:
@@ -85,8 +84,7 @@ class Collector:
             if step["is_last"]:
                 episode = Episode(progress.total_reward, progress.length, _numbers(info))
                 self._progress[env] = _Progress(progress.episodes)
-            transitions.append((env, step, episode))
-        return transitions
+            yield env, step, episode
 
     def abandon(self) -> None:
         """Gives up the episodes under way: every environment is reset before its next step."""
@@ -179,21 +177,21 @@ class ListCollector(Collector):
         progress.actions = None if self._source.id is None else []
 
     def _step(self, actions: np.ndarray) -> Iterable[tuple[int, Outcome]]:
-        given = self._unpack(actions)
-        try:
-            outcomes = [env.step(given[i]) for i, env in enumerate(self.envs)]
-        except ValueError as error:  # a wrapper met the four values first
-            if "(expected 5, got 4)" in str(error):
-                raise old_gym_error("its step returns four values") from error
-            raise
-        for env, progress in enumerate(self._progress):
-            if len(outcomes[env]) != 5:
-                raise old_gym_error(f"its step returns {len(outcomes[env])} values")
-            if progress.length == MAX_REPLAYED_ACTIONS:
-                progress.actions = None
-            elif progress.actions is not None:
-                progress.actions.append(given[env] if self._is_discrete else actions[env])
-        return enumerate(outcomes)
+        for env, given in enumerate(self._unpack(actions)):
+            progress = self._progress[env]
+            if progress.actions is not None:
+                progress.actions.append(given if self._is_discrete else actions[env])
+                if progress.length == MAX_REPLAYED_ACTIONS:
+                    progress.actions = None
+            try:
+                outcome = self.envs[env].step(given)
+            except ValueError as error:  # a wrapper met the four values first
+                if "(expected 5, got 4)" in str(error):
+                    raise old_gym_error("its step returns four values") from error
+                raise
+            if len(outcome) != 5:
+                raise old_gym_error(f"its step returns {len(outcome)} values")
+            yield env, outcome
 
     def _unpack(self, actions: np.ndarray) -> Any:
         """A copy, since an environment may write into its action."""

@@ -22,7 +22,8 @@ class ObservationNormalizer:
     """Standardises each Box feature by its running mean and variance, and clips it to ±10.
 
     Parts made with `normalizer=` do this inside their graphs, so their clones and exports do
-    too. Only `update` and `observe` change the statistics; acting never does.
+    too. Only `update` and `observe` change the statistics; acting never does. Until some
+    feature has varied, all are only clipped.
     """
 
     def __init__(self, spec: EnvSpec) -> None:
@@ -104,5 +105,7 @@ class ObservationNormalizer:
     def _publish(self) -> None:
         statistics = np.zeros(self._cell.shape)
         statistics[1] = 1
-        statistics[:, self._is_box] = self.mean, 1 / np.sqrt(self.variance + 1e-8)
+        # An observation that never varies would become all zeros, on which ReLUs cannot learn.
+        if self.variance.any():
+            statistics[:, self._is_box] = self.mean, 1 / np.sqrt(self.variance + 1e-8)
         self._cell.set(statistics)

@@ -85,7 +85,7 @@ def test_one_ddpg_update_equals_plain_numpy():
 
 
 def test_td3_takes_the_smaller_target_and_a_skipped_step_leaves_the_actor_alone():
-    agent = symrl.TD3(SPEC, hidden=(5,), gamma=1, target_noise=0)
+    agent = symrl.TD3(SPEC, hidden=(5,), gamma=1, target_noise=0, normalize_observations=False)
     next_action = agent.policy.get_actions(BATCH["next_obs"])
     both = [
         critic.get_qvals(BATCH["next_obs"], next_action)

@@ -94,7 +94,7 @@ def test_a_killed_worker_is_replaced_and_its_episodes_are_truncated(cluster, tmp
     replay = Recorder()
     with (
         small("DDPG", mortal, workers=2, replay=replay) as agent,
-        pytest.warns(UserWarning, match="died, and is being replaced"),
+        pytest.warns(UserWarning, match="died .* is being replaced"),
     ):
         agent.train(144, progress=False)
     assert len(replay) == agent.steps == 144
@@ -206,10 +206,15 @@ def test_ctrl_c_saves_the_run_and_leaves_no_process(tmp_path):
     command += ["--steps", "1e8", "--warmup-steps", "1e8", "--out", str(tmp_path)]
     environment = {k: v for k, v in os.environ.items() if k != "RAY_ADDRESS"}
     process = subprocess.Popen(
-        command, start_new_session=True, stderr=subprocess.PIPE, text=True, env=environment
+        command,
+        stderr=subprocess.PIPE,
+        text=True,
+        env=environment,
+        start_new_session=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a shell may ignore it
     )
     metrics = tmp_path / "metrics.csv"
-    while not (metrics.exists() and metrics.stat().st_size):
+    while not (metrics.exists() and metrics.read_text().count("\n") > 1):
         assert process.poll() is None, process.stderr.read()
         time.sleep(0.1)
     family = psutil.Process(process.pid).children(recursive=True)

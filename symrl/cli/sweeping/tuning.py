@@ -86,7 +86,7 @@ def _scratch(folder: Path) -> Iterator[Path]:
 def _require_shared(ray: Any, root: Path, file: Path) -> None:
     sees = ray.remote(num_cpus=0)(lambda path: os.access(path, os.W_OK))
     nodes = [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
-    places = [NodeAffinitySchedulingStrategy(node["NodeID"], soft=True) for node in nodes]
+    places = [NodeAffinitySchedulingStrategy(node["NodeID"], soft=False) for node in nodes]
     answers = ray.get([sees.options(scheduling_strategy=at).remote(str(file)) for at in places])
     blind = [node["NodeManagerAddress"] for node, ok in zip(nodes, answers, strict=True) if not ok]
     if blind:
