@@ -225,5 +225,6 @@ def _registration(env_id: str | None) -> Any:
         return None
     spec = max(versions, key=lambda spec: spec.version or 0)
     if str(spec.entry_point).startswith("__main__:"):  # a worker has another __main__
-        return dataclasses.replace(spec, entry_point=load_env_creator(str(spec.entry_point)))
+        creator: Any = load_env_creator(str(spec.entry_point))
+        return dataclasses.replace(spec, entry_point=creator)
     return spec
