@@ -48,6 +48,7 @@ class Stock:
 
     def __init__(self, generator: np.random.Generator, kind: str) -> None:
         self._generator, self._kind = generator, kind
+        self._start = generator.bit_generator.state
         self._draws, self._used = np.zeros(0), 0
 
     def take(self, shape: tuple[int, ...]) -> np.ndarray:

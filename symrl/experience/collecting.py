@@ -67,6 +67,7 @@ class Collector:
         self.format = ObservationFormat(source.spec.observation_space, dtype, "observation")
         self._obs = [np.zeros((count, *leaf.shape), leaf.dtype) for leaf in self.format.fields]
         self._progress = [_Progress() for _ in range(count)]
+        self._indices = list(range(count))
         self.steps = 0
 
     def collect(self, choose: Choose, take: Take) -> None:
@@ -79,28 +80,26 @@ class Collector:
         actions, stored = choose(obs)
         self._obs = [leaf.copy() for leaf in obs]
         steps = Transitions(
-            obs, stored, self._obs, [0.0] * count, [False] * count, [False] * count, []
+            obs, stored, self._obs, [0.0] * count, [False] * count, [False] * count, self._indices
         )
         episodes: dict[int, Episode] = {}
+        done: list[int] = []
         try:
-            self._fill(steps, episodes, self._step(actions))
+            self._fill(steps, episodes, done, self._step(actions))
         finally:
-            stepped = steps.worker
-            self.steps += len(stepped)
-            if len(stepped) == count:
-                take(steps, episodes)
-            elif stepped:
-                steps.worker = list(range(count))
-                take(steps.rows(stepped), episodes)
+            self.steps += len(done)
+            if done:
+                take(steps if len(done) == count else steps.rows(done), episodes)
 
     def _fill(
         self,
         steps: Transitions,
         episodes: dict[int, Episode],
+        done: list[int],
         outcomes: Iterable[tuple[int, Outcome]],
     ) -> None:
-        """Checks each outcome into its row. `steps.worker` lists the rows that are done."""
-        batch, rewards, done = steps.next_obs[0], steps.reward, steps.worker
+        """Checks each outcome into its row, and adds the row to `done`."""
+        batch, rewards = steps.next_obs[0], steps.reward
         dtype = batch.dtype
         shape = None if self.format.is_nested else self.format.fields[0].short_shape
         for env, (obs, reward, terminated, truncated, info) in outcomes:
