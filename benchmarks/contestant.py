@@ -34,6 +34,7 @@ class Symrl:
             update_every=block,
             updates_per_step=1,
             warmup_steps=WARMUP,
+            replay_recency=0,
             n_step=1,
             layer_norm=False,
             critic_activation="relu",

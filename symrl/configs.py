@@ -62,7 +62,7 @@ _CHECKS: dict[str, Check] = {
     **_each(_number(at_least=0, at_most=1), "gamma gae_lambda"),
     **_each(_number(at_least=0), "policy_lr critic_lr temperature_lr entropy_weight penalty"),
     **_each(_number(at_least=0), "exploration_noise target_noise target_noise_clip"),
-    "saturation_penalty": _number(at_least=0),
+    **_each(_number(at_least=0), "saturation_penalty replay_recency"),
     **_each(_number(above=0), "clip_range max_kl target_kl initial_std initial_temperature"),
     **_each(_optional(_number()), "target_entropy target_return"),
     **_each(_integer(), "batch_size replay_capacity update_every policy_delay log_every"),
@@ -165,6 +165,8 @@ class OffPolicyConfig(AgentConfig):
     """Transitions in each update."""
     replay_capacity: int = 1_000_000
     """The most transitions that the replay keeps."""
+    replay_recency: float = 1.0
+    """How strongly the replay favours new steps: 0 draws uniformly, 1 in proportion to newness."""
     warmup_steps: int = 5000
     """Steps before the first update."""
     warmup: str = "random"
@@ -177,14 +179,12 @@ class OffPolicyConfig(AgentConfig):
     """Rewards that are summed before bootstrapping."""
     layer_norm: bool = False
     """Layer norm in the critics."""
-    critic_activation: str = "relu"
+    critic_activation: str = "silu"
     """The critics' activation: relu, silu, elu or tanh."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class DDPGConfig(OffPolicyConfig):
-    gamma: float = 0.985
-    """The discount."""
     exploration_noise: float = 0.2
     """The standard deviation of Gaussian exploration, in half action ranges."""
     saturation_penalty: float = 0.1
@@ -193,8 +193,6 @@ class DDPGConfig(OffPolicyConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class TD3Config(DDPGConfig):
-    gamma: float = 0.99
-    """The discount."""
     policy_delay: int = 2
     """Critic updates for each update of the policy and the targets."""
     target_noise: float = 0.2
@@ -205,8 +203,6 @@ class TD3Config(DDPGConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class SACConfig(OffPolicyConfig):
-    critic_activation: str = "silu"
-    """The critics' activation: relu, silu, elu or tanh."""
     initial_temperature: float = 0.2
     """The weight of the entropy at the start."""
     temperature_lr: float = 1e-3

@@ -50,6 +50,8 @@ def resolve_config(
                 facts[f"{name}_lr"] = rate, f"the {name}'s updater"
     if hasattr(parts.get("replay"), "capacity"):
         facts["replay_capacity"] = parts["replay"].capacity, "the replay"
+    if "replay" in parts:
+        facts["replay_recency"] = getattr(parts["replay"], "recency", 0.0), "the replay"
     if "noise" in parts and ("exploration_noise" in options or hasattr(parts["noise"], "sigma")):
         facts["exploration_noise"] = getattr(parts["noise"], "sigma", None), "the noise"
 

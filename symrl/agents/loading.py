@@ -43,7 +43,7 @@ _FIXED = (
     "initial_temperature",
 )
 # What a checkpoint was trained with, if it does not name these options.
-_IF_ABSENT = {"saturation_penalty": 0.0, "critic_activation": "relu"}
+_IF_ABSENT = {"saturation_penalty": 0.0, "critic_activation": "relu", "replay_recency": 0.0}
 # These may have moved since the config was made, so an override counts even if it equals it.
 _MOVING = {"policy_lr", "critic_lr", "temperature_lr", "penalty", "exploration_noise"}
 
@@ -204,6 +204,10 @@ def _build(name: str, recipe: Any, spec: EnvSpec, config: Any, changed: set[str]
         innermost = innermost["keywords"]["replay"]
     if name == "replay" and "replay_capacity" in changed:
         innermost["keywords"]["capacity"] = config.replay_capacity
+    if name == "replay" and "replay_recency" in changed:
+        if innermost["class"] != "ReplayBuffer":
+            raise InvalidInputError(f"replay_recency does not apply to a {innermost['class']}.")
+        innermost["keywords"]["recency"] = config.replay_recency
     if name == "noise" and "exploration_noise" in changed:
         innermost["keywords"]["sigma"] = config.exploration_noise
     return recipes.build(recipe)

@@ -34,7 +34,9 @@ class OffPolicyAgent(Agent):
         )
         self.replay = assembly.given.get("replay")
         if self.replay is None:
-            self.replay = ReplayBuffer(config.replay_capacity, assembly.seed("replay"))
+            self.replay = ReplayBuffer(
+                config.replay_capacity, assembly.seed("replay"), recency=config.replay_recency
+            )
         if not all(hasattr(self.replay, name) for name in ("add", "sample", "__len__")):
             raise InvalidInputError(f"replay needs add, sample and len; got {self.replay!r:.80}.")
         self._build_policy(assembly)

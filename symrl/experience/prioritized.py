@@ -127,7 +127,7 @@ class PrioritizedReplayBuffer(ReplayBuffer):
 
     def _recipe(self) -> dict[str, Any]:
         options = {"alpha": self._alpha, "beta": self._beta, "epsilon": self._epsilon}
-        return super()._recipe() | options
+        return {"capacity": self._capacity, "seed": self._seed} | options
 
 
 class _SumTree:

@@ -1,4 +1,4 @@
-"""Uniform replay, with n-step returns that are summed when a batch is drawn."""
+"""The replay buffer, with n-step returns that are summed when a batch is drawn."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -27,7 +27,10 @@ _SMALLEST_ROW = 11
 
 
 class ReplayBuffer(HasRecipe):
-    """Keeps the newest `capacity` steps and draws from them uniformly, with replacement.
+    """Keeps the newest `capacity` steps and draws from them with replacement.
+
+    With the steps lined up from 0 (the oldest) to 1 (the newest), the one at x is drawn in
+    proportion to `x ** recency`. The default of 0 is uniform.
 
     A step is a dict of `obs`, `action`, `reward`, `next_obs`, `terminated`, and `is_last` or
     `truncated`; `is_first` is optional and other keys are ignored. Observations may be nested
@@ -36,10 +39,11 @@ class ReplayBuffer(HasRecipe):
 
     _BYTES_PER_DRAW = 48
 
-    def __init__(self, capacity: int, seed: int | None = 0) -> None:
+    def __init__(self, capacity: int, seed: int | None = 0, *, recency: float = 0.0) -> None:
         self._capacity = checks.integer("capacity", capacity)
         check_capacity(self._capacity, _SMALLEST_ROW)
         self._seed = None if seed is None else checks.integer("seed", seed, at_least=0)
+        self._recency = checks.number("recency", recency, at_least=0)
         self._rng = np.random.Generator(np.random.PCG64(self._seed))
         self._ring: Ring | None = None
         # The number of the newest step of each worker whose episode goes on.
@@ -49,6 +53,11 @@ class ReplayBuffer(HasRecipe):
     def capacity(self) -> int:
         """The most steps that are kept."""
         return self._capacity
+
+    @property
+    def recency(self) -> float:
+        """How strongly draws favour new steps."""
+        return self._recency
 
     @property
     def nbytes(self) -> int:
@@ -159,7 +168,11 @@ class ReplayBuffer(HasRecipe):
     def _draw(self, ring: Ring, shape: tuple[int, ...]) -> tuple[np.ndarray, dict[str, Any]]:
         """Slots, and what a batch has to say about them."""
         # Quicker than `integers`, and a block draws the same slots as single batches do.
-        return (self._rng.random(shape) * float(len(ring))).astype(np.intp), {}
+        fractions = self._rng.random(shape)
+        if not self._recency:
+            return (fractions * float(len(ring))).astype(np.intp), {}
+        ages = (1 - (1 - fractions) ** (1 / (1 + self._recency))) * float(len(ring))
+        return (ring.count - 1 - ages.astype(np.intp)) % ring.capacity, {}
 
     def get_state(self) -> dict[str, Any]:
         """The steps, open episodes and generator. Its arrays are views that `add` overwrites."""
@@ -191,7 +204,7 @@ class ReplayBuffer(HasRecipe):
         return ring
 
     def _recipe(self) -> dict[str, Any]:
-        return {"capacity": self._capacity, "seed": self._seed}
+        return {"capacity": self._capacity, "seed": self._seed, "recency": self._recency}
 
 
 def _open_episodes(state: Mapping[str, Any], ring: Ring) -> dict[Worker, int]:

@@ -122,6 +122,7 @@ def test_fine_tuning(tmp_path):
         critic_lr=0.5,
         n_envs=3,
         replay_capacity=5,
+        replay_recency=2,
         reset=["optimizer"],
         env_kwargs={"g": 3},
     )
@@ -131,6 +132,7 @@ def test_fine_tuning(tmp_path):
         5,
         agent.policy.normalizer.count,
     )
+    assert tuned.replay.recency == 2
     assert tuned.policy.normalizer is tuned.critic.normalizer is tuned.target_twin_critic.normalizer
     fresh = symrl.load(tmp_path, reset=("replay", "normalizer"))
     assert (fresh.critic.updater.count, len(fresh.replay), fresh.policy.normalizer.count) == (
@@ -151,6 +153,12 @@ def test_fine_tuning(tmp_path):
     ]:
         with pytest.raises(symrl.SymrlError, match=message):
             symrl.load(tmp_path, **options)
+
+
+def test_a_prioritised_replay_cannot_be_given_a_recency_on_loading(tmp_path):
+    symrl.DDPG("Pendulum-v1", hidden=4, replay=symrl.PrioritizedReplayBuffer(9)).save(tmp_path)
+    with pytest.raises(symrl.SymrlError, match="does not apply to a PrioritizedReplayBuffer"):
+        symrl.load(tmp_path, replay_recency=1)
 
 
 def test_given_parts_come_back_and_code_is_asked_for(tmp_path):

@@ -240,6 +240,21 @@ def test_priorities_are_updated_and_their_weights_reach_the_loss():
     assert agent.learn(**BATCH, weight=np.zeros(8))["critic_loss"] == 0
 
 
+@pytest.mark.parametrize(
+    ("options", "recency"),
+    [
+        ({}, 1),
+        ({"replay_recency": 3}, 3),
+        ({"replay": symrl.ReplayBuffer(9)}, 0),
+        ({"replay": symrl.PrioritizedReplayBuffer(9)}, 0),
+        ({"replay": symrl.GaussianSmoothing(symrl.ReplayBuffer(9, recency=2), sigma=1)}, 2),
+    ],
+)
+def test_a_given_replay_keeps_its_recency(options, recency):
+    agent = symrl.DDPG(SPEC, hidden=4, **options)
+    assert agent.config.replay_recency == agent.replay.recency == recency
+
+
 def test_blocks_of_images_are_capped_in_bytes():
     spec = EnvSpec(spaces.Box(0, 255, (128, 128, 3), np.uint8), UNIT)
     agent = small("DDPG", spec, batch_size=256, update_every=64)
@@ -312,6 +327,8 @@ def box(low, high):
         (SPEC, {"policy_lr": 0.5, **parts()}, "policy_lr.*contradicts"),
         (SPEC, {"normalize_observations": True, **parts()}, "normalize_observations.*contradicts"),
         (SPEC, {"replay": symrl.ReplayBuffer(5), "replay_capacity": 6}, "contradicts the replay"),
+        (SPEC, {"replay": symrl.ReplayBuffer(5), "replay_recency": 1}, "contradicts the replay"),
+        (SPEC, {"replay_recency": -1}, "replay_recency"),
         (SPEC, {"policy": symrl.GaussianMLPPolicy(SPEC)}, "needs a DeterministicMLPPolicy"),
         ("Pendulum-v1", parts(), "spaces"),
     ],

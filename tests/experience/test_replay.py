@@ -399,7 +399,32 @@ def test_a_damaged_state_changes_nothing(key, value):
     np.testing.assert_equal(replay.get_state(), before)
 
 
+@pytest.mark.parametrize("recency", [0, 1, 2.5])
+@pytest.mark.parametrize(("count", "capacity"), [(5, 9), (5, 5), (13, 5)])
+def test_recency_favours_new_steps_wherever_they_lie_in_the_ring(recency, count, capacity):
+    replay = ReplayBuffer(capacity, recency=recency)
+    for t in range(count):
+        replay.add(step(t))
+    places = replay.sample(100_000)["reward"].astype(int) - (count - 5)
+    wanted = np.diff(np.linspace(0, 1, 6) ** (recency + 1))
+    np.testing.assert_allclose(np.bincount(places) / 100_000, wanted, atol=0.005)
+
+
+@pytest.mark.parametrize("recency", [1e-300, 1, 1e300])
+def test_the_extreme_draws_stay_among_the_stored_steps(recency):
+    class Extremes:
+        def random(self, shape):
+            return np.array([0, np.nextafter(1, 0)])
+
+    replay = ReplayBuffer(9, recency=recency)
+    for t in (1, 2, 3):
+        replay.add(step(t))
+    replay._rng = Extremes()
+    assert replay.sample(2)["reward"].tolist() == [3, 3 if recency > 1 else 1]
+
+
 def test_recipe():
-    replay = recipes.build(recipes.describe(ReplayBuffer(1e3, seed=4)))
+    replay = recipes.build(recipes.describe(ReplayBuffer(1e3, seed=4, recency=2)))
+    assert replay.recency == 2
     np.testing.assert_equal(replay.get_state(), ReplayBuffer(1000, 4).get_state())
     assert replay.capacity == 1000
