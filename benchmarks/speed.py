@@ -1,7 +1,8 @@
 """Steps per second of symrl, SBX and Stable-Baselines3, with the same settings on each side.
 
 The libraries take turns, so that a noisy machine slows them alike. Each peer runs on one core and
-on all, and the better counts; symrl runs as it comes. Run it on an idle machine: `make bench`.
+on all, and the better counts. Ratios are of symrl as it comes; a further line shows it on one core.
+Run it on an idle machine: `make bench`.
 """
 
 import argparse
@@ -87,12 +88,13 @@ def race(name, case, contestants, rounds):
 
     print(f"\n{name}")
     ours = rates[field[0]]
-    for library in dict.fromkeys(one.library for one in field):
-        best = max(
-            (c for c in field if c.library == library), key=lambda c: statistics.median(rates[c])
-        )
+    rivals = {}
+    for one in field:  # a peer's thread settings share a line; symrl's do not
+        rivals.setdefault(one.name if one.library == "symrl" else one.library, []).append(one)
+    for group in rivals.values():
+        best = max(group, key=lambda c: statistics.median(rates[c]))
         ratios = [a / b for a, b in zip(ours, rates[best], strict=True)]
-        against = "" if library == "symrl" else f"  symrl/this {spread(ratios, '.2f')}"
+        against = "" if best is field[0] else f"  symrl/this {spread(ratios, '.2f')}"
         print(
             f"  {best.name:14} {spread(rates[best]):>28} /s  set-up {first[best]:4.1f} s{against}"
         )
@@ -116,13 +118,14 @@ def main():
     arguments = parser.parse_args()
 
     contestants = [Contestant(sys.executable, name) for name in ("symrl", "parts", "numpy")]
+    contestants.append(Contestant(sys.executable, "symrl", 1))
     cores = sorted({1, len(os.sched_getaffinity(0))})
     contestants += [
         Contestant(arguments.peers, name, n) for name in arguments.libraries for n in cores
     ]
     imports = {
         one.library: one.import_seconds
-        for one in contestants
+        for one in reversed(contestants)
         if one.library not in ("parts", "numpy")
     }
     print("Import:", ", ".join(f"{name} {seconds:.1f} s" for name, seconds in imports.items()))
