@@ -304,3 +304,12 @@ CONFIGS: dict[str, type[AgentConfig]] = {
     "PenaltyPPO": PenaltyPPOConfig,
     "PGPE": PGPEConfig,
 }
+
+# How an agent behaved before it had these options.
+_IF_ABSENT = {"saturation_penalty": 0.0, "critic_activation": "relu", "replay_recency": 0.0}
+
+
+def stored_options(agent: str, stored: Mapping[str, Any]) -> dict[str, Any]:
+    """The config of a checkpoint or a run, with the options that its agent has gained since."""
+    absent = {name: value for name, value in _IF_ABSENT.items() if name not in stored}
+    return {**stored} | {k: value for k, value in absent.items() if hasattr(CONFIGS.get(agent), k)}

@@ -1,6 +1,7 @@
 """Combines an agent's options with the parts that the user gave, and refuses contradictions."""
 
 from collections.abc import Callable, Mapping
+from numbers import Real
 from typing import Any, TypeVar
 
 import numpy as np
@@ -48,10 +49,8 @@ def resolve_config(
             rate = getattr(part.updater.optimizer, "learning_rate", None)
             if isinstance(rate, float) or f"{name}_lr" in options:
                 facts[f"{name}_lr"] = rate, f"the {name}'s updater"
-    if hasattr(parts.get("replay"), "capacity"):
-        facts["replay_capacity"] = parts["replay"].capacity, "the replay"
     if "replay" in parts:
-        facts["replay_recency"] = getattr(parts["replay"], "recency", 0.0), "the replay"
+        facts |= {k: (value, "the replay") for k, value in replay_options(parts["replay"]).items()}
     if "noise" in parts and ("exploration_noise" in options or hasattr(parts["noise"], "sigma")):
         facts["exploration_noise"] = getattr(parts["noise"], "sigma", None), "the noise"
 
@@ -70,6 +69,13 @@ def resolve_config(
                 f"Leave {name} out."
             )
     return config
+
+
+def replay_options(replay: Any) -> dict[str, Any]:
+    """The options that a given replay settles. A foreign one may mean anything by these names."""
+    capacity, recency = (getattr(replay, name, None) for name in ("capacity", "recency"))
+    options = {"replay_recency": recency if isinstance(recency, Real) else 0.0}
+    return options | ({"replay_capacity": capacity} if isinstance(capacity, Real) else {})
 
 
 class Assembly:

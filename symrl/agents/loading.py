@@ -10,7 +10,7 @@ import numpy as np
 
 from symrl import checkpoints, checks, files, recipes
 from symrl.agents.agent import Agent
-from symrl.agents.assembly import resolve_config
+from symrl.agents.assembly import replay_options, resolve_config
 from symrl.agents.ddpg import DDPG
 from symrl.agents.penalty_ppo import PenaltyPPO
 from symrl.agents.pgpe import PGPE
@@ -18,6 +18,7 @@ from symrl.agents.policy_gradient import PolicyGradient
 from symrl.agents.ppo import PPO
 from symrl.agents.sac import SAC
 from symrl.agents.td3 import TD3
+from symrl.configs import stored_options
 from symrl.errors import CheckpointError, InvalidInputError
 from symrl.experience.environments import EnvSource, keywords_of, names_a_module, require_spec
 from symrl.parts import ObservationNormalizer, Part
@@ -42,8 +43,6 @@ _FIXED = (
     "initial_std",
     "initial_temperature",
 )
-# What a checkpoint was trained with, if it does not name these options.
-_IF_ABSENT = {"saturation_penalty": 0.0, "critic_activation": "relu", "replay_recency": 0.0}
 # These may have moved since the config was made, so an override counts even if it equals it.
 _MOVING = {"policy_lr", "critic_lr", "temperature_lr", "penalty", "exploration_noise"}
 
@@ -80,8 +79,7 @@ def load(
                 f"This was a {saved['class']!r:.80}; it loads as its base, {kind.__name__}.",
                 stacklevel=2,
             )
-        absent = {k: v for k, v in _IF_ABSENT.items() if hasattr(kind.config_type, k)}
-        stored = kind.config_type.from_keywords(absent | saved["config"])
+        stored = kind.config_type.from_keywords(stored_options(saved["agent"], saved["config"]))
         spec = EnvSpec(
             *(space_from_record(saved[key]) for key in ("observation_space", "action_space"))
         )
@@ -134,6 +132,8 @@ def _config(
     stored: Any, options: dict[str, Any], source: EnvSource, given: Mapping[str, Any]
 ) -> Any:
     inherited = dataclasses.asdict(stored)
+    if "replay" in given:
+        inherited |= replay_options(given["replay"])
     if source.fixed_count is not None:
         inherited |= {"n_envs": source.fixed_count, "workers": 0}
     elif "workers" in options:

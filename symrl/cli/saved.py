@@ -8,6 +8,7 @@ from typing import Any
 
 import symrl
 from symrl import checkpoints, files, recipes
+from symrl.configs import stored_options
 from symrl.errors import CheckpointError, UsageError
 from symrl.experience.environments import names_a_module
 from symrl.training.runs import RECORD, RunDirectory, find_checkpoint
@@ -31,13 +32,15 @@ class Launch:
             state = manifest["state"]
             origin = state["env"] or {"id": None, "kwargs": []}
             kwargs = dict(recipes.build(origin["kwargs"]))
-            return cls(state["agent"], origin["id"], kwargs, dict(state["config"]))
+            config = stored_options(state["agent"], state["config"])
+            return cls(state["agent"], origin["id"], kwargs, config)
 
     @classmethod
     def of_record(cls, run: RunDirectory) -> "Launch":
         with checkpoints.restoring(str(run.path / RECORD)):
             launch = cls(**run.record["launch"])
-            return cls(str(launch.algo), str(launch.env), {**launch.env_kwargs}, {**launch.config})
+            config = stored_options(str(launch.algo), launch.config)
+            return cls(str(launch.algo), str(launch.env), {**launch.env_kwargs}, config)
 
 
 def choose_checkpoint(path: files.PathLike, latest: bool) -> tuple[Path, str]:

@@ -161,6 +161,14 @@ def test_a_prioritised_replay_cannot_be_given_a_recency_on_loading(tmp_path):
         symrl.load(tmp_path, replay_recency=1)
 
 
+def test_a_replay_given_on_loading_settles_its_options(tmp_path):
+    symrl.DDPG("Pendulum-v1", hidden=4).save(tmp_path)
+    agent = symrl.load(tmp_path, replay=symrl.ReplayBuffer(7))
+    assert (agent.config.replay_capacity, agent.config.replay_recency) == (7, 0)
+    agent.save(tmp_path)
+    assert symrl.load(tmp_path, replay_recency=1).replay.recency == 1
+
+
 def test_given_parts_come_back_and_code_is_asked_for(tmp_path):
     spec = symrl.EnvSpec.from_env(Counter())
 

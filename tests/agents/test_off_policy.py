@@ -255,6 +255,13 @@ def test_a_given_replay_keeps_its_recency(options, recency):
     assert agent.config.replay_recency == agent.replay.recency == recency
 
 
+def test_a_foreign_replay_may_have_attributes_of_the_same_names():
+    class Foreign(list):
+        capacity = recency = add = sample = None
+
+    assert symrl.DDPG(SPEC, hidden=4, replay=Foreign()).config.replay_recency == 0
+
+
 def test_blocks_of_images_are_capped_in_bytes():
     spec = EnvSpec(spaces.Box(0, 255, (128, 128, 3), np.uint8), UNIT)
     agent = small("DDPG", spec, batch_size=256, update_every=64)

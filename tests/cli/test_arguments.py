@@ -10,7 +10,9 @@ import pytest
 
 import symrl
 from symrl.cli import running
+from symrl.cli.saved import Launch
 from symrl.configs import CONFIGS, RunOptions
+from symrl.training.runs import RunDirectory
 
 TRAIN = "train ppo CartPole-v1 --out run"
 
@@ -111,6 +113,15 @@ def test_a_config_file_from_windows_and_flags_that_win(plan):
     assert record["target_steps"] == 10**6
     assert record["launch"]["env_kwargs"] == {"a": 1, "b": 3}
     assert plan(f"{TRAIN} --steps 7 --config", "é c.toml")["target_steps"] == 7
+
+
+@pytest.mark.parametrize(("algo", "recency"), [("sac", 0), ("ppo", None)])
+def test_a_run_that_was_planned_before_an_option_existed_starts_without_it(plan, algo, recency):
+    record = plan(f"train {algo} Pendulum-v1 --out run --steps 1")
+    record["launch"]["config"].pop("replay_recency", None)
+    run = RunDirectory("run")
+    run.create(**record)
+    assert Launch.of_record(run).config.get("replay_recency") == recency
 
 
 def test_the_config_file_of_the_manual(plan):
