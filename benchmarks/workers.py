@@ -63,7 +63,9 @@ def main():
         "DDPG, collecting only": lambda n: symrl.DDPG(
             Slow, workers=n, warmup="policy", updates_per_step=0
         ),
-        "DDPG, learning": lambda n: symrl.DDPG(Slow, workers=n, warmup_steps=0),
+        "DDPG, learning": lambda n: symrl.DDPG(
+            Slow, workers=n, warmup_steps=0, critic_activation="relu", saturation_penalty=0
+        ),
         "PPO, learning": lambda n: symrl.PPO(Slow, workers=n, rollout_steps=128),
     }
     for title, make in cases.items():

@@ -45,6 +45,7 @@ def learning_curve(smooth, seed, steps, points):
     replay = smooth(symrl.ReplayBuffer(100_000, seed))
     options = {"hidden": (64, 64), "batch_size": 64, "gamma": 0.95, "exploration_noise": 0.3}
     options |= {"warmup_steps": 2000, "tau": 0.005, "normalize_observations": False}
+    options |= {"critic_activation": "relu", "saturation_penalty": 0}
     agent = symrl.DDPG(DelayedGoal, replay=replay, seed=seed, **options)
     return [agent.train(steps // points, progress=False).evaluate(40).mean for _ in range(points)]
 
