@@ -63,10 +63,14 @@ TASKS = {
         episodes=3,
         stop="training",
     ),
-    **{  # tasks that the defaults were not chosen on
+    **{  # DDPG's defaults were chosen on the first of these too; the rest had no part
         f"{agent.lower()}-{env.lower()}": Task(agent, f"{env}-v5", 30_000, goal)
         for agent in ("DDPG", "TD3", "SAC")
-        for env, goal in {"InvertedPendulum": 950, "Reacher": -3.75}.items()
+        for env, goal in {
+            "InvertedPendulum": 950,
+            "InvertedDoublePendulum": 9100,
+            "Reacher": -3.75,
+        }.items()
     },
     **{
         f"{agent.lower()}-{env.lower()}": Task(agent, f"{env}-v5", 100_000, goal, episodes=10)

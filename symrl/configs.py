@@ -185,7 +185,9 @@ class OffPolicyConfig(AgentConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class DDPGConfig(OffPolicyConfig):
-    exploration_noise: float = 0.2
+    # A single critic overestimates; slower targets and less noise steady it.
+    tau: float = 0.005
+    exploration_noise: float = 0.1
     """The standard deviation of Gaussian exploration, in half action ranges."""
     saturation_penalty: float = 0.1
     """The pull away from the action bounds, against the critic's mean gradient; 0 for none."""
@@ -193,6 +195,8 @@ class DDPGConfig(OffPolicyConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class TD3Config(DDPGConfig):
+    tau: float = 0.01
+    exploration_noise: float = 0.2
     policy_delay: int = 2
     """Critic updates for each update of the policy and the targets."""
     target_noise: float = 0.2

@@ -57,6 +57,13 @@ def test_every_field_is_a_flag_with_help(cli, name):
     assert ("none makes a linear policy. (default: none)" in text) == (name == "PGPE")
 
 
+@pytest.mark.parametrize(("name", "tau", "noise"), [("DDPG", 0.005, 0.1), ("TD3", 0.01, 0.2)])
+def test_help_gives_each_agent_its_own_defaults(cli, name, tau, noise):
+    text = " ".join(cli(f"train {name} --help").out.split())
+    assert f"at each update. (default: {tau})" in text
+    assert f"exploration, in half action ranges. (default: {noise})" in text
+
+
 @pytest.mark.parametrize("name", ["penalty-ppo", "PENALTY_PPO", "PenaltyPPO"])
 def test_spellings_of_an_algorithm(plan, name):
     assert plan(f"train --out sac {name} X --steps 1")["launch"]["algo"] == "PenaltyPPO"
