@@ -22,6 +22,8 @@ __version__ = "0.1.0"
 
 # Hides TensorFlow's start-up messages, unless the user has chosen a level. Errors still raise.
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+# On newer CPUs oneDNN's notice ignores that level. Updates run on XLA's kernels either way.
+os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
 
 _HOMES = {
     "agents": "DDPG PGPE PPO SAC TD3 Agent PenaltyPPO PolicyGradient load",
