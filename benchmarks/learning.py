@@ -63,7 +63,7 @@ TASKS = {
         episodes=3,
         stop="training",
     ),
-    **{  # DDPG's defaults were chosen on the first of these too; the rest had no part
+    **{  # no defaults were chosen on these, except DDPG's on InvertedPendulum
         f"{agent.lower()}-{env.lower()}": Task(agent, f"{env}-v5", 30_000, goal)
         for agent in ("DDPG", "TD3", "SAC")
         for env, goal in {
