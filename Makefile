@@ -19,6 +19,7 @@ lint: $(VENV)/.dev
 
 bench: $(VENV)/.dev $(PEERS)/.installed
 	$(BIN)/python benchmarks/speed.py --peers $(PEERS)/bin/python $(CASES)
+	$(if $(CASES),,$(BIN)/python benchmarks/native.py)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

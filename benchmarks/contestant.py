@@ -11,12 +11,22 @@ import time
 LIBRARY = sys.argv[1]
 if len(sys.argv) > 2:  # before any library sizes its thread pool
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: int(sys.argv[2])])
-    os.environ["OMP_NUM_THREADS"] = sys.argv[2]
+    os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = sys.argv[2]
 
 import gymnasium as gym  # noqa: E402
 import numpy as np  # noqa: E402
+from gymnasium.envs.classic_control import PendulumEnv  # noqa: E402
 
 WARMUP = 512
+
+# RLtools takes only actions in [-1, 1], so both sides of its race play this.
+gym.register(
+    "UnitPendulum-v1",
+    lambda: gym.wrappers.RescaleAction(PendulumEnv(), np.float32(-1), np.float32(1)),
+    max_episode_steps=200,
+    order_enforce=False,
+    disable_env_checker=True,
+)
 
 
 class Symrl:
@@ -77,11 +87,6 @@ class Numpy:
 
         return _repeatedly(act)
 
-    def sgemm(self):
-        a = np.ones((256, 256), np.float32)
-        out = np.empty_like(a)
-        return _repeatedly(lambda obs: np.matmul(a, a, out=out))
-
 
 class Peer:
     def __init__(self):
@@ -127,6 +132,34 @@ class Peer:
         return _repeatedly(lambda obs: model.predict(obs, deterministic=True))
 
 
+class RLtools:
+    def __init__(self):
+        import rltools
+
+        self.rltools = rltools
+
+    def off_policy(self, algorithm, env, width, batch, block):
+        """Its defaults are the plain algorithm, with two hidden layers and an update at each step."""
+        self.module = getattr(self.rltools, algorithm)(
+            lambda: gym.make(env),
+            enable_evaluation=False,
+            interface_name=f"symrl_bench_{os.environ['MKL_NUM_THREADS']}",
+            ACTOR_HIDDEN_DIM=width,
+            CRITIC_HIDDEN_DIM=width,
+            ACTOR_BATCH_SIZE=batch,
+            CRITIC_BATCH_SIZE=batch,
+            N_WARMUP_STEPS=WARMUP,
+            STEP_LIMIT=1_000_000,
+        )
+        step = self.module.State(0).step
+
+        def run(steps):
+            for _ in range(steps):
+                step()
+
+        return run
+
+
 def _repeatedly(act):
     obs = np.array([0.6, 0.8, -1.5], np.float32)
 
@@ -138,12 +171,14 @@ def _repeatedly(act):
 
 
 def main():
-    answers, sys.stdout = sys.stdout, sys.stderr
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # what the libraries print, from C++ too
     library = run = None
     for line in sys.stdin:
         request, start = json.loads(line), time.perf_counter()
         if library is None:
-            library = {"symrl": Symrl, "parts": Parts, "numpy": Numpy}.get(LIBRARY, Peer)()
+            kinds = {"symrl": Symrl, "parts": Parts, "numpy": Numpy, "rltools": RLtools}
+            library = kinds.get(LIBRARY, Peer)()
         elif "case" in request:
             run = getattr(library, request["case"])(**request["settings"])
         else:

@@ -15,10 +15,10 @@ def megabytes():
 
 
 def main():
-    for count in range(1, 41):
+    for count in range(1, 101):
         agent = symrl.DDPG("Pendulum-v1", seed=count, **SETTINGS).train(32, progress=False)
-        if count in (1, 10, 20, 30, 40):
-            print(f"{count:2} agents built, all but one dropped: {megabytes():.0f} MB", flush=True)
+        if count in (1, 10, 40, 70, 100):
+            print(f"{count:3} agents built, all but one dropped: {megabytes():.0f} MB", flush=True)
     for _ in range(4):
         agent.train(4000, progress=False)
         print(f"{agent.steps:6,} steps into a replay of 2,000: {megabytes():.1f} MB", flush=True)

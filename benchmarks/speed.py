@@ -1,4 +1,4 @@
-"""Steps per second of symrl, SBX and Stable-Baselines3, with the same settings on each side.
+"""Steps per second of symrl, SBX, Stable-Baselines3 and RLtools, with the same settings.
 
 The libraries take turns, so that a noisy machine slows them alike. Each peer runs on one core and
 on all, and the better counts. Ratios are of symrl as it comes; a further line shows it on one core.
@@ -14,31 +14,26 @@ import sys
 import time
 from pathlib import Path
 
-# DDPG's products on HalfCheetah (17 inputs, 6 actions), per row, in multiply-adds.
-_POLICY, _CRITIC = 17 * 256 + 256 * 256 + 256 * 6, 23 * 256 + 256 * 256 + 256
-_DDPG_PRODUCTS = (4 * _POLICY - 17 * 256) + (6 * _CRITIC - 23 * 256 - 17 * 256)
+PEERS = ["sbx", "sb3"]
 
 
 def cases():
-    """name -> (kind, settings, the fewest steps in a turn, contestants beside the peers)."""
+    """name -> (kind, settings, the fewest steps in a turn, the contestants beside symrl)."""
     found = {}
-    for env, width, batch, steps in [
-        ("Pendulum-v1", 64, 64, 128),
-        ("HalfCheetah-v5", 256, 256, 64),
-    ]:
+
+    def add(algorithm, env, width, block, others, note=""):
+        settings = {"algorithm": algorithm, "env": env, "width": width, "batch": width}
+        name = f"{algorithm} {env} {width} every {block}{note}"
+        found[name] = "off_policy", settings | {"block": block}, 8192 // width, others
+
+    for env, width in [("Pendulum-v1", 64), ("HalfCheetah-v5", 256)]:
         for algorithm in ("DDPG", "TD3", "SAC"):
             for block in (1, 16):
-                settings = {
-                    "algorithm": algorithm,
-                    "env": env,
-                    "width": width,
-                    "batch": batch,
-                    "block": block,
-                }
-                others = ["parts"] if (algorithm, width) == ("DDPG", 64) else []
-                found[f"{algorithm} {env} every {block}"] = "off_policy", settings, steps, others
-    found["PPO CartPole-v1"] = "ppo", {}, 2048, []
-    found["get_action 256-256"] = "acting", {}, 2000, ["numpy"]
+                add(algorithm, env, width, block, PEERS + ["parts"] * (algorithm == "DDPG"))
+    add("SAC", "HalfCheetah-v5", 128, 16, PEERS)
+    add("SAC", "UnitPendulum-v1", 64, 1, ["rltools"], " against RLtools")
+    found["PPO CartPole-v1"] = "ppo", {}, 2048, PEERS
+    found["get_action 256-256"] = "acting", {}, 2000, [*PEERS, "numpy"]
     return found
 
 
@@ -66,7 +61,7 @@ class Contestant:
 
 def race(name, case, contestants, rounds):
     kind, settings, steps, others = case
-    field = [c for c in contestants if c.library in ("symrl", "sbx", "sb3", *others)]
+    field = [c for c in contestants if c.library in ("symrl", *others)]
     first, turn = {}, {}
     for one in field:
         # The first steps include warm-up and compilation; the next ones size the turns.
@@ -74,17 +69,11 @@ def race(name, case, contestants, rounds):
             steps=2048 if kind == "ppo" else 576
         )
         turn[one] = steps * max(1, round(0.5 / one.ask(steps=steps)))
-    has_limit = name == "DDPG HalfCheetah-v5 every 16"
-    numpy = next(c for c in contestants if c.library == "numpy")
-    if has_limit:
-        numpy.ask(case="sgemm", settings={})
-    rates, limits = {one: [] for one in field}, []
+    rates = {one: [] for one in field}
     for _ in range(rounds):
         for one in field:
             time.sleep(0.3)  # lets the last contestant's threads stop spinning
             rates[one].append(turn[one] / one.ask(steps=turn[one]))
-        if has_limit:
-            limits.append(1000 * 256**3 / numpy.ask(steps=1000) / (256 * _DDPG_PRODUCTS))
 
     print(f"\n{name}")
     ours = rates[field[0]]
@@ -96,11 +85,8 @@ def race(name, case, contestants, rounds):
         ratios = [a / b for a, b in zip(ours, rates[best], strict=True)]
         against = "" if best is field[0] else f"  symrl/this {spread(ratios, '.2f')}"
         print(
-            f"  {best.name:14} {spread(rates[best]):>28} /s  set-up {first[best]:4.1f} s{against}"
+            f"  {best.name:16} {spread(rates[best]):>28} /s  set-up {first[best]:4.1f} s{against}"
         )
-    if has_limit:
-        shares = [a / b for a, b in zip(ours, limits, strict=True)]
-        print(f"  {'sgemm limit':14} {spread(limits):>28} /s  symrl/this {spread(shares, '.2f')}")
 
 
 def spread(values, form=",.0f"):
@@ -109,10 +95,8 @@ def spread(values, form=",.0f"):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--peers", required=True, help="a Python that has sbx-rl and stable-baselines3"
-    )
-    parser.add_argument("--libraries", nargs="*", default=["sbx", "sb3"])
+    parser.add_argument("--peers", required=True, help="a Python that has the peers")
+    parser.add_argument("--libraries", nargs="*", default=[*PEERS, "rltools"])
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("only", nargs="*", help="run the cases whose names contain one of these")
     arguments = parser.parse_args()

@@ -30,7 +30,7 @@ _HOMES = {
     "checkpoints": "restore_state save_state",
     "critics": "ContinuousMLPQ ValueMLP",
     "executors.compiled": "compile",
-    "executors.tracing": "eager",
+    "compiler.tracing": "eager",
     "experience": "ExponentialSmoothing GaussianNoise GaussianSmoothing OrnsteinUhlenbeckNoise "
     "PrioritizedReplayBuffer ReplayBuffer UniformSmoothing",
     "parts": "LearnedScalar ObservationNormalizer minimize",
@@ -46,9 +46,9 @@ _SUBMODULES = ("configs", "executors", "experience", "gradcheck", "graphs", "sea
 if TYPE_CHECKING:
     from symrl.agents import DDPG, PGPE, PPO, SAC, TD3, Agent, PenaltyPPO, PolicyGradient, load
     from symrl.checkpoints import restore_state, save_state
+    from symrl.compiler.tracing import eager
     from symrl.critics import ContinuousMLPQ, ValueMLP
     from symrl.executors.compiled import compile
-    from symrl.executors.tracing import eager
     from symrl.experience import (
         ExponentialSmoothing,
         GaussianNoise,

@@ -49,6 +49,8 @@ _CHECKS: dict[str, Check] = {
     "seed": lambda name, value: check_seed(value),
     "hidden": checks.widths,
     "device": lambda name, value: str(value).strip().lower(),
+    "backend": _choice("auto", "native", "xla"),
+    "threads": _optional(_integer(1, 4096)),
     "n_envs": _integer(1, 4096),
     "workers": _integer(0, 4096),
     "warmup_steps": _integer(0),
@@ -75,13 +77,18 @@ _CHECKS: dict[str, Check] = {
 }
 
 
+def check_option(name: str, value: Any) -> Any:
+    """The value of an option in its plain form."""
+    return _CHECKS[name](name, value)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Options:
     """Checks its fields, and brings them to their plain form."""
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
-            value = _CHECKS[field.name](field.name, getattr(self, field.name))
+            value = check_option(field.name, getattr(self, field.name))
             object.__setattr__(self, field.name, value)
 
     @classmethod
@@ -136,6 +143,10 @@ class AgentConfig(Options):
     """Standardise observations by running statistics, inside the policy."""
     device: str = "cpu"
     """Where to learn: cpu, gpu or gpu:N. Acting stays on the host."""
+    backend: str = "auto"
+    """What runs the steps: native, xla, or auto for the first of those that can."""
+    threads: int | None = None
+    """The most threads for a native step; by default the cores at hand, up to 4."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -147,7 +158,7 @@ class AgentConfig(Options):
 
     @classmethod
     def from_keywords(cls, keywords: Mapping[str, Any]) -> Self:
-        workers = _CHECKS["workers"]("workers", keywords.get("workers", 0))
+        workers = check_option("workers", keywords.get("workers", 0))
         return super().from_keywords({"n_envs": max(workers, 1), **keywords})
 
 
@@ -310,7 +321,12 @@ CONFIGS: dict[str, type[AgentConfig]] = {
 }
 
 # How an agent behaved before it had these options.
-_IF_ABSENT = {"saturation_penalty": 0.0, "critic_activation": "relu", "replay_recency": 0.0}
+_IF_ABSENT = {
+    "saturation_penalty": 0.0,
+    "critic_activation": "relu",
+    "replay_recency": 0.0,
+    "backend": "xla",
+}
 
 
 def stored_options(agent: str, stored: Mapping[str, Any]) -> dict[str, Any]:

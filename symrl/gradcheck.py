@@ -13,8 +13,9 @@ import numpy as np
 import tensorflow as tf
 
 from symrl import checks, nests
+from symrl.compiler.backends.calling import DirectCall
 from symrl.errors import InvalidInputError
-from symrl.executors import Executor, Parameters, runtime
+from symrl.executors import Executor, Parameters
 from symrl.graphs import Graph
 from symrl.parts import Part
 from symrl.parts.observing import ObservingPart
@@ -261,9 +262,7 @@ class _FlatFunction:
 
     def _trace(self, dtype: Any) -> None:
         self._dtype = dtype
-        self._call = runtime.DirectCall(
-            self._compute, [tf.TensorSpec(self.point.shape, dtype)], jit=False
-        )
+        self._call = DirectCall(self._compute, [tf.TensorSpec(self.point.shape, dtype)], jit=False)
 
     def _compute(self, point: tf.Tensor) -> list[tf.Tensor]:
         values = {

@@ -1,7 +1,7 @@
 """What all agents share: acting, the training loop, saving and export."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
@@ -12,6 +12,7 @@ from symrl.agents.assembly import Assembly, recipe_of, resolve_config
 from symrl.agents.training import AgentTrainer
 from symrl.configs import AgentConfig
 from symrl.errors import InvalidInputError, UsageError
+from symrl.executors.compiled import Compiled, compile
 from symrl.executors.methods import same_rows
 from symrl.experience.environments import EnvSource
 from symrl.experience.explorers import Actor, Choice, Explorer
@@ -63,7 +64,21 @@ class Agent:
         self.updates = 0
         self._sampled: dict[int, tuple[np.ndarray, Any]] = {}
         self._trainer = AgentTrainer(self, source, n_envs=config.n_envs, seed=config.seed)
+        self._compiled: list[Compiled] = []
         self._build(Assembly(type(self).__name__, source, config, parts))
+        self.policy._use_backend(config.backend)
+        if config.backend == "native":  # refuses now what cannot run that way
+            self.prepare()
+
+    @property
+    def backend(self) -> str:
+        """What runs the learning steps: "native" or "xla". Asking compiles them."""
+        return self._find_backend()[0]
+
+    @property
+    def backend_reason(self) -> str | None:
+        """Why that is not "native"."""
+        return self._find_backend()[1]
 
     @property
     def steps(self) -> int:
@@ -212,6 +227,18 @@ class Agent:
     def __repr__(self) -> str:
         where = self._trainer.source.id or self.spec
         return f"<{type(self).__name__} on {where}, {self.steps:,} steps, {self.updates:,} updates>"
+
+    def _compile(self, function: Callable[..., Any], **options: Any) -> Compiled:
+        config = self.config
+        step = compile(function, backend=config.backend, threads=config.threads, **options)
+        self._compiled.append(step)
+        return step
+
+    def _find_backend(self) -> tuple[str, str | None]:
+        """That of the first step that is not native, with the reason."""
+        self._prepare_learning()
+        found = ((step.backend, step.backend_reason) for step in self._compiled)
+        return next(((name, why) for name, why in found if name and why), ("native", None))
 
     def _explore(self, leaves: list[np.ndarray]) -> Choice:
         self._explorer.acts_randomly = self._acts_randomly(self._trainer.steps)

@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 import numpy as np
 
 from symrl import checks, recipes
+from symrl.compiler.devices import find_device
 from symrl.configs import AgentConfig
 from symrl.errors import InvalidInputError
-from symrl.executors.runtime import find_device
 from symrl.experience.environments import EnvSource, require_spec
 from symrl.parts import ObservationNormalizer, Part
 from symrl.parts.observing import ObservingPart

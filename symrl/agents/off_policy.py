@@ -13,7 +13,6 @@ from symrl.agents.batches import blank_batch, checked_batch, last_values, take
 from symrl.critics import ContinuousMLPQ
 from symrl.errors import InvalidInputError
 from symrl.executors import Context
-from symrl.executors.compiled import compile
 from symrl.experience import ReplayBuffer
 from symrl.spaces import continuous_bounds
 
@@ -53,7 +52,7 @@ class OffPolicyAgent(Agent):
         assembly.check_batch("batch_size", config.batch_size, self.policy, self.critic)
 
         self._is_prioritized = hasattr(self.replay, "update_priorities")
-        self._step = compile(self._update, repeat=True, seed=assembly.seed("update"))
+        self._step = self._compile(self._update, repeat=True, seed=assembly.seed("update"))
         self._is_prepared = False
         self._steps_in_block, self._updates_due = 0, 0.0
         blocks_at_once = math.ceil(config.n_envs / config.update_every)

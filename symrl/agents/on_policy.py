@@ -13,7 +13,6 @@ from symrl.agents.assembly import Assembly
 from symrl.agents.batches import blank_batch, checked_batch
 from symrl.critics import ValueMLP
 from symrl.executors import Context
-from symrl.executors.compiled import compile
 from symrl.experience import generalized_advantages
 from symrl.experience.explorers import SamplingExplorer
 from symrl.experience.rollout import Rollout
@@ -44,8 +43,8 @@ class OnPolicyAgent(Agent):
         )
         self._rollout = Rollout(policy._format)
         self._shuffler = Streams(assembly.seed("shuffle"))
-        self._assess = compile(self._assessment)
-        self._minibatches = compile(
+        self._assess = self._compile(self._assessment)
+        self._minibatches = self._compile(
             self._on_rows, repeat=True, shared=["data"], seed=assembly.seed("update")
         )
 

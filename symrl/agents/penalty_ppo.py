@@ -14,7 +14,6 @@ from symrl.agents.on_policy import OnPolicyAgent
 from symrl.configs import PenaltyPPOConfig
 from symrl.errors import DivergenceError
 from symrl.executors import Context
-from symrl.executors.compiled import compile
 
 _PENALTY_RANGE = (1e-4, 1e4)
 
@@ -32,8 +31,8 @@ class PenaltyPPO(OnPolicyAgent):
     def _build(self, assembly: Assembly) -> None:
         super()._build(assembly)
         self.penalty = self.config.penalty
-        self._objective = compile(self._lagrangian, seed=assembly.seed("dropout"))
-        self._measure = compile(self._measurements)
+        self._objective = self._compile(self._lagrangian, seed=assembly.seed("dropout"))
+        self._measure = self._compile(self._measurements)
 
     def _lagrangian(self, ctx: Context, penalty: tf.Tensor, data: dict[str, Any]) -> Any:
         batch = data["pdist"], data["obs"], data["action"], data["advantage"]

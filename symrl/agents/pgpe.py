@@ -5,13 +5,14 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import tensorflow as tf
 
 from symrl import checks, search
 from symrl.agents.agent import Agent
 from symrl.agents.assembly import Assembly
+from symrl.compiler.tracing import divergence
 from symrl.configs import PGPEConfig
-from symrl.executors import Executor
-from symrl.executors.tracing import divergence
+from symrl.executors import Context, Executor
 from symrl.experience.explorers import Actor, ParameterExplorer
 from symrl.graphs import Graph
 from symrl.graphs.initializers import constant
@@ -61,6 +62,7 @@ class PGPE(Agent):
         )
         self._spread, self._spread_updater = Executor(graph), Updater(Adam(config.policy_lr))
         self._spread_updater._bind(self._spread.params)
+        self._move_mean = self._compile(self._descend)
 
     def _learn_due(self, limit: int | None) -> dict[str, float]:
         if len(self._finished) < self.config.episodes_per_update:
@@ -84,12 +86,14 @@ class PGPE(Agent):
             self._spread.set_state(before[0])
             self._spread_updater.set_state(before[1])
             raise divergence("PGPE", "the spread of the search")
-        policy.updater.apply(
-            policy.executor._gather(policy.params.named(-gradient[:size])), policy.params
-        )
+        self._move_mean(-gradient[:size])
         self.search.set_parameters(
             np.append(policy.get_parameters_flat(), self._spread.params["spread"][:-1])
         )
+
+    def _descend(self, ctx: Context, gradient: tf.Tensor) -> None:
+        policy = self.policy
+        policy.updater.apply(policy.executor._gather(policy.params.named(gradient)), policy.params)
 
     def _block_steps(self) -> int:
         """Short episodes get short blocks, or one distribution's draws would feed many updates."""

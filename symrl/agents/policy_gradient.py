@@ -1,14 +1,21 @@
 """REINFORCE (Williams, 1992)."""
 
+import math
 from typing import Any
 
 import numpy as np
 
 from symrl.agents.assembly import Assembly
-from symrl.agents.batches import checked_batch
+from symrl.agents.batches import checked_batch, take
 from symrl.agents.on_policy import OnPolicyAgent
 from symrl.configs import PolicyGradientConfig
 from symrl.errors import InvalidInputError
+from symrl.executors import Context
+
+_ANY_LENGTH = (
+    "without a baseline rollouts differ in length, and padding would change the batch statistics "
+    "that the policy keeps"
+)
 
 
 class PolicyGradient(OnPolicyAgent):
@@ -24,9 +31,34 @@ class PolicyGradient(OnPolicyAgent):
         if not self.config.baseline and "critic" in assembly.given:
             raise InvalidInputError("A critic contradicts baseline=False.")
         super()._build(assembly)
+        self._step = self._compile(self._reinforce)
+        self._step._streams = self.policy._streams  # which a checkpoint has with the policy
+        params = self.policy.params
+        has_statistics = any(params[name].dtype.kind == "f" for name in params._own_state())
+        self._takes_any_length = has_statistics and self.critic is None
+        if self._takes_any_length and self.config.backend == "native":
+            raise InvalidInputError(f'backend="native" is not possible: {_ANY_LENGTH}.')
+
+    def _reinforce(self, ctx: Context, obs: Any, action: Any, advantage: Any) -> Any:
+        return self.policy.update_params(obs, action, advantage)
+
+    def _padded(self, data: dict[str, Any]) -> tuple[Any, Any, np.ndarray]:
+        """The same loss on a whole number of rollouts, so that few shapes are compiled."""
+        length, size = len(data["advantage"]), self.config.rollout_size
+        rows = np.arange(math.ceil(length / size) * size)
+        obs, action, advantage = take(
+            (data["obs"], data["action"], data["advantage"]), rows % length
+        )
+        return obs, action, advantage * (rows < length) * (len(rows) / length)
+
+    def _find_backend(self) -> tuple[str, str | None]:
+        return ("tensorflow", _ANY_LENGTH) if self._takes_any_length else super()._find_backend()
 
     def _improve(self, data: dict[str, Any]) -> dict[str, float]:
-        loss = self.policy.update_params(data["obs"], data["action"], data["advantage"])
+        if self._takes_any_length:
+            loss = self.policy.update_params(data["obs"], data["action"], data["advantage"])
+        else:
+            loss = self._step(*self._padded(data))
         return {"loss": float(loss)} | ({} if self.critic is None else self._run_epochs(data))
 
     def _learn_due(self, limit: int | None) -> dict[str, float]:
@@ -48,5 +80,10 @@ class PolicyGradient(OnPolicyAgent):
     def _prepare_learning(self) -> None:
         super()._prepare_learning()
         data, state = self._blank_data(), self.policy.get_state()
+        if not self._takes_any_length:
+            self._step.prepare(*self._padded(data))
+            if self.critic is None:  # a rollout that waits for its episode's end
+                self._step.prepare(*self._padded(take(data, [0] * (self.config.rollout_size + 1))))
+            return
         self.policy.update_params(data["obs"], data["action"], np.zeros_like(data["advantage"]))
         self.policy.set_state(state)

@@ -57,7 +57,7 @@ class _Learner:
         self.overlaps = agent.replay is not None  # off-policy agents can learn from an older policy
 
     def program(self, rows: int) -> Program:
-        return self._agent._actor(rows).portable()
+        return self._agent._actor(rows).backend
 
     def order(self, position: int) -> Order:
         agent = self._agent

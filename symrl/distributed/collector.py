@@ -126,6 +126,8 @@ class RemoteCollector(Collector):
         )
         try:
             pickled = self._ray.cloudpickle.dumps(assignment)
+        except SymrlError:
+            raise
         except Exception as error:
             raise InvalidInputError(
                 "Workers need an environment function, env_kwargs and noise that can be pickled: "

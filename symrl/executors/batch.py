@@ -7,12 +7,12 @@ import numpy as np
 import tensorflow as tf
 
 from symrl import checks, nests
+from symrl.compiler import tracing
+from symrl.compiler.tracing import Cell
 from symrl.errors import InvalidInputError, UsageError
-from symrl.executors import tracing
 from symrl.executors.methods import active_trace, graph_method, operand, same_rows
 from symrl.executors.parameters import Parameters, match
 from symrl.executors.single import SingleExecutor, by_name
-from symrl.executors.tracing import Cell
 from symrl.graphs import Graph, inject_gradient
 from symrl.randomness import Streams, check_seed, derive
 

@@ -1,4 +1,4 @@
-"""`symrl.compile`: a whole learning step as one XLA call."""
+"""`symrl.compile`: a whole learning step as one call of compiled code."""
 
 import functools
 import inspect
@@ -9,11 +9,12 @@ import numpy as np
 import tensorflow as tf
 
 from symrl import checks, nests
+from symrl.compiler import tracing
+from symrl.compiler.plans import BlockPlan
+from symrl.compiler.staging import Stage, as_tensors, fill, present
+from symrl.configs import check_option
 from symrl.errors import InvalidInputError, UsageError
-from symrl.executors import tracing
 from symrl.executors.methods import active_trace
-from symrl.executors.staging import Survey, as_tensors, fill, present
-from symrl.executors.xla import XlaPlan
 from symrl.graphs.scope import static_shape
 from symrl.randomness import Streams
 
@@ -56,25 +57,38 @@ def compile(
     repeat: bool = False,
     shared: Sequence[str] = (),
     seed: int | None = 0,
+    backend: str = "auto",
+    threads: int | None = None,
 ) -> Any:
-    """Compiles `function(ctx, *arguments)`, with every update that it makes, to one XLA call.
+    """Compiles `function(ctx, *arguments)`, with every update that it makes, to a single call.
 
     Arguments are arrays, or dicts and tuples of arrays, and so are the results. Floats are
     converted to the dtype of the parameters. With `repeat`, the arguments have a leading block
     axis, the function runs once for each row, and its outputs are stacked; the arguments named in
     `shared` have no such axis. A result that is not finite raises `DivergenceError`, and the
-    whole call then changes no parameter.
+    whole call then changes nothing.
+
+    `backend` is "native" (machine code for this CPU, on at most `threads` threads), "xla", or
+    "auto" for the first of those that can run the function.
     """
-    if function is None:
-        return functools.partial(compile, repeat=repeat, shared=shared, seed=seed)
-    return Compiled(function, repeat=repeat, shared=shared, seed=seed)
+    make = functools.partial(
+        Compiled, repeat=repeat, shared=shared, seed=seed, backend=backend, threads=threads
+    )
+    return make if function is None else make(function)
 
 
 class Compiled:
     """A function compiled by `symrl.compile`. `count` is the number of steps that it has run."""
 
     def __init__(
-        self, function: Callable[..., Any], *, repeat: bool, shared: Sequence[str], seed: int | None
+        self,
+        function: Callable[..., Any],
+        *,
+        repeat: bool,
+        shared: Sequence[str],
+        seed: int | None,
+        backend: str = "auto",
+        threads: int | None = None,
     ) -> None:
         parameters = (
             list(inspect.signature(function).parameters.values()) if callable(function) else []
@@ -91,27 +105,37 @@ class Compiled:
         self.__doc__ = function.__doc__
         self._streams = Streams(seed)
         self._float: Any = np.float32
-        self._plans: dict[Any, tuple[XlaPlan, Any]] = {}
+        self._options = check_option("backend", backend), check_option("threads", threads)
+        self._plans: dict[Any, BlockPlan] = {}
+        self._latest: BlockPlan | None = None
         self.count = 0
+
+    @property
+    def backend(self) -> str | None:
+        """Where the latest shapes run: "native", "xla" or "eager". None before any are known."""
+        return "eager" if tracing.is_eager() else self._latest and self._latest.backend.name
+
+    @property
+    def backend_reason(self) -> str | None:
+        """Why that is not "native"."""
+        return "symrl.eager is on" if tracing.is_eager() else self._latest and self._latest.reason
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         call = self._bind(args, kwargs)
         if tracing.is_eager():
             outputs = self._with_float_type(lambda: self._run_eagerly(call))
         else:
-            plan, template = self._plan(call)
-            stacked = plan.run(call.arrays, call.steps, self.count, self._streams)
-            if stacked is None:
-                call.check_finite(self._float)
-            assert stacked is not None
-            outputs = fill(template, stacked if self._repeat else [row[0] for row in stacked])
+            plan = self._latest = self._plan(call)
+            check = functools.partial(call.check_finite, self._float)
+            stacked = plan.run(call.arrays, call.steps, self.count, self._streams, check)
+            outputs = fill(plan.template, stacked if self._repeat else [row[0] for row in stacked])
         self.count += call.steps
         return outputs
 
     def prepare(self, *args: Any, **kwargs: Any) -> None:
         """Compiles now for arguments shaped like these, or with fewer blocks. Changes nothing."""
         if not tracing.is_eager():
-            self._plan(self._bind(args, kwargs))[0].compile()
+            self._latest = self._plan(self._bind(args, kwargs))
 
     def get_state(self) -> dict[str, Any]:
         return {"count": self.count, "streams": self._streams.get_state()}
@@ -147,23 +171,19 @@ class Compiled:
             self._streams.set_state(streams)
             return attempt()
 
-    def _plan(self, call: "_Call") -> tuple[XlaPlan, Any]:
+    def _plan(self, call: "_Call") -> BlockPlan:
         found = self._plans.get(call.kind)
-        if found is not None and found[0].capacity >= call.steps:
+        if found is not None and found.capacity >= call.steps:
             return found
         function = functools.partial(self._on_tensors, call.template())
-        survey = self._with_float_type(
-            lambda: Survey(function, call.specs(self._float), self._float)
-        )
+        stage = self._with_float_type(lambda: Stage(function, call.specs(self._float), self._float))
         # Doubling bounds the number of compilations when the blocks keep growing.
-        capacity = call.steps if found is None else max(call.steps, 2 * found[0].capacity)
-        plan = XlaPlan(
-            self.__name__, function, survey, call.specs(self._float), call.blocked, capacity
-        )
+        capacity = call.steps if found is None else max(call.steps, 2 * found.capacity)
+        plan = BlockPlan(self.__name__, stage, call.blocked, capacity, *self._options)
         if found is None and len(self._plans) == _MAX_PLANS:
             del self._plans[next(iter(self._plans))]
-        self._plans[call.kind] = plan, survey.outputs
-        return self._plans[call.kind]
+        self._plans[call.kind] = plan
+        return plan
 
     def _run_eagerly(self, call: "_Call") -> Any:
         call.check_finite(self._float)

@@ -8,9 +8,9 @@ import numpy as np
 import tensorflow as tf
 
 from symrl import checks, nests
+from symrl.compiler import tracing
+from symrl.compiler.plans import GraphPlan
 from symrl.errors import InvalidInputError
-from symrl.executors import tracing
-from symrl.executors.plans import GraphPlan
 from symrl.randomness import Streams
 
 

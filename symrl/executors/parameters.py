@@ -8,10 +8,10 @@ import numpy as np
 import tensorflow as tf
 
 from symrl import checks
+from symrl.compiler import devices, tracing
+from symrl.compiler.tracing import Cell
 from symrl.errors import CheckpointError, InvalidInputError
-from symrl.executors import runtime, tracing
 from symrl.executors.methods import concatenate, operand, reshape
-from symrl.executors.tracing import Cell
 from symrl.graphs import Graph
 from symrl.graphs.initializers import constant
 from symrl.randomness import check_seed
@@ -29,7 +29,7 @@ class Parameters(Mapping[str, Any]):
         self, graph: Graph, *, seed: int | None = 0, init: Any = None, device: str = "cpu"
     ) -> None:
         self.graph, self.dtype = graph, graph.dtype
-        self.device = runtime.find_device(device)
+        self.device = devices.find_device(device)
         values = _initial_values(graph, init, np.random.default_rng(check_seed(seed)))
         self._spans: dict[str, slice] = {}
         self.size = 0

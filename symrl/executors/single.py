@@ -7,13 +7,10 @@ import numpy as np
 import tensorflow as tf
 
 from symrl import checks, nests
+from symrl.compiler import acting, tracing
 from symrl.errors import InvalidInputError
-from symrl.executors import runtime, tracing
-from symrl.executors.lowering import CannotLowerError, lower
 from symrl.executors.parameters import Parameters
-from symrl.executors.portable import GraphProgram, bind
 from symrl.graphs import Graph
-from symrl.lowered import LoweredProgram
 
 
 class HostFunction:
@@ -30,9 +27,9 @@ class HostFunction:
         rows: int,
         head: Callable[..., Sequence[tf.Tensor]],
         extra: Sequence[tf.TensorSpec] = (),
+        backend: str = "auto",
     ) -> None:
         graph, self.cells = params.graph, params._cells
-        self._versions: list[int] = []
 
         def function(flat: tf.Tensor, *rest: tf.Tensor) -> list[tf.Tensor]:
             values = params.named(flat) | dict(zip(graph.state, rest, strict=False))
@@ -43,22 +40,21 @@ class HostFunction:
         specs = [tf.TensorSpec(cell.shape, cell.dtype) for cell in self.cells]
         specs += [tf.TensorSpec([rows, *x.shape[1:]], x.dtype) for x in graph.inputs.values()]
         self._function = function
-        self._direct = runtime.DirectCall(function, [*specs, *extra], jit=False)
-        self._program: LoweredProgram | None = None
-        try:
-            self._program = lower(self._direct.concrete, len(self.cells))
-            self.route = "numpy"
-        except CannotLowerError as reason:
-            self.route = f"tensorflow: {reason}"
+        self.backend, self.reason = acting.build(
+            function, [*specs, *extra], len(self.cells), backend
+        )
+        self.route = f"tensorflow: {self.reason}" if self.backend.name == "tensorflow" else "numpy"
+        self._run = self.backend.follow(self.cells)
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        """A copy follows its own cells."""
+        vars(self).update(state)
+        self._run = self.backend.follow(self.cells)
 
     def __call__(self, *inputs: np.ndarray) -> Sequence[np.ndarray]:
         if tracing.is_eager():
             tensors = [cell.tensor() for cell in self.cells] + [tf.constant(x) for x in inputs]
             return [output.numpy() for output in self._function(*tensors)]
-        versions = [cell.version for cell in self.cells]
-        if versions != self._versions:
-            self._run = self.bind(*self.values())
-            self._versions = versions
         return self._run(*inputs)
 
     def values(self) -> list[np.ndarray]:
@@ -67,18 +63,14 @@ class HostFunction:
 
     def bind(self, *values: np.ndarray) -> Callable[..., Sequence[np.ndarray]]:
         """The function for given values of the flat parameters and of each piece of state."""
-        return self._program.bind(*values) if self._program else bind(self._direct, values)
-
-    def portable(self) -> LoweredProgram | GraphProgram:
-        """The function in a form that another process can unpickle and bind."""
-        return self._program or GraphProgram.of(self._direct.concrete)
+        return self.backend.bind(*values)
 
 
 class SingleExecutor:
     """Runs a graph on one example, and always sees the latest parameters.
 
-    The traced graph is lowered to NumPy calls. `route` is "numpy", or "tensorflow: <reason>" for
-    a graph that cannot be lowered and runs, more slowly, through TensorFlow.
+    `route` is "numpy" if it runs on NumPy's arrays without TensorFlow, as native code or as NumPy
+    calls. It is "tensorflow: <reason>" for a graph that needs TensorFlow, which is slower.
     """
 
     def __init__(self, params: Parameters) -> None:

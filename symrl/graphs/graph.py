@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from symrl import checks, nests
 from symrl.errors import InvalidInputError, SymrlError
+from symrl.graphs.concrete import concrete_function
 from symrl.graphs.keras_network import as_network
 from symrl.graphs.scope import Draw, Scope, Shape
 
@@ -125,9 +126,7 @@ class Graph:
             found.append((scope, nests.apply(_output_spec, self._run(scope, inputs))))
 
         try:
-            traced = tf.function(trace, autograph=False).get_concrete_function(
-                *self.inputs.values()
-            )
+            traced = concrete_function(trace, list(self.inputs.values()))
         except SymrlError:
             raise
         except (TypeError, ValueError) as error:

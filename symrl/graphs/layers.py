@@ -6,7 +6,6 @@ import tensorflow as tf
 
 from symrl import checks
 from symrl.errors import InvalidInputError
-from symrl.graphs.affine import affine, quick_affine
 from symrl.graphs.initializers import Initializer, constant, fan_in_uniform
 from symrl.graphs.scope import Scope
 
@@ -25,7 +24,7 @@ def dense(
     x = flatten(tf.cast(x, params.dtype))
     weight = params.get(f"{name}_weight", (x.shape[1], units), init or fan_in_uniform())
     bias = params.get(f"{name}_bias", (units,))
-    return (quick_affine if params._learns and units > 1 else affine)(x, weight, bias)
+    return tf.matmul(x, weight) + bias
 
 
 def layer_norm(params: Scope, name: str, x: tf.Tensor, *, epsilon: float = 1e-5) -> tf.Tensor:

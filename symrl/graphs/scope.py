@@ -48,8 +48,6 @@ class Scope:
         self.declared: dict[str, Declaration] = {}
         self.new_state: dict[str, tf.Tensor] = {}
         self.depends_on_training = False
-        self._learns = training and values is not None
-        """A hint that the parameters' gradients will be needed. It must not change any result."""
         self._values = values
         self._training = training
         self._draw = draw

@@ -7,9 +7,9 @@ import numpy as np
 import tensorflow as tf
 
 from symrl import checks
+from symrl.compiler.tracing import Cell
 from symrl.errors import CheckpointError
 from symrl.executors.methods import same_rows
-from symrl.executors.tracing import Cell
 from symrl.graphs import Scope
 from symrl.spaces import EnvSpec, ObservationFormat, as_spec
 

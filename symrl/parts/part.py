@@ -7,8 +7,9 @@ from typing import Any, Self
 import numpy as np
 import tensorflow as tf
 
+from symrl.compiler import devices
 from symrl.errors import InvalidInputError, UsageError
-from symrl.executors import Executor, Parameters, runtime
+from symrl.executors import Executor, Parameters
 from symrl.executors.methods import active_trace, run_now
 from symrl.graphs import Graph
 from symrl.randomness import Streams, check_seed, derive
@@ -56,7 +57,7 @@ class Part(HasRecipe):
             )
         seed = check_seed(seed)
         if made and (
-            seed != 0 or init is not None or runtime.find_device(device) != made.params.device
+            seed != 0 or init is not None or devices.find_device(device) != made.params.device
         ):
             raise UsageError(
                 f"This {name} has made its parameters already, so seed, init and device cannot "

@@ -6,8 +6,8 @@ from typing import Any, NoReturn
 import tensorflow as tf
 
 from symrl import checks
+from symrl.compiler import tracing
 from symrl.errors import UsageError
-from symrl.executors import tracing
 from symrl.executors.methods import graph_method, same_rows
 from symrl.graphs import Scope, inject_gradient
 from symrl.graphs.initializers import uniform

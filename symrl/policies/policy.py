@@ -24,6 +24,7 @@ class Policy(ObservingPart):
     def _reset(self) -> None:
         super()._reset()
         self._host_functions: dict[tuple[int, bool], HostFunction] = {}
+        self._wanted_backend = "auto"
 
     def get_action(self, obs: Any) -> Any:
         """The greedy action for one observation, from the single-observation executor."""
@@ -35,8 +36,18 @@ class Policy(ObservingPart):
 
     @property
     def route(self) -> str:
-        """How `get_action` runs: "numpy", or "tensorflow: <why it could not be lowered>"."""
+        """How `get_action` runs: "numpy" (without TensorFlow), or "tensorflow: <why>"."""
         return self._host().route
+
+    @property
+    def backend(self) -> str:
+        """What runs `get_action`: "native", "numpy" or "tensorflow"."""
+        return self._host().backend.name
+
+    @property
+    def backend_reason(self) -> str | None:
+        """Why that is not a faster one; None if it is "native"."""
+        return self._host().reason
 
     def get_output_symbol(self) -> tf.Tensor:
         """The symbolic tensor of the actions in the traced graph."""
@@ -80,6 +91,10 @@ class Policy(ObservingPart):
         low, high = np.maximum(bounds.low, -largest), np.minimum(bounds.high, largest)
         return tf.minimum(tf.maximum(actions, low), high)
 
+    def _use_backend(self, backend: str) -> None:
+        if backend != self._wanted_backend:
+            self._wanted_backend, self._host_functions = backend, {}
+
     def _host(self, rows: int = 1, sampling: bool = False) -> HostFunction:
         """The executor that acts on `rows` observations without TensorFlow."""
         function = self._host_functions.get((rows, sampling))
@@ -90,7 +105,10 @@ class Policy(ObservingPart):
         return function
 
     def _lower(self, rows: int, sampling: bool) -> HostFunction:
-        return HostFunction(self.params, rows, lambda outputs: [self._greedy(outputs)])
+        def head(outputs: tf.Tensor) -> list[tf.Tensor]:
+            return [self._greedy(outputs)]
+
+        return HostFunction(self.params, rows, head, backend=self._wanted_backend)
 
     @graph_method
     def _actions(self, leaves: tuple[tf.Tensor, ...]) -> tf.Tensor:

@@ -6,8 +6,8 @@ import numpy as np
 import tensorflow as tf
 
 from symrl import checks
+from symrl.compiler import tracing
 from symrl.errors import InvalidInputError
-from symrl.executors import tracing
 from symrl.executors.methods import column, graph_method, operand, same_rows
 from symrl.executors.single import HostFunction
 from symrl.graphs.distributions import Distribution
@@ -154,7 +154,8 @@ class StochasticPolicy(Policy):
             raw = self._sampled(outputs, noise)
             return [self._in_space(raw), tf.cast(raw, self._action.dtype)]
 
-        return HostFunction(self.params, rows, head, [tf.TensorSpec([rows, self._noise_size])])
+        noise = tf.TensorSpec([rows, self._noise_size])
+        return HostFunction(self.params, rows, head, [noise], self._wanted_backend)
 
     def _draw(self, kind: str, shape: Any) -> Any:
         trace = tracing.current()

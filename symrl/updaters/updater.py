@@ -11,10 +11,10 @@ import numpy as np
 import tensorflow as tf
 
 from symrl import checks, recipes
+from symrl.compiler.tracing import Cell, Clock
 from symrl.errors import CheckpointError, InvalidInputError, UsageError
 from symrl.executors.methods import active_trace, concatenate, graph_method, operand
 from symrl.executors.parameters import Parameters, match
-from symrl.executors.tracing import Cell, Clock
 from symrl.randomness import Streams
 from symrl.updaters.optimizers import Optimizer
 

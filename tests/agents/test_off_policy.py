@@ -293,8 +293,8 @@ def test_divergence_is_named_and_leaves_finite_weights():
 
 
 def test_dropped_agents_free_their_parameters_and_graphs():
-    from symrl.executors.plans import Plan
-    from symrl.executors.tracing import Cell
+    from symrl.compiler.plans import Plan
+    from symrl.compiler.tracing import Cell
 
     def alive():
         gc.collect()

@@ -6,7 +6,6 @@ import tensorflow as tf
 import symrl
 from symrl.executors import Executor
 from symrl.graphs import Graph, dense, dropout, initializers, inject_gradient, mlp
-from symrl.graphs.affine import affine, quick_affine
 
 
 def two_layers(params, obs):
@@ -112,22 +111,3 @@ def test_keras_state_is_fed_back_in_training_only():
     assert not np.allclose(first, second)
     assert executor.params["layer2_moving_mean"].any()
     assert not model.layers[1].moving_mean.numpy().any()
-
-
-@pytest.mark.parametrize(("inputs", "units"), [(3, 20), (20, 3), (20, 20), (1, 2)])
-def test_the_quick_gradients_of_a_dense_layer_equal_autodiff(inputs, units):
-    rng = np.random.default_rng(0)
-    arguments = [tf.constant(rng.normal(size=s)) for s in [(5, inputs), (inputs, units), (units,)]]
-
-    def derivatives(layer):
-        with tf.GradientTape() as outer:
-            outer.watch(arguments)
-            with tf.GradientTape() as inner:
-                inner.watch(arguments)
-                loss = tf.reduce_sum(tf.sin(layer(*arguments)))
-            first = inner.gradient(loss, arguments)
-            penalty = sum(tf.reduce_sum(grad**2) for grad in first)
-        return first + outer.gradient(penalty, arguments)
-
-    for got, wanted in zip(derivatives(quick_affine), derivatives(affine), strict=True):
-        np.testing.assert_allclose(got, wanted, atol=1e-9)

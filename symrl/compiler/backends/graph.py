@@ -1,6 +1,5 @@
-"""Acting through TensorFlow, for graphs that cannot be lowered; in another process too."""
+"""Acting through TensorFlow, for graphs that the IR cannot hold; in another process too."""
 
-import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
@@ -8,19 +7,33 @@ from typing import Any, Self
 import numpy as np
 import tensorflow as tf
 
+from symrl.compiler.backends import Run, State, rebinding
+from symrl.compiler.backends.calling import DirectCall
 from symrl.errors import InvalidInputError
-from symrl.executors.runtime import DirectCall
 
 
-def bind(call: DirectCall, values: Sequence[np.ndarray]) -> Callable[..., Sequence[np.ndarray]]:
-    """`call` as a function on arrays, with its first arguments fixed."""
-    constants = [tf.constant(value) for value in values]
-    return lambda *inputs: [x.numpy() for x in call([*constants, *map(tf.constant, inputs)])]
+class GraphFunction:
+    name = "tensorflow"
+
+    def __init__(
+        self, function: Callable[..., Sequence[tf.Tensor]], specs: Sequence[tf.TensorSpec]
+    ) -> None:
+        self._call = DirectCall(function, specs, jit=False)
+
+    def __reduce__(self) -> tuple[Callable[..., "GraphFunction"], tuple["_SerialGraph"]]:
+        return _SerialGraph.function, (_SerialGraph.of(self._call.concrete),)
+
+    def bind(self, *values: np.ndarray) -> Run:
+        constants, call = [tf.constant(value) for value in values], self._call
+        return lambda *inputs: [x.numpy() for x in call([*constants, *map(tf.constant, inputs)])]
+
+    def follow(self, cells: Sequence[State]) -> Run:
+        return rebinding(self, cells)
 
 
 @dataclass(frozen=True)
-class GraphProgram:
-    """A traced function as a serialised graph, with the interface of `LoweredProgram`."""
+class _SerialGraph:
+    """A traced function in a form that pickles."""
 
     graph: bytes
     inputs: dict[str, tuple[list[int], str]]
@@ -48,15 +61,11 @@ class GraphProgram:
             [x.name for x in function.outputs],
         )
 
-    def bind(self, *values: np.ndarray) -> Callable[..., Sequence[np.ndarray]]:
-        return bind(self._call, values)
-
-    @functools.cached_property
-    def _call(self) -> DirectCall:
+    def function(self) -> GraphFunction:
         def imported(*tensors: tf.Tensor) -> list[tf.Tensor]:
             given = dict(zip(self.inputs, tensors, strict=True))
             given |= {name: tf.constant(value) for name, value in self.captured.items()}
             graph = tf.compat.v1.GraphDef.FromString(self.graph)
             return tf.graph_util.import_graph_def(graph, given, self.outputs)
 
-        return DirectCall(imported, [tf.TensorSpec(*x) for x in self.inputs.values()], jit=False)
+        return GraphFunction(imported, [tf.TensorSpec(*x) for x in self.inputs.values()])

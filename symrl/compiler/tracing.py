@@ -1,13 +1,13 @@
 """How graph code reads and changes what lives between calls.
 
-Numbers live in `Cell`s as immutable tensors. While a function runs, a `Trace` holds the cells'
-current values; they are stored back only when the whole call has succeeded. That is why a failed
-update changes nothing, and why a NumPy view of a cell can never go stale unnoticed.
+Numbers live in `Cell`s. While a function runs, a `Trace` holds the cells' current values; they are
+stored back only when the whole call has succeeded. That is why a failed update changes nothing.
 """
 
 import contextlib
 import contextvars
 import os
+import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -16,8 +16,9 @@ import numpy as np
 import tensorflow as tf
 
 from symrl import checks, nests
+from symrl.compiler import devices
+from symrl.compiler.banks import Banks
 from symrl.errors import DivergenceError, UsageError
-from symrl.executors import runtime
 from symrl.graphs.scope import Shape
 from symrl.randomness import Streams
 
@@ -25,6 +26,8 @@ _active: contextvars.ContextVar["Trace | None"] = contextvars.ContextVar("trace"
 _eager = contextvars.ContextVar(
     "eager", default=os.environ.get("SYMRL_EAGER", "0") not in ("", "0")
 )
+
+_making_banks = threading.Lock()
 
 is_eager = _eager.get
 
@@ -51,14 +54,22 @@ def current() -> "Trace | None":
 
 
 class Cell:
-    """One array that outlives calls. `version` changes whenever its value does."""
+    """One array that outlives calls. `version` changes whenever its value does.
 
-    def __init__(self, name: str, value: np.ndarray, device: str = runtime.CPU) -> None:
+    Once compiled code has asked for its banks, the front one always holds the value. Arrays and
+    tensors that it hands out are copies of that, which never change.
+    """
+
+    def __init__(self, name: str, value: np.ndarray, device: str = devices.CPU) -> None:
         self.name, self.device = name, device
         self.shape, self.dtype = value.shape, value.dtype
         self.version = 0
         self._mirror: tf.Variable | None = None
+        self._banks: Banks | None = None
         self.store(value)
+
+    def __reduce__(self) -> tuple[type, tuple[str, np.ndarray, str]]:
+        return Cell, (self.name, self.array(), self.device)
 
     def get(self) -> Any:
         """The value: a tensor in a trace, otherwise a read-only array."""
@@ -74,28 +85,51 @@ class Cell:
             # A tensor shared with another cell would share its gradients too.
             trace.write(self, tf.identity(tf.convert_to_tensor(value, self.dtype)))
 
-    def store(self, value: Any) -> None:
+    def store(self, value: np.ndarray | tf.Tensor) -> None:
         """Takes a tensor, or a copy of an array."""
-        self._tensor: tf.Tensor | None = None
-        self._array: np.ndarray | None = None
-        if isinstance(value, np.ndarray):
-            self._array = np.array(value, self.dtype)
-            self._array.flags.writeable = False
-        else:
-            self._tensor = value
+        is_array = isinstance(value, np.ndarray)
+        if self._banks is not None:
+            with self._banks.lock:
+                self._banks.back[...] = value if is_array else devices.view(value)
+                self.swap()
+                self._tensor: tf.Tensor | None = None if is_array else value
+            return
+        self._array = _read_only(np.array(value, self.dtype)) if is_array else None
+        self._tensor = None if is_array else value
+        self._announce()
+
+    def swap(self) -> None:
+        """Makes the back bank the value. The caller holds the banks' lock."""
+        assert self._banks is not None
+        self._array = self._tensor = None
+        self._banks.swap()
+        self._announce()
+
+    def _announce(self) -> None:
         self.version += 1
         if self._mirror is not None:
-            self._mirror.assign(value)
+            self._mirror.assign(self.array())
 
     def array(self) -> np.ndarray:
-        if self._array is None:
-            self._array = runtime.view(self._tensor)
-        return self._array
+        array = self._array
+        if array is None and self._banks is not None:
+            with self._banks.lock:
+                array = self._array = _read_only(self._banks.front.copy())
+        elif array is None:
+            array = self._array = devices.view(self._tensor)
+        return array
 
     def tensor(self) -> tf.Tensor:
-        if self._tensor is None:
-            self._tensor = tf.constant(self._array)
-        return self._tensor
+        with contextlib.nullcontext() if self._banks is None else self._banks.lock:
+            if self._tensor is None:
+                self._tensor = tf.constant(self.array())
+            return self._tensor
+
+    def banks(self) -> Banks:
+        with _making_banks:
+            if self._banks is None:
+                self._banks = Banks(self.array())
+        return self._banks
 
     def mirror(self) -> tf.Variable:
         """A variable that follows this cell, for the user's own `tf.function`s."""
@@ -103,6 +137,11 @@ class Cell:
             with tf.init_scope():
                 self._mirror = tf.Variable(self.array(), trainable=False)
         return self._mirror
+
+
+def _read_only(array: np.ndarray) -> np.ndarray:
+    array.flags.writeable = False
+    return array
 
 
 class Clock:
@@ -213,9 +252,9 @@ class EagerTrace(Trace):
         return nests.apply(lambda x: None if x is None else tf.zeros_like(x), outputs)
 
     def commit(self, name: str, outputs: Any) -> None:
-        results = {cell.name: self.values[cell] for cell in self.written}
-        results |= {nests.label(path): x for path, x in nests.leaves(outputs, ("output",))}
-        for what, value in results.items():
+        results = [(cell.name, self.values[cell]) for cell in self.written]
+        results += [(nests.label(path), x) for path, x in nests.leaves(outputs, ("output",))]
+        for what, value in results:
             if value is not None and not checks.all_finite(np.asarray(value)):
                 raise divergence(name, what)
         for cell in self.written:

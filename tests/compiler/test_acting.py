@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 
-from symrl.executors import Executor, lowering
+from symrl.executors import Executor
 from symrl.graphs import Graph
 
 X = np.random.default_rng(0).normal(size=(1, 6)).astype(np.float32)
@@ -65,20 +65,6 @@ def test_lowered_operations_agree_with_tensorflow(operation):
     np.testing.assert_allclose(result, operation(tf.constant(X))[0], atol=1e-5)
 
 
-def test_the_cases_above_cover_every_rule():
-    traced = [
-        tf.function(f, autograph=False).get_concrete_function(tf.TensorSpec([None, 6]))
-        for f in OPERATIONS
-    ]
-    used = {op.type for function in traced for op in function.graph.get_operations()}
-    assert {
-        *lowering._ELEMENTWISE,
-        *lowering._UNCHANGED,
-        *lowering._REDUCTIONS,
-        *lowering._RULES,
-    } <= used
-
-
 def test_an_unknown_operation_runs_through_tensorflow_and_says_why():
     executor = Executor(
         Graph(lambda params, x: tf.cumsum(x, 1) + params.get("b", (1,)), {"x": (6,)})
@@ -103,6 +89,6 @@ def test_a_keras_mlp_is_lowered_and_pickles():
     )
     single = Executor(Graph(model, {"x": (2, 3)})).single()
     assert single.route == "numpy"
-    program = pickle.loads(pickle.dumps(single._function.portable()))
+    program = pickle.loads(pickle.dumps(single._function.backend))
     (result,) = program.bind(*single._function.values())(X.reshape(1, 2, 3))
     np.testing.assert_allclose(result, model(X.reshape(1, 2, 3)), atol=1e-5)

@@ -1,0 +1,7 @@
+"""The native back end: a program of the IR as machine code for this CPU.
+
+    lowering -> scheduling -> loops, products, moves (kernels) -> linking -> target
+
+`steps` runs learning steps with it, `functions` acts with it, and `helpers` adds threads. No result
+depends on the number of threads, since each element is summed in one order by one thread.
+"""

@@ -1,0 +1,68 @@
+"""Brings a program to the forms that the kernels take, or says why it cannot.
+
+It adds two operations: copy(x), which may add or drop axes of size 1, and transpose(x), the
+contiguous copy of a view whose last but one axis is the contiguous one.
+"""
+
+from symrl.compiler import ops
+from symrl.compiler.backends.native.elementwise import OPERATIONS
+from symrl.compiler.ir import Node, Program, UnsupportedError
+from symrl.compiler.passes.merge import merge_equal_nodes
+from symrl.compiler.semantics import ELEMENTWISE, Shape
+
+POINTWISE = {*ELEMENTWISE, "cast", "copy", "take"}
+"""Operations that can be computed for one element at a time."""
+
+
+def lowered(program: Program) -> Program:
+    for node in program.nodes:
+        if node.dtype.kind == "f" and node.dtype.itemsize != 4:
+            raise UnsupportedError(f"it computes in {node.dtype}")
+        kind = node.operands[-1].dtype if node.operands else node.dtype
+        is_known = node.op not in ELEMENTWISE or node.op in OPERATIONS[kind.kind]
+        if not is_known or (node.op == "matmul" and kind.kind != "f"):
+            raise UnsupportedError(f"the operation {node.op} is not supported for {kind}")
+    return merge_equal_nodes(program.rewritten(_thin_product).rewritten(_addressable))
+
+
+def squeezed(shape: Shape) -> Shape:
+    return tuple(size for size in shape if size != 1)
+
+
+def copy(x: Node) -> Node:
+    return Node("copy", (x,), x.shape, x.dtype)
+
+
+def _thin_product(node: Node) -> Node:
+    """A tile would be nearly empty if the inner size or the number of columns is 1."""
+    if node.op != "matmul":
+        return node
+    a, b = node.operands
+    if a.shape[-1] == 1:
+        return a * b
+    if b.shape[-1] > 1:
+        return node
+    if a.layout[-2] == 1:
+        return ops.transposed(ops.matmul(ops.transposed(b), ops.transposed(a)))
+    return ops.reduce("sum", a * ops.transposed(b), [-1])
+
+
+def _addressable(node: Node) -> Node:
+    if node.op == "matmul":
+        a, b = node.operands
+        if b.layout[-1] == 1 or b.shape[-1] == 1:
+            return node
+        return node.on([a, Node("transpose", (b,), b.shape, b.dtype)])
+    if node.op in ("view", "take"):
+        node = node.on([_contiguous(node.operands[0]), *node.operands[1:]])
+    elif node.op == "scatter":
+        node = node.on(map(_contiguous, node.operands))
+    source = node.base
+    is_squeeze = node.is_contiguous and squeezed(node.shape) == squeezed(source.shape)
+    if node.op == "view" and is_squeeze and source.op in (*POINTWISE, "matmul"):
+        return Node("copy", (source,), node.shape, node.dtype)  # which fuses, as no view does
+    return node
+
+
+def _contiguous(x: Node) -> Node:
+    return x if x.is_contiguous else copy(x)

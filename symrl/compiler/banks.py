@@ -1,0 +1,87 @@
+"""Memory that compiled code can address."""
+
+import array
+import itertools
+import math
+import threading
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+_LINE, _PAGE = 64, 4096
+_allocations = itertools.count()
+
+
+def allocate(shape: Sequence[int], dtype: DTypeLike) -> np.ndarray:
+    """Zeros that begin on a cache line."""
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    # Large arrays would all begin at one place in a page, and so compete for the same cache sets.
+    period = _PAGE if size >= 4 * _PAGE else _LINE
+    memory = np.zeros(size + period, np.uint8)
+    skip = (7 * _LINE * next(_allocations) - memory.ctypes.data) % period
+    return memory[skip : skip + size].view(dtype).reshape(shape)
+
+
+class SharedLock:
+    """A lock that can be joined to others, so that one acquisition covers all of a step's state."""
+
+    _joining = threading.Lock()
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._successor: SharedLock | None = None
+
+    @classmethod
+    def joining(cls, locks: Iterable["SharedLock"]) -> "SharedLock":
+        """A lock that these all stand for from now on."""
+        joined = cls()
+        with cls._joining, joined:
+            for lock in locks:
+                if (current := lock._current()) is not joined:
+                    with current._lock:
+                        current._successor = joined
+        return joined
+
+    def _current(self) -> "SharedLock":
+        lock = self
+        while lock._successor is not None:
+            lock = lock._successor
+        if lock is not self:
+            self._successor = lock  # keeps the chain short
+        return lock
+
+    def __enter__(self) -> None:
+        while True:
+            current = self._current()
+            current._lock.acquire()
+            if current._successor is None:
+                return
+            current._lock.release()
+
+    def __exit__(self, *exception: object) -> None:
+        self._current()._lock.release()
+
+
+class Banks:
+    """A value, and room for the next one. Writing one while reading the other needs no copy.
+
+    Compiled code finds the two through `header`, the address of their addresses.
+    """
+
+    def __init__(self, value: np.ndarray) -> None:
+        front, back = (allocate(value.shape, value.dtype) for _ in range(2))
+        front[...] = value
+        self._arrays = {bank.ctypes.data: bank for bank in (front, back)}
+        self._addresses = array.array("q", [front.ctypes.data, back.ctypes.data])
+        self.header = self._addresses.buffer_info()[0]
+        self.swap = self._addresses.reverse
+        self.lock = SharedLock()
+
+    @property
+    def front(self) -> np.ndarray:
+        return self._arrays[self._addresses[0]]
+
+    @property
+    def back(self) -> np.ndarray:
+        return self._arrays[self._addresses[1]]

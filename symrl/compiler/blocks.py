@@ -1,0 +1,79 @@
+"""What a back end is asked to run: a staged function, for up to `capacity` steps in one call."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TypeVar
+
+import numpy as np
+
+from symrl.compiler import ir, ops, reading
+from symrl.compiler.semantics import Shape
+from symrl.compiler.staging import Stage, draw_dtype, present
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Array:
+    """An input or an output, of `shape` for one step. Without rows, all steps share one value."""
+
+    shape: Shape
+    dtype: np.dtype
+    has_rows: bool
+    rows: int
+    is_checked: bool = False
+    """Whether it comes from the user, and so may not be finite."""
+
+    @property
+    def whole_shape(self) -> Shape:
+        return (self.rows,) * self.has_rows + self.shape
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.whole_shape) * self.dtype.itemsize
+
+
+class Block:
+    """`inputs` are the arguments, the rows of the clocks, the draws, and the count if it is used.
+
+    Whatever varies between steps arrives in them, so a back end runs the same pure function on each.
+    """
+
+    def __init__(self, stage: Stage, has_rows: Sequence[bool], capacity: int) -> None:
+        self.stage, self.capacity = stage, capacity
+
+        def rows(shape: Sequence[int], dtype: np.dtype) -> Array:
+            return Array(tuple(shape), np.dtype(dtype), True, capacity)
+
+        self.inputs = [
+            Array(tuple(x.shape), np.dtype(x.dtype.name), flag, capacity if flag else 1, True)
+            for x, flag in zip(stage.specs, has_rows, strict=True)
+        ]
+        width = stage.ticks[-1].span.stop if stage.ticks else 0
+        widest = np.result_type(np.float32, *(tick.clock.dtype for tick in stage.ticks))
+        self.inputs.append(rows([width], widest))
+        self.inputs += [rows(shape, draw_dtype(kind)) for kind, shape in stage.draws]
+        self.inputs += [rows([], np.dtype(np.int64))] * stage.uses_count
+        self.outputs = [rows(x.shape, x.dtype.name) for x in present(stage.outputs)]
+
+    def grouped(self, inputs: Sequence[T]) -> tuple[Sequence[T], ...]:
+        """Something for each input, as the four groups."""
+        rates = len(self.stage.specs)
+        count = rates + 1 + len(self.stage.draws)
+        return inputs[:rates], inputs[rates : rates + 1], inputs[rates + 1 : count], inputs[count:]
+
+    def program(self) -> ir.Program:
+        """From one step's inputs and the cells, to its outputs and the written cells."""
+        stage = self.stage
+        inputs = [ir.placeholder(x.shape, x.dtype) for x in self.inputs]
+        cells = [ir.placeholder(cell.shape, cell.dtype) for cell in stage.cells]
+        arguments, (rates,), draws, counts = self.grouped(inputs)
+        ticks = [
+            ops.cast(ops.narrow(rates, 0, x.span.start, x.span.stop - x.span.start), x.clock.dtype)
+            for x in stage.ticks
+        ]
+        given = dict(
+            zip(stage.placeholders, [*arguments, *ticks, *draws, *counts, *cells], strict=True)
+        )
+        return reading.read(stage.traced, inputs + cells, given)

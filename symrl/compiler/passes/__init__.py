@@ -1,0 +1,9 @@
+"""Rewritings of a program that keep its values. Constants fold as nodes are made."""
+
+from symrl.compiler.ir import Program
+from symrl.compiler.passes.merge import merge_equal_nodes
+from symrl.compiler.passes.narrow import narrow_products
+
+
+def simplified(program: Program) -> Program:
+    return narrow_products(merge_equal_nodes(program))

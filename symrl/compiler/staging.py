@@ -1,0 +1,184 @@
+"""Turns a function with side effects on cells into a pure one."""
+
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from symrl import nests
+from symrl.compiler.devices import CPU
+from symrl.compiler.tracing import Cell, Clock, Trace
+from symrl.errors import UsageError
+from symrl.graphs.concrete import concrete_function
+from symrl.graphs.scope import Shape
+
+
+@dataclass(frozen=True)
+class Tick:
+    """A place in a function that advances a clock, on steps whose count `period` divides."""
+
+    clock: Clock
+    period: int
+    span: slice
+    """Where the clock's row lies among the rows of all ticks."""
+
+
+class Stage(Trace):
+    """The first trace. Whatever the function turns out to need becomes a placeholder.
+
+    `outputs` is the nest of the specs of its results, and `traced` returns them, then the new
+    values of `written_cells`.
+    """
+
+    def __init__(
+        self, function: Callable[..., Any], specs: Sequence[tf.TensorSpec], float_dtype: Any = None
+    ) -> None:
+        super().__init__(float_dtype)
+        self.function, self.specs = function, specs
+        self.traced = concrete_function(self._trace, specs)
+        self.cells, self.written_cells = list(self._first), list(self.written)
+        self.device = next((c.device for c in self.cells if c.device != CPU), CPU)
+        self.placeholders = [
+            *(x.name for x in self.traced.inputs[: len(specs)]),
+            *self._rows,
+            *self._noise,
+            *(x.name for x in self._counts),
+            *(x.name for x in self._first.values()),
+        ]
+        """The names of the arguments, the ticks' rows, the draws, the count, and the cells."""
+        self.uses_count = bool(self._counts)
+
+    def release(self) -> None:
+        """Lets the traced graph go."""
+        del self.traced, self._graph, self._first, self._counts, self.values, self.notes
+
+    def _trace(self, *arguments: tf.Tensor) -> list[tf.Tensor]:
+        self._graph, self._period = tf.compat.v1.get_default_graph(), 1
+        self.values, self.written = {}, {}
+        self.ticks: list[Tick] = []
+        self.draws: list[tuple[str, Shape]] = []
+        self._first: dict[Cell, tf.Tensor] = {}
+        self._rows: list[str] = []
+        self._noise: list[str] = []
+        self._counts: list[tf.Tensor] = []
+        with self.activated():
+            outputs = as_tensors(self.function(*arguments))
+        self.outputs = nests.apply(
+            lambda x: x if x is None else tf.TensorSpec(x.shape, x.dtype), outputs
+        )
+        return present(outputs) + [self.values[cell] for cell in self.written]
+
+    def _placeholder(self, shape: Shape, dtype: Any) -> tf.Tensor:
+        with self._graph.as_default():  # the function may be inside a branch of its own
+            return tf.compat.v1.placeholder(dtype, shape)
+
+    def _initial(self, cell: Cell) -> tf.Tensor:
+        self._first[cell] = self._placeholder(cell.shape, cell.dtype)
+        return self._first[cell]
+
+    def tick(self, clock: Clock) -> tf.Tensor:
+        with tf.init_scope():  # a Keras schedule computes with tensors
+            width = len(clock.row(clock.count))
+        start = self.ticks[-1].span.stop if self.ticks else 0
+        self.ticks.append(Tick(clock, self._period, slice(start, start + width)))
+        row = self._placeholder((width,), clock.dtype)
+        self._rows.append(row.name)
+        return row
+
+    def draw(self, kind: str, shape: Shape) -> tf.Tensor:
+        self.draws.append((kind, shape))
+        noise = self._placeholder(shape, draw_dtype(kind))
+        self._noise.append(noise.name)
+        return noise
+
+    def count(self) -> tf.Tensor:
+        self._counts = self._counts or [self._placeholder((), np.int64)]
+        return self._counts[0]
+
+    def every(self, period: int, function: Callable[[], Any]) -> Any:
+        """A `Select` on a scalar is read as a branch, whose other side is not computed."""
+        select = functools.partial(tf.raw_ops.Select, condition=self.count() % period == 0)
+        before, outer = dict(self.values), self._period
+        self._period = math.lcm(outer, period)
+        outputs = as_tensors(function())
+        self._period = outer
+        for cell, value in self.values.items():
+            if value is not (old := before.get(cell, self._first[cell])):
+                self.values[cell] = select(x=value, y=old)
+        return fill(outputs, [select(x=x, y=tf.zeros_like(x)) for x in present(outputs)])
+
+
+class GraphTrace(Trace):
+    """A second trace, for TensorFlow to run, in which all that the stage found is given."""
+
+    def __init__(
+        self,
+        values: Mapping[Cell, tf.Tensor],
+        rows: Sequence[tf.Tensor],
+        draws: Sequence[tf.Tensor],
+        count: tf.Tensor | None = None,
+    ) -> None:
+        super().__init__()
+        self.values = dict(values)
+        self._rows, self._draws, self._count = iter(rows), iter(draws), count
+
+    def _initial(self, cell: Cell) -> tf.Tensor:
+        raise UsageError(
+            f"A compiled function used {cell.name} on its second trace but not on its first. "
+            "It must do the same each time: create its parts outside it."
+        )
+
+    def tick(self, clock: Clock) -> tf.Tensor:
+        return next(self._rows)
+
+    def draw(self, kind: str, shape: Shape) -> tf.Tensor:
+        return next(self._draws)
+
+    def count(self) -> tf.Tensor:
+        return self._count
+
+    def every(self, period: int, function: Callable[[], Any]) -> Any:
+        values = dict(self.values)
+        changed: list[Cell] = []
+        outputs: list[Any] = []
+
+        def run() -> list[Any]:
+            outputs.append(as_tensors(function()))
+            changed.extend(cell for cell in values if self.values[cell] is not values[cell])
+            return [[self.values[cell] for cell in changed], present(outputs[0])]
+
+        def skip() -> list[Any]:  # tf.cond traces this second, when `changed` is known
+            zeros = [tf.zeros(x.shape, x.dtype) for x in present(outputs[0])]
+            return [[values[cell] for cell in changed], zeros]
+
+        new_values, results = tf.cond(self.count() % period == 0, run, skip)
+        self.values = values | dict(zip(changed, new_values, strict=True))
+        return fill(outputs[0], results)
+
+
+def draw_dtype(kind: str) -> Any:
+    return np.int32 if kind == "permutation" else np.float32
+
+
+def as_tensors(outputs: Any) -> Any:
+    """What a function returned, as a nest of tensors and None."""
+    if isinstance(outputs, list):
+        outputs = tuple(outputs)
+    return nests.apply(lambda x: x if x is None else tf.convert_to_tensor(x), outputs)
+
+
+def present(outputs: Any) -> list[Any]:
+    """The leaves that are not None."""
+    return [leaf for _, leaf in nests.leaves(outputs) if leaf is not None]
+
+
+def fill(template: Any, values: Sequence[Any]) -> Any:
+    """The inverse of `present`."""
+    remaining = iter(values)
+    if type(template) is dict and all(type(x) is tf.TensorSpec for x in template.values()):
+        return dict(zip(template, remaining, strict=True))  # the usual metrics, quickly
+    return nests.apply(lambda leaf: None if leaf is None else next(remaining), template)
