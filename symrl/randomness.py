@@ -30,7 +30,10 @@ def generator_from(state: dict[str, Any]) -> np.random.Generator:
 
 
 def draw(generator: np.random.Generator, kind: str, shape: tuple[int, ...]) -> np.ndarray:
-    """float32 "normal", "uniform" or "gumbel" draws; int32 "permutation"s along the last axis."""
+    """float32 "normal", "uniform" or "gumbel" draws; float64 "fraction"s; or else int32
+    "permutation"s along the last axis."""
+    if kind == "fraction":
+        return generator.random(shape)
     if kind == "normal":
         return generator.standard_normal(shape, np.float32)
     if kind == "uniform":
@@ -44,28 +47,38 @@ def draw(generator: np.random.Generator, kind: str, shape: tuple[int, ...]) -> n
 class Stock:
     """Draws ahead in bulk, and hands out the numbers that drawing on demand would give."""
 
-    _SIZE = 2048
+    _SIZE = 16_384
 
-    def __init__(self, generator: np.random.Generator, kind: str) -> None:
-        self._generator, self._kind = generator, kind
-        self._start = generator.bit_generator.state
-        self._draws, self._used = np.zeros(0), 0
+    def __init__(self, generator: np.random.Generator) -> None:
+        self._generator, self._start = generator, generator.bit_generator.state
+        self._kind: str = ""
+        self._shape: tuple[int, ...] = ()
+        self._draws, self._count, self._used = np.zeros(0), 0, 0
 
-    def take(self, shape: tuple[int, ...]) -> np.ndarray:
-        if self._used == len(self._draws) or self._draws.shape[1:] != shape:
-            self.give_back()
-            self._start = self._generator.bit_generator.state
-            count = max(1, self._SIZE // math.prod(shape))
-            self._draws = draw(self._generator, self._kind, (count, *shape))
-        self._used += 1
-        return self._draws[self._used - 1]
+    def take(self, kind: str, shape: tuple[int, ...]) -> np.ndarray:
+        used = self._used
+        if used == self._count or shape != self._shape or kind != self._kind:
+            # The stock grows only while the requests stay the same, so little is drawn in vain.
+            wanted = 2 * self._count if (kind, shape) == (self._kind, self._shape) else 1
+            count = max(1, min(wanted, self._SIZE // max(math.prod(shape), 1)))
+            self._start = self.generator.bit_generator.state
+            self._draws = draw(self._generator, kind, (count, *shape))
+            self._kind, self._shape, self._count, used = kind, shape, count, 0
+        self._used = used + 1
+        return self._draws[used]
 
-    def give_back(self) -> None:
-        """Sets the generator to where the draws that were taken end."""
-        if self._used < len(self._draws):
+    def put_back(self) -> None:
+        """Undoes the last `take`."""
+        self._used -= 1
+
+    @property
+    def generator(self) -> np.random.Generator:
+        """The generator, set to where the draws that were taken end."""
+        if self._used < self._count:
             self._generator.bit_generator.state = self._start
-            draw(self._generator, self._kind, (self._used, *self._draws.shape[1:]))
-        self._draws, self._used = np.zeros(0), 0
+            draw(self._generator, self._kind, (self._used, *self._shape))
+        self._count = self._used = 0
+        return self._generator
 
 
 class Streams:
@@ -76,17 +89,23 @@ class Streams:
 
     def __init__(self, seed: Any) -> None:
         self._seed = check_seed(seed)
-        self._generators: list[np.random.Generator] = []
+        self._stocks: list[Stock] = []
 
     def draw(self, place: int, kind: str, shape: tuple[int, ...]) -> np.ndarray:
-        while len(self._generators) <= place:
-            seed = derive(self._seed, "stream", len(self._generators))
-            self._generators.append(np.random.default_rng(seed))
-        return draw(self._generators[place], kind, shape)
+        while len(self._stocks) <= place:
+            seed = derive(self._seed, "stream", len(self._stocks))
+            self._stocks.append(Stock(np.random.default_rng(seed)))
+        return self._stocks[place].take(kind, shape)
+
+    def put_back(self, places: int) -> None:
+        """Undoes the last draw of the first places."""
+        for stock in self._stocks[:places]:
+            stock.put_back()
 
     def get_state(self) -> dict[str, Any]:
-        return {"seed": self._seed, "generators": [g.bit_generator.state for g in self._generators]}
+        states = [stock.generator.bit_generator.state for stock in self._stocks]
+        return {"seed": self._seed, "generators": states}
 
     def set_state(self, state: dict[str, Any]) -> None:
-        generators = [generator_from(one) for one in state["generators"]]
-        self._seed, self._generators = check_seed(state["seed"]), generators
+        stocks = [Stock(generator_from(one)) for one in state["generators"]]
+        self._seed, self._stocks = check_seed(state["seed"]), stocks

@@ -49,7 +49,7 @@ def blank_batch(policy: Any, rows: tuple[int, ...]) -> dict[str, Any]:
 
 def last_values(metrics: Mapping[str, np.ndarray]) -> dict[str, float]:
     """The metrics of the last step of a block."""
-    return {name: float(values[-1]) for name, values in metrics.items()}
+    return {name: float(values.item(-1)) for name, values in metrics.items()}
 
 
 def take(nest: Any, rows: Any) -> Any:

@@ -19,6 +19,7 @@ from symrl.spaces import continuous_bounds
 # Longer blocks are split, so that image observations do not take gigabytes.
 _MAX_BLOCK_BYTES = 64 * 2**20
 _MAX_BLOCK = 256
+_KEYS = ("obs", "action", "reward", "next_obs", "discount", "weight")
 
 
 class OffPolicyAgent(Agent):
@@ -128,7 +129,7 @@ class OffPolicyAgent(Agent):
             batch = self.replay.sample(
                 config.batch_size, blocks=blocks, gamma=config.gamma, n_step=config.n_step
             )
-            metrics = self._step(_ordered(batch))
+            metrics = self._step(batch if tuple(batch) == _KEYS[:-1] else _ordered(batch))
             self.updates += blocks
             errors = metrics.pop("td_error", None)
             if self._is_prioritized:
@@ -164,5 +165,4 @@ class OffPolicyAgent(Agent):
 
 def _ordered(batch: Mapping[str, Any]) -> dict[str, Any]:
     """What an update reads, always in one order so that it is compiled once."""
-    keys = ("obs", "action", "reward", "next_obs", "discount", "weight")
-    return {key: batch[key] for key in keys if key in batch}
+    return {key: batch[key] for key in _KEYS if key in batch}

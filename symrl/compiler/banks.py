@@ -52,15 +52,15 @@ class SharedLock:
         return lock
 
     def __enter__(self) -> None:
-        while True:
+        current = self
+        current._lock.acquire()
+        while current._successor is not None:
+            current._lock.release()
             current = self._current()
             current._lock.acquire()
-            if current._successor is None:
-                return
-            current._lock.release()
 
     def __exit__(self, *exception: object) -> None:
-        self._current()._lock.release()
+        (self if self._successor is None else self._current())._lock.release()
 
 
 class Banks:

@@ -70,7 +70,7 @@ class Block:
         cells = [ir.placeholder(cell.shape, cell.dtype) for cell in stage.cells]
         arguments, (rates,), draws, counts = self.grouped(inputs)
         ticks = [
-            ops.cast(ops.narrow(rates, 0, x.span.start, x.span.stop - x.span.start), x.clock.dtype)
+            ops.cast(ops.narrow(rates, 0, x.span.start, x.width), x.clock.dtype)
             for x in stage.ticks
         ]
         given = dict(

@@ -1,7 +1,9 @@
 """A function with effects, traced for one kind of arguments and ready to call."""
 
 import functools
-from collections.abc import Callable, Sequence
+import itertools
+import operator
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -14,9 +16,11 @@ from symrl.compiler.backends.native.steps import NativeSteps
 from symrl.compiler.backends.xla import XlaSteps
 from symrl.compiler.blocks import Block
 from symrl.compiler.staging import GraphTrace, Stage, as_tensors, draw_dtype, fill, present
-from symrl.compiler.tracing import Clock, divergence
+from symrl.compiler.tracing import divergence
 from symrl.errors import InvalidInputError
 from symrl.randomness import Streams
+
+_count_of = operator.attrgetter("count")
 
 
 class Plan:
@@ -25,27 +29,32 @@ class Plan:
     def __init__(self, name: str, stage: Stage) -> None:
         self._name, self._stage = name, stage
         self.template = stage.outputs
+        self._clocks = list(dict.fromkeys(tick.clock for tick in stage.ticks))
+        self._ticks = [
+            (x.clock.row, self._clocks.index(x.clock), x.period, [0.0] * x.width) for x in stage.ticks
+        ]
 
-    def _rates(self, first: int, steps: int) -> tuple[list[float], dict[Clock, int]]:
+    def _rates(self, first: int, steps: int) -> tuple[list[float], list[int]]:
         """The rows of all ticks for the steps from count `first` on, and the clocks after them."""
-        ticks = self._stage.ticks
-        counts = {tick.clock: tick.clock.count for tick in ticks}
-        rates: list[float] = []
+        counts, rates = [*map(_count_of, self._clocks)], []
         for step in range(first, first + steps):
-            for tick in ticks:
-                if step % tick.period:
-                    rates += [0.0] * (tick.span.stop - tick.span.start)
+            for row, clock, period, blank in self._ticks:
+                if step % period:
+                    rates += blank
                 else:
-                    rates += tick.clock.row(counts[tick.clock])
-                    counts[tick.clock] += 1
+                    rates += row(counts[clock])
+                    counts[clock] += 1
         return rates, counts
+
+    def _set_clocks(self, counts: Sequence[int]) -> None:
+        list(map(setattr, self._clocks, itertools.repeat("count"), counts))
 
     def _diverged(self, results: Sequence[np.ndarray]) -> Exception:
         """`results` are the outputs, then the written cells."""
         outputs = nests.leaves(self.template, ("output",))
         names = [nests.label(path) for path, leaf in outputs if leaf is not None]
         names += [cell.name for cell in self._stage.written_cells]
-        culprits = [k for k, x in zip(names, results, strict=True) if not checks.all_finite(x)]
+        culprits = [k for k, x in zip(names, results, strict=False) if not checks.all_finite(x)]
         return divergence(self._name, culprits[0] if culprits else "the sum of the weights")
 
 
@@ -75,43 +84,37 @@ class BlockPlan(Plan):
             name, backend, lambda: NativeSteps(block, threads), functools.partial(XlaSteps, block)
         )
         stage.release()
-        self._arguments, (rates,), self._draws, self._counts = block.grouped(self.backend.inputs)
+        self._arguments, (rates,), draws, self._counts = block.grouped(self.backend.inputs)
         self._rates_slot = rates.reshape(-1)
+        self._draws = [(place, *stage.draws[place], slot) for place, slot in enumerate(draws)]
 
     def run(
-        self,
-        arrays: Sequence[np.ndarray],
-        steps: int,
-        count: int,
-        streams: Streams,
-        check_arguments: Callable[[], None],
+        self, arrays: Iterable[np.ndarray], steps: int, count: int, streams: Streams
     ) -> list[np.ndarray]:
-        """The outputs, each with a row for each step. `check_arguments` explains a failure."""
-        backend = self.backend
+        """The outputs, each with a row for each step.
+
+        An argument that is not finite raises `DivergenceError` too, since only the caller knows
+        its name.
+        """
+        backend, slots = self.backend, self._arguments
+        if steps < self.capacity:
+            slots = [x[:steps] if rows else x for x, rows in zip(slots, self._has_rows, strict=True)]
         with backend.lock:
-            rows = ... if steps == self.capacity else slice(steps)
-            for slot, array, has_rows in zip(self._arguments, arrays, self._has_rows, strict=True):
-                slot[rows if has_rows else ...] = array
             rates, counts = self._rates(count, steps)
+            list(map(operator.setitem, slots, itertools.repeat(...), arrays))
             self._rates_slot[: len(rates)] = rates
             for slot in self._counts:
-                slot[rows] = range(count, count + steps)
-            before = streams.get_state() if self._draws else None
-            for place, (kind, shape) in enumerate(self._stage.draws):
-                self._draws[place][rows] = streams.draw(place, kind, (steps, *shape))
-
+                slot[:steps] = range(count, count + steps)
+            for place, kind, shape, slot in self._draws:
+                slot[:steps] = streams.draw(place, kind, (steps, *shape))
             outputs = backend.run(steps)
             if outputs is None:
-                if before is not None:
-                    streams.set_state(before)
+                streams.put_back(len(self._draws))
                 for slot in self._arguments:  # a shorter block would not overwrite all of them
                     slot.fill(0)
-                results = backend.discard()
-                check_arguments()
-                raise self._diverged(results)
+                raise self._diverged(backend.discard())
             backend.commit()
-            for clock, ticks in counts.items():
-                clock.count = ticks
+            self._set_clocks(counts)
         return outputs
 
 
@@ -126,7 +129,7 @@ class GraphPlan(Plan):
         groups = [
             specs,
             [tf.TensorSpec(cell.shape, cell.dtype) for cell in stage.cells],
-            [tf.TensorSpec([x.span.stop - x.span.start], x.clock.dtype) for x in stage.ticks],
+            [tf.TensorSpec([x.width], x.clock.dtype) for x in stage.ticks],
             [tf.TensorSpec(shape, draw_dtype(kind)) for kind, shape in stage.draws],
         ]
 
@@ -157,6 +160,5 @@ class GraphPlan(Plan):
             raise self._diverged(found)
         for cell, value in zip(stage.written_cells, values, strict=True):
             cell.store(value)
-        for clock, ticks in counts.items():
-            clock.count = ticks
+        self._set_clocks(counts)
         return fill(stage.outputs, outputs)

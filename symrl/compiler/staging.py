@@ -26,6 +26,10 @@ class Tick:
     span: slice
     """Where the clock's row lies among the rows of all ticks."""
 
+    @property
+    def width(self) -> int:
+        return self.span.stop - self.span.start
+
 
 class Stage(Trace):
     """The first trace. Whatever the function turns out to need becomes a placeholder.
@@ -179,6 +183,6 @@ def present(outputs: Any) -> list[Any]:
 def fill(template: Any, values: Sequence[Any]) -> Any:
     """The inverse of `present`."""
     remaining = iter(values)
-    if type(template) is dict and all(type(x) is tf.TensorSpec for x in template.values()):
+    if type(template) is dict and {*map(type, template.values())} == {tf.TensorSpec}:
         return dict(zip(template, remaining, strict=True))  # the usual metrics, quickly
     return nests.apply(lambda leaf: None if leaf is None else next(remaining), template)

@@ -6,11 +6,12 @@ stored back only when the whole call has succeeded. That is why a failed update 
 
 import contextlib
 import contextvars
+import itertools
 import os
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import tensorflow as tf
@@ -28,6 +29,8 @@ _eager = contextvars.ContextVar(
 )
 
 _making_banks = threading.Lock()
+_versions = itertools.count(1)
+T = TypeVar("T")
 
 is_eager = _eager.get
 
@@ -60,16 +63,24 @@ class Cell:
     tensors that it hands out are copies of that, which never change.
     """
 
+    are_mirrored = False
+    """Whether any cell has ever had a mirror. Until then, steps need not look for them."""
+
     def __init__(self, name: str, value: np.ndarray, device: str = devices.CPU) -> None:
         self.name, self.device = name, device
         self.shape, self.dtype = value.shape, value.dtype
-        self.version = 0
+        self._forms: dict[str, Any] = {}
+        """The present value's version, array and tensor, as far as they have been made."""
         self._mirror: tf.Variable | None = None
         self._banks: Banks | None = None
         self.store(value)
 
     def __reduce__(self) -> tuple[type, tuple[str, np.ndarray, str]]:
         return Cell, (self.name, self.array(), self.device)
+
+    @property
+    def version(self) -> int:
+        return self._forms.setdefault("version", next(_versions))
 
     def get(self) -> Any:
         """The value: a tensor in a trace, otherwise a read-only array."""
@@ -88,52 +99,54 @@ class Cell:
     def store(self, value: np.ndarray | tf.Tensor) -> None:
         """Takes a tensor, or a copy of an array."""
         is_array = isinstance(value, np.ndarray)
-        if self._banks is not None:
+        form = {"array": _read_only(np.array(value, self.dtype))} if is_array else {"tensor": value}
+        if self._banks is None:
+            self._forms = form
+        else:
             with self._banks.lock:
                 self._banks.back[...] = value if is_array else devices.view(value)
-                self.swap()
-                self._tensor: tf.Tensor | None = None if is_array else value
-            return
-        self._array = _read_only(np.array(value, self.dtype)) if is_array else None
-        self._tensor = None if is_array else value
-        self._announce()
+                for action in self.renewal():
+                    action()
+                self._forms |= form
+        self.refresh_mirror()
 
-    def swap(self) -> None:
-        """Makes the back bank the value. The caller holds the banks' lock."""
-        assert self._banks is not None
-        self._array = self._tensor = None
-        self._banks.swap()
-        self._announce()
+    def renewal(self) -> tuple[Callable[[], None], ...]:
+        """What to call, under the banks' lock, to make the back bank the value.
 
-    def _announce(self) -> None:
-        self.version += 1
+        They are built-in methods, so a step commits all its cells without running any Python.
+        """
+        return self.banks().swap, self._forms.clear
+
+    def refresh_mirror(self) -> None:
         if self._mirror is not None:
             self._mirror.assign(self.array())
 
     def array(self) -> np.ndarray:
-        array = self._array
-        if array is None and self._banks is not None:
-            with self._banks.lock:
-                array = self._array = _read_only(self._banks.front.copy())
-        elif array is None:
-            array = self._array = devices.view(self._tensor)
-        return array
+        def make(forms: dict[str, Any]) -> np.ndarray:
+            banks = self._banks
+            return _read_only(banks.front.copy()) if banks else devices.view(forms["tensor"])
+
+        return self._form("array", make)
 
     def tensor(self) -> tf.Tensor:
-        with contextlib.nullcontext() if self._banks is None else self._banks.lock:
-            if self._tensor is None:
-                self._tensor = tf.constant(self.array())
-            return self._tensor
+        return self._form("tensor", lambda forms: tf.constant(self.array()))
+
+    def _form(self, name: str, make: Callable[[dict[str, Any]], T]) -> T:
+        forms = self._forms
+        if (form := forms.get(name)) is None:
+            with self._banks.lock if self._banks else contextlib.nullcontext():
+                form = forms[name] = make(forms)
+        return form
 
     def banks(self) -> Banks:
         with _making_banks:
-            if self._banks is None:
-                self._banks = Banks(self.array())
+            self._banks = self._banks or Banks(self.array())
         return self._banks
 
     def mirror(self) -> tf.Variable:
         """A variable that follows this cell, for the user's own `tf.function`s."""
         if self._mirror is None:
+            Cell.are_mirrored = True
             with tf.init_scope():
                 self._mirror = tf.Variable(self.array(), trainable=False)
         return self._mirror

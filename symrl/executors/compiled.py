@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,13 +14,14 @@ from symrl.compiler import tracing
 from symrl.compiler.plans import BlockPlan
 from symrl.compiler.staging import Stage, as_tensors, fill, present
 from symrl.configs import check_option
-from symrl.errors import InvalidInputError, UsageError
+from symrl.errors import DivergenceError, InvalidInputError, UsageError
 from symrl.executors.methods import active_trace
 from symrl.graphs.scope import static_shape
 from symrl.randomness import Streams
 
 # Each shape costs a compilation and megabytes. Beyond this many, the oldest is dropped.
 _MAX_PLANS = 16
+_shape_and_dtype = operator.attrgetter("shape", "dtype")
 
 
 class Context:
@@ -108,6 +110,8 @@ class Compiled:
         self._options = check_option("backend", backend), check_option("threads", threads)
         self._plans: dict[Any, BlockPlan] = {}
         self._latest: BlockPlan | None = None
+        self._repeat_of: tuple[Any, Any, int] = None, None, 0
+        """The form of the last call's arguments, with its plan and its number of steps."""
         self.count = 0
 
     @property
@@ -121,16 +125,28 @@ class Compiled:
         return "symrl.eager is on" if tracing.is_eager() else self._latest and self._latest.reason
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        call = self._bind(args, kwargs)
-        if tracing.is_eager():
+        if tracing.is_eager() or tracing.current() is not None:  # `_bind` refuses the second
+            call = self._bind(args, kwargs)
             outputs = self._with_float_type(lambda: self._run_eagerly(call))
+            self.count += call.steps
+            return outputs
+        # Looking closely at the arguments takes as long as a small update, so repeats skip it.
+        arrays, form = _flattened(args)
+        known, plan, steps = self._repeat_of
+        if kwargs or form is None or form != known:
+            call = self._bind(args, kwargs)
+            arrays, plan, steps = call.arrays, self._plan(call), call.steps
+            self._repeat_of = None if kwargs else form, plan, steps
+        self._latest = plan
+        try:
+            stacked = plan.run(arrays, steps, self.count, self._streams)
+        except DivergenceError as error:
+            failure = error
         else:
-            plan = self._latest = self._plan(call)
-            check = functools.partial(call.check_finite, self._float)
-            stacked = plan.run(call.arrays, call.steps, self.count, self._streams, check)
-            outputs = fill(plan.template, stacked if self._repeat else [row[0] for row in stacked])
-        self.count += call.steps
-        return outputs
+            self.count += steps
+            return fill(plan.template, stacked if self._repeat else [row[0] for row in stacked])
+        self._bind(args, kwargs).check_finite(self._float)
+        raise failure
 
     def prepare(self, *args: Any, **kwargs: Any) -> None:
         """Compiles now for arguments shaped like these, or with fewer blocks. Changes nothing."""
@@ -182,7 +198,7 @@ class Compiled:
         plan = BlockPlan(self.__name__, stage, call.blocked, capacity, *self._options)
         if found is None and len(self._plans) == _MAX_PLANS:
             del self._plans[next(iter(self._plans))]
-        self._plans[call.kind] = plan
+        self._plans[call.kind], self._repeat_of = plan, (None, None, 0)
         return plan
 
     def _run_eagerly(self, call: "_Call") -> Any:
@@ -202,6 +218,19 @@ class Compiled:
         outputs = fill(outputs, nests.stack(rows) if self._repeat else rows[0])
         trace.commit(self.__name__, outputs)
         return outputs
+
+
+def _flattened(args: tuple[Any, ...]) -> tuple[list[np.ndarray], list[Any] | None]:
+    """The arrays, and all about them but their values; None unless they are in plain dicts or bare."""
+    arrays: list[Any] = []
+    form: list[Any] = []
+    for argument in args:
+        is_dict = type(argument) is dict
+        arrays += argument.values() if is_dict else [argument]
+        form.append([*argument] if is_dict else None)
+    if {*map(type, arrays)} != {np.ndarray}:
+        return arrays, None
+    return arrays, [form, *map(_shape_and_dtype, arrays)]
 
 
 class _Call:

@@ -2,6 +2,7 @@
 
 import collections
 import math
+import operator
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -25,6 +26,7 @@ from symrl.spaces import ObservationFormat, old_gym_error
 
 # An episode is rebuilt from its actions. Beyond this many, they are no longer kept.
 MAX_REPLAYED_ACTIONS = 100_000
+_needs_reset = operator.attrgetter("needs_reset")
 
 
 @dataclass(frozen=True)
@@ -73,12 +75,12 @@ class Collector:
     def collect(self, choose: Choose, take: Take) -> None:
         """One step of each environment. If one fails, `take` still gets the steps before it."""
         # Transitions keep the arrays of observations, so every change is made in a copy.
-        if ended := [env for env, progress in enumerate(self._progress) if progress.needs_reset]:
+        if any(map(_needs_reset, self._progress)):
             self._obs = [leaf.copy() for leaf in self._obs]
-            self._restart(ended)
+            self._restart([env for env, one in enumerate(self._progress) if one.needs_reset])
         obs, count = self._obs, self.count
         actions, stored = choose(obs)
-        self._obs = [leaf.copy() for leaf in obs]
+        self._obs = [*map(np.ndarray.copy, obs)]
         steps = Transitions(
             obs, stored, self._obs, [0.0] * count, [False] * count, [False] * count, self._indices
         )

@@ -7,7 +7,6 @@ import numpy as np
 
 from symrl.randomness import Stock, derive, generator_from
 from symrl.search import SearchDistribution
-from symrl.spaces import ActionBounds
 
 Choice = tuple[np.ndarray, Any]
 """The actions for the environments, and what the learner stores for each of them."""
@@ -32,7 +31,7 @@ class Explorer:
 
     def __init__(self, space: Any, seed: int) -> None:
         self._space = space
-        self._generator = np.random.default_rng(seed)
+        self._stock = Stock(np.random.default_rng(seed))
         self.acts_randomly = False
 
     def __call__(self, actor: Actor, leaves: list[np.ndarray]) -> Choice:
@@ -47,13 +46,13 @@ class Explorer:
 
     def _draw_action(self, rows: int) -> np.ndarray:
         space = self._space
-        return self._generator.uniform(space.low, space.high, (rows, *space.shape))
+        return self._stock.generator.uniform(space.low, space.high, (rows, *space.shape))
 
     def reset(self, env: int | None = None) -> None:
         """Begins an episode in one environment, or in all."""
 
     def reseed(self, seed: int) -> None:
-        self._generator = np.random.default_rng(seed)
+        self._stock = Stock(np.random.default_rng(seed))
 
     def get_settings(self) -> dict[str, Any]:
         """What learning or the user may change, and a remote copy has to follow."""
@@ -64,32 +63,28 @@ class Explorer:
         self.acts_randomly = settings.get("acts_randomly", self.acts_randomly)
 
     def get_state(self) -> dict[str, Any]:
-        return {"generator": self._generator.bit_generator.state}
+        return {"generator": self._stock.generator.bit_generator.state}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
-        self._generator = generator_from(state["generator"])
+        self._stock = Stock(generator_from(state["generator"]))
 
 
 class NoisyExplorer(Explorer):
-    """Adds noise to a deterministic policy's actions, and clips them."""
+    """Gives a deterministic policy noise, which that adds to its actions before it clips them."""
+
+    samples = True
 
     def __init__(self, space: Any, seed: int, noise: Any, dtype: np.dtype) -> None:
         super().__init__(space, seed)
-        bounds = ActionBounds(space, dtype)
-        # With a batch axis, since NumPy is twice as quick on equal shapes.
-        self._radius, self._low, self._high = (
-            bounds.radius[None],
-            bounds.low[None],
-            bounds.high[None],
-        )
+        self._shape, self._dtype = space.shape, dtype
         self.noise = noise
         if getattr(noise, "seed", None) is None:
             self.reseed(seed)
 
     def _choose(self, actor: Actor, leaves: list[np.ndarray]) -> Choice:
-        (actions,) = actor(*leaves)
-        noise = np.asarray(self.noise.sample(actions.shape), actions.dtype)
-        actions = np.minimum(np.maximum(actions + self._radius * noise, self._low), self._high)
+        shape = (len(leaves[0]), *self._shape)
+        noise = np.asarray(self.noise.sample(shape), self._dtype)
+        (actions,) = actor(*leaves, noise if noise.shape == shape else np.broadcast_to(noise, shape))
         return actions, actions
 
     def reset(self, env: int | None = None) -> None:
@@ -126,27 +121,11 @@ class SamplingExplorer(Explorer):
     def __init__(self, space: Any, seed: int, kind: str, size: int) -> None:
         super().__init__(space, seed)
         self._kind, self._size = kind, size
-        self._stock = Stock(self._generator, kind)
 
     def _choose(self, actor: Actor, leaves: list[np.ndarray]) -> Choice:
-        actions, raw = actor(*leaves, self._stock.take((len(leaves[0]), self._size)))
+        actions, raw = actor(*leaves, self._stock.take(self._kind, (len(leaves[0]), self._size)))
         return actions, raw
 
-    def _draw_action(self, rows: int) -> np.ndarray:
-        self._stock.give_back()
-        return super()._draw_action(rows)
-
-    def reseed(self, seed: int) -> None:
-        super().reseed(seed)
-        self._stock = Stock(self._generator, self._kind)
-
-    def get_state(self) -> dict[str, Any]:
-        self._stock.give_back()
-        return super().get_state()
-
-    def set_state(self, state: Mapping[str, Any]) -> None:
-        super().set_state(state)
-        self._stock = Stock(self._generator, self._kind)
 
 
 class ParameterExplorer(Explorer):
@@ -167,7 +146,7 @@ class ParameterExplorer(Explorer):
         for env in range(len(leaves[0])):
             if env not in self._draws:
                 self.search.mean = flat.astype(np.float64)
-                theta = self.search.sample(self._generator)
+                theta = self.search.sample(self._stock.generator)
                 self._draws[env] = theta.astype(flat.dtype), self.search.diff_log(theta)
             theta, score = self._draws[env]
             actions.append(actor.bind(theta, *state)(*[x[env : env + 1] for x in leaves])[0][0])

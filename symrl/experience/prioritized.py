@@ -120,7 +120,7 @@ class PrioritizedReplayBuffer(ReplayBuffer):
 
     def _draw(self, ring: Ring, shape: tuple[int, ...]) -> tuple[np.ndarray, dict[str, Any]]:
         self._catch_up()
-        slots = self._tree.draw(self._rng, shape)
+        slots = self._tree.draw(self._stock.generator, shape)
         priorities = self._tree.leaves.take(slots).astype(np.float64)
         weight = (priorities.min(axis=-1, keepdims=True) / priorities) ** self._beta
         return slots, {"index": slots, "weight": weight.astype(np.float32)}

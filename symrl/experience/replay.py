@@ -20,6 +20,7 @@ from symrl.experience.steps import (
     worker_key,
 )
 from symrl.experience.storage import OPEN, TERMINATED, Ring, check_capacity
+from symrl.randomness import Stock
 from symrl.recipes import HasRecipe
 
 # A one-byte observation and its successor, a one-byte action, a reward and a link.
@@ -44,7 +45,7 @@ class ReplayBuffer(HasRecipe):
         check_capacity(self._capacity, _SMALLEST_ROW)
         self._seed = None if seed is None else checks.integer("seed", seed, at_least=0)
         self._recency = checks.number("recency", recency, at_least=0)
-        self._rng = np.random.Generator(np.random.PCG64(self._seed))
+        self._stock = Stock(np.random.Generator(np.random.PCG64(self._seed)))
         self._ring: Ring | None = None
         # The number of the newest step of each worker whose episode goes on.
         self._newest: dict[Worker, int] = {}
@@ -168,7 +169,7 @@ class ReplayBuffer(HasRecipe):
     def _draw(self, ring: Ring, shape: tuple[int, ...]) -> tuple[np.ndarray, dict[str, Any]]:
         """Slots, and what a batch has to say about them."""
         # Quicker than `integers`, and a block draws the same slots as single batches do.
-        fractions = self._rng.random(shape)
+        fractions = self._stock.take("fraction", shape)
         if not self._recency:
             return (fractions * float(len(ring))).astype(np.intp), {}
         ages = (1 - (1 - fractions) ** (1 / (1 + self._recency))) * float(len(ring))
@@ -179,7 +180,7 @@ class ReplayBuffer(HasRecipe):
         return {
             "steps": None if self._ring is None else states.save_ring(self._ring),
             "open_episodes": [[worker, number] for worker, number in self._newest.items()],
-            "generator": self._rng.bit_generator.state,
+            "generator": self._stock.generator.bit_generator.state,
         }
 
     def set_state(self, state: Mapping[str, Any]) -> None:
@@ -193,7 +194,7 @@ class ReplayBuffer(HasRecipe):
             else:
                 ring = states.load_ring(state["steps"], self._capacity, layout)
                 newest = _open_episodes(state, ring)
-        self._rng, self._ring, self._newest = rng, ring, newest
+        self._stock, self._ring, self._newest = Stock(rng), ring, newest
 
     def _check(self, step: Step) -> Ring:
         """Refuses what `add` would, and stores nothing. A first valid step sets the layout."""

@@ -14,8 +14,8 @@ from symrl.experience.steps import Layout
 OPEN = 0  # Truncated, cut, or its worker's newest step: the value of next_obs counts.
 TERMINATED = -1
 
-# NumPy takes longer to convert a Python int than to add it to a batch.
-_ONE = np.array(1, np.int32)
+# NumPy takes longer to convert a Python int than to compare it with a batch.
+_TERMINATED = np.array(TERMINATED, np.int32)
 
 
 class Ring:
@@ -113,8 +113,7 @@ class Ring:
         first = last = self.rows.take(slots)
         reward, link = _aligned(first["reward"]), first["link"]
         if n_step == 1:
-            # A lookup in which TERMINATED gives 0, and every other link is clipped to gamma.
-            discount = np.array((0.0, gamma), reward.dtype).take(link + _ONE, mode="clip")
+            discount = (link != _TERMINATED) * reward.dtype.type(gamma)
         else:
             slots, reward, discount = self._follow(slots, reward, link, gamma, n_step)
             last = self.rows.take(slots)

@@ -9,6 +9,7 @@ from symrl import checks
 from symrl.compiler import tracing
 from symrl.errors import UsageError
 from symrl.executors.methods import graph_method, same_rows
+from symrl.executors.single import HostFunction
 from symrl.graphs import Scope, inject_gradient
 from symrl.graphs.initializers import uniform
 from symrl.parts import ObservationNormalizer, minimize
@@ -105,6 +106,17 @@ class DeterministicMLPPolicy(Policy):
 
     def _greedy(self, outputs: tf.Tensor) -> tf.Tensor:
         return outputs
+
+    def _lower(self, rows: int, sampling: bool) -> HostFunction:
+        if not sampling:
+            return super()._lower(rows, sampling)
+        radius = ActionBounds(self._action.space, self.dtype).radius
+
+        def head(actions: tf.Tensor, noise: tf.Tensor) -> list[tf.Tensor]:
+            return [self._in_space(actions + radius * noise)]
+
+        noise = tf.TensorSpec([rows, *self._action.shape], self.dtype)
+        return HostFunction(self.params, rows, head, [noise], self._wanted_backend)
 
     @graph_method
     def _update_params(self, leaves: tuple[tf.Tensor, ...], gradient: tf.Tensor) -> None:

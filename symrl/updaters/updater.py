@@ -60,7 +60,8 @@ class Updater(recipes.HasRecipe):
         self._clip_norm = _limit("clip_norm", clip_norm)
         self._params: Parameters | None = None
         self._runs: list[_Run] = []
-        self._clock = Clock(self._rates, np.dtype("float32"))
+        is_single = len(self._optimizers) == 1  # the usual case, without a call in between
+        self._clock = Clock(self._optimizers[0]._rates if is_single else self._rates, np.dtype("f4"))
         self._early_slots: Mapping[str, Any] = {}
         self._plans: dict[Any, Any] = {}
         self._streams = Streams(0)

@@ -20,7 +20,8 @@ Run = Callable[..., Sequence[np.ndarray]]
 class State(Protocol):
     """A value that outlives calls. `version` changes whenever it does."""
 
-    version: int
+    @property
+    def version(self) -> int: ...
 
     def array(self) -> np.ndarray: ...
 

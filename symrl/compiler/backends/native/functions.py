@@ -3,6 +3,7 @@
 import array
 import ctypes
 import dataclasses
+import operator
 import threading
 from collections.abc import Sequence
 
@@ -58,11 +59,11 @@ class NativeFunction:
         table = array.array("q", headers + self._addresses)
         arguments = ctypes.c_void_p(table.buffer_info()[0]), ctypes.c_int64(1), None
         inputs, outputs, lock, run = self._inputs, self._outputs, self._lock, self._run
+        whole = [...] * len(inputs)
 
         def call(*values: np.ndarray, _alive: object = (self, table, owners)) -> list[np.ndarray]:
             with lock:
-                for slot, value in zip(inputs, values, strict=True):
-                    slot[...] = value
+                list(map(operator.setitem, inputs, whole, values))
                 run(*arguments)
                 return [*map(np.ndarray.copy, outputs)]
 

@@ -86,4 +86,5 @@ class Kernel:
         inner = head.operands[0].shape[-1] if head and head.op == "matmul" else 0
         slow = sum(x.op in ("divide", "sqrt", "exp", "expm1", "log", "tanh") for x in self.nodes)
         each = (inner + len(self.nodes)) / 2 + 12 * slow + 3 * len(self.places)
-        return each * math.prod(self.space) / 16
+        vectors = math.prod(self.space) / 16
+        return each * (max(vectors, math.prod(self.space[:-1])) if inner else vectors)

@@ -12,6 +12,7 @@ from symrl.compiler.semantics import ELEMENTWISE, Shape
 
 POINTWISE = {*ELEMENTWISE, "cast", "copy", "take"}
 """Operations that can be computed for one element at a time."""
+_FEW = 16
 
 
 def lowered(program: Program) -> Program:
@@ -34,17 +35,16 @@ def copy(x: Node) -> Node:
 
 
 def _thin_product(node: Node) -> Node:
-    """A tile would be nearly empty if the inner size or the number of columns is 1."""
+    """Vectors run along the columns of a product, so few columns would leave them nearly empty."""
     if node.op != "matmul":
         return node
     a, b = node.operands
     if a.shape[-1] == 1:
         return a * b
-    if b.shape[-1] > 1:
-        return node
-    if a.layout[-2] == 1:
+    rows, columns = node.shape[-2:]
+    if a.layout[-2] == 1 and columns < min(rows, _FEW):
         return ops.transposed(ops.matmul(ops.transposed(b), ops.transposed(a)))
-    return ops.reduce("sum", a * ops.transposed(b), [-1])
+    return node if columns > 1 else ops.reduce("sum", a * ops.transposed(b), [-1])
 
 
 def _addressable(node: Node) -> Node:

@@ -56,7 +56,7 @@ def _tile(m: int, n: int, target: Target) -> tuple[Span, Span]:
     for vectors in (1, 2, 4, 8):
         columns = Span.of_vectors(n, vectors * target.lanes)
         vectors = -(-columns.width // target.lanes)
-        most = min((target.registers - vectors - 1) // vectors, 16, m)
+        most = min((target.registers - vectors - 1) // vectors, 12, m)
         for height in range(1, most + 1):
             rows = Span(m, height)
             each = max(height * vectors, height + 2 * vectors, 8) + 0.25 * (height + vectors)

@@ -33,7 +33,7 @@ class Slot(enum.IntEnum):
     """For each helper: whether it sleeps, and the lock that it sleeps on."""
 
 
-_CHUNKS_PER_THREAD = 4
+_CHUNKS_PER_THREAD = 8
 # A pause takes 10 to 60 ns. Waking a thread takes about 50 µs, so shorter gaps are spun through.
 _SPINS_BEFORE_SLEEP = 8000
 _SPINS_BEFORE_NAP = 3000

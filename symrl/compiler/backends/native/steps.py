@@ -3,6 +3,7 @@
 import array
 import ctypes
 import functools
+import operator
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from symrl.compiler.backends.native.linking import Module, Port
 from symrl.compiler.blocks import Block
 from symrl.compiler.devices import CPU
 from symrl.compiler.ir import UnsupportedError
+from symrl.compiler.tracing import Cell
 
 _RUN = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)
 
@@ -36,7 +38,8 @@ class NativeSteps:
 
         self.inputs = [banks.allocate(x.whole_shape, x.dtype) for x in block.inputs]
         self._outputs = [banks.allocate(x.whole_shape, x.dtype) for x in block.outputs]
-        self._written = written
+        self._written, self._capacity = written, block.capacity
+        self._renewals = [action for cell in written for action in cell.renewal()]
         self._banks = [cell.banks() for cell in cells]
         self.lock = banks.SharedLock.joining(one.lock for one in self._banks)
         spares = [banks.allocate(x.shape if block.capacity > 1 else [], x.dtype) for x in written]
@@ -54,11 +57,16 @@ class NativeSteps:
             failed = self._run(steps, None)
         else:
             failed = self._helpers.run(functools.partial(self._run, steps))
-        return None if failed else [output[:steps].copy() for output in self._outputs]
+        if failed:
+            return None
+        is_full = steps == self._capacity
+        return [*map(np.ndarray.copy, self._outputs if is_full else (x[:steps] for x in self._outputs))]
 
     def commit(self) -> None:
-        for cell in self._written:
-            cell.swap()
+        list(map(operator.call, self._renewals))  # no signal can come between two cells
+        if Cell.are_mirrored:
+            for cell in self._written:
+                cell.refresh_mirror()
 
     def discard(self) -> list[np.ndarray]:
         """A block stops at the step that fails, which may have written either bank."""
