@@ -139,7 +139,7 @@ class RLtools:
         self.rltools = rltools
 
     def off_policy(self, algorithm, env, width, batch, block):
-        """Its defaults are the plain algorithm, with two hidden layers and an update at each step."""
+        """Its defaults are the plain algorithm: two hidden layers, and an update at each step."""
         self.module = getattr(self.rltools, algorithm)(
             lambda: gym.make(env),
             enable_evaluation=False,

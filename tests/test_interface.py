@@ -1,8 +1,9 @@
 """Pins the public names, signatures and flags, which every later release must keep.
 
-After adding to them, write the list anew: python -m tests.test_interface
+After adding to them, append the new lines: python -m tests.test_interface
 """
 
+import ast
 import dataclasses
 import importlib
 import inspect
@@ -76,9 +77,49 @@ def interface():
         yield f"symrl {command} {' '.join(sorted(words))}"
 
 
-def test_the_public_interface_is_the_pinned_one():
-    assert list(interface()) == PINNED.read_text("utf-8").splitlines()
+def parameters(text):
+    """The positional parameters, and the others, each with its default."""
+    arguments = ast.parse(f"def f({text}: pass").body[0].args
+    positional = [argument.arg for argument in arguments.args]
+    defaults = [None] * len(positional) + arguments.defaults
+    pairs = zip(
+        [*positional, *(argument.arg for argument in arguments.kwonlyargs)],
+        [*defaults[len(arguments.defaults) :], *arguments.kw_defaults],
+        strict=True,
+    )
+    rest = {stars: "" for stars, x in (("*", arguments.vararg), ("**", arguments.kwarg)) if x}
+    return positional, {name: default and ast.unparse(default) for name, default in pairs} | rest
+
+
+def keeps(line, pinned):
+    """Whether `line` offers all that `pinned` did: the same, or with more options or names."""
+    (name, _, text), (old_name, _, old_text) = line.partition("("), pinned.partition("(")
+    if line == pinned or not (text and old_text):
+        is_list = pinned.startswith(("A ", "symrl ")) and line.split()[:2] == pinned.split()[:2]
+        return line == pinned or (is_list and {*pinned.split()} <= {*line.split()})
+    if name != old_name:
+        return False
+    (order, found), (old_order, old) = parameters(text), parameters(old_text)
+    adds_options = all(found[key] is not None for key in found.keys() - old.keys())
+    return order[: len(old_order)] == old_order and old.items() <= found.items() and adds_options
+
+
+def test_the_public_interface_keeps_every_pinned_line_and_is_pinned_itself():
+    lines, pinned = list(interface()), PINNED.read_text("utf-8").splitlines()
+    assert [old for old in pinned if not any(keeps(line, old) for line in lines)] == []
+    assert [line for line in lines if line not in pinned] == []
+
+
+def test_a_changed_line_is_not_kept():
+    pinned = "symrl.f(a, b=1, *, c=2)"
+    assert keeps("symrl.f(a, b=1, *, d=0, c=2)", pinned)
+    broken = ["a, *, b=1, c=2", "a, b=2, *, c=2", "a, b=1", "a, b=1, *, c=2, d", "x, b=1, *, c=2"]
+    assert not any(keeps(f"symrl.f({text})", pinned) for text in broken)
+    assert keeps("symrl eval --a --b", "symrl eval --b")
+    assert not keeps("symrl eval --a", "symrl eval --b")
 
 
 if __name__ == "__main__":
-    PINNED.write_text("".join(f"{line}\n" for line in interface()), "utf-8")
+    known = PINNED.read_text("utf-8").splitlines()
+    known += [line for line in interface() if line not in known]
+    PINNED.write_text("".join(f"{line}\n" for line in known), "utf-8")

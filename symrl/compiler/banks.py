@@ -3,14 +3,18 @@
 import array
 import itertools
 import math
+import operator
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 _LINE, _PAGE = 64, 4096
 _allocations = itertools.count()
+
+assign: Callable[..., None] = operator.setitem
+"""For `map`, which fills several arrays in less time than a loop of Python."""
 
 
 def allocate(shape: Sequence[int], dtype: DTypeLike) -> np.ndarray:

@@ -37,7 +37,7 @@ class Array:
 class Block:
     """`inputs` are the arguments, the rows of the clocks, the draws, and the count if it is used.
 
-    Whatever varies between steps arrives in them, so a back end runs the same pure function on each.
+    Whatever varies between steps arrives in them, so each step is the same pure function.
     """
 
     def __init__(self, stage: Stage, has_rows: Sequence[bool], capacity: int) -> None:

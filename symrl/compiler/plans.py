@@ -10,7 +10,7 @@ import numpy as np
 import tensorflow as tf
 
 from symrl import checks, nests
-from symrl.compiler import backends, devices
+from symrl.compiler import backends, banks, devices
 from symrl.compiler.backends.calling import DirectCall
 from symrl.compiler.backends.native.steps import NativeSteps
 from symrl.compiler.backends.xla import XlaSteps
@@ -31,7 +31,8 @@ class Plan:
         self.template = stage.outputs
         self._clocks = list(dict.fromkeys(tick.clock for tick in stage.ticks))
         self._ticks = [
-            (x.clock.row, self._clocks.index(x.clock), x.period, [0.0] * x.width) for x in stage.ticks
+            (x.clock.row, self._clocks.index(x.clock), x.period, [0.0] * x.width)
+            for x in stage.ticks
         ]
 
     def _rates(self, first: int, steps: int) -> tuple[list[float], list[int]]:
@@ -98,10 +99,12 @@ class BlockPlan(Plan):
         """
         backend, slots = self.backend, self._arguments
         if steps < self.capacity:
-            slots = [x[:steps] if rows else x for x, rows in zip(slots, self._has_rows, strict=True)]
+            slots = [
+                x[:steps] if rows else x for x, rows in zip(slots, self._has_rows, strict=True)
+            ]
         with backend.lock:
             rates, counts = self._rates(count, steps)
-            list(map(operator.setitem, slots, itertools.repeat(...), arrays))
+            list(map(banks.assign, slots, itertools.repeat(...), arrays))
             self._rates_slot[: len(rates)] = rates
             for slot in self._counts:
                 slot[:steps] = range(count, count + steps)

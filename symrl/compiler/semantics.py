@@ -83,7 +83,7 @@ def evaluator(
     if op in REDUCTIONS:
         repeated: np.ufunc = getattr(np, REDUCTIONS[op])
         start = identity(op, dtype)
-        return lambda x: repeated.reduce(x, axes, dtype, None, True, start)
+        return lambda x: repeated.reduce(x, axes, dtype, keepdims=True, initial=start)
     in_bytes = offset * dtype.itemsize, [stride * dtype.itemsize for stride in strides]
 
     def scatter(index: np.ndarray, values: np.ndarray) -> np.ndarray:
@@ -94,7 +94,7 @@ def evaluator(
     others: dict[str, Evaluate] = {
         "cast": lambda x: x.astype(dtype),
         "view": lambda x: np.ndarray(shape, dtype, np.ascontiguousarray(x), *in_bytes),
-        "concat": lambda *pieces: np.concatenate(pieces, *axes),
+        "concat": lambda *pieces: np.concatenate(pieces, axes[0]),
         "matmul": np.dot if len(shape) == 2 else np.matmul,
         "take": lambda x, index: x.take(index, mode="clip"),
         "scatter": scatter,

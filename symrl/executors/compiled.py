@@ -117,12 +117,16 @@ class Compiled:
     @property
     def backend(self) -> str | None:
         """Where the latest shapes run: "native", "xla" or "eager". None before any are known."""
-        return "eager" if tracing.is_eager() else self._latest and self._latest.backend.name
+        if tracing.is_eager():
+            return "eager"
+        return None if self._latest is None else self._latest.backend.name
 
     @property
     def backend_reason(self) -> str | None:
         """Why that is not "native"."""
-        return "symrl.eager is on" if tracing.is_eager() else self._latest and self._latest.reason
+        if tracing.is_eager():
+            return "symrl.eager is on"
+        return None if self._latest is None else self._latest.reason
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if tracing.is_eager() or tracing.current() is not None:  # `_bind` refuses the second
@@ -221,7 +225,7 @@ class Compiled:
 
 
 def _flattened(args: tuple[Any, ...]) -> tuple[list[np.ndarray], list[Any] | None]:
-    """The arrays, and all about them but their values; None unless they are in plain dicts or bare."""
+    """The arrays, and their form: None unless each is a bare array or in a plain dict."""
     arrays: list[Any] = []
     form: list[Any] = []
     for argument in args:

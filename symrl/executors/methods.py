@@ -1,6 +1,7 @@
 """Methods that are written once, on tensors, and also work on arrays."""
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -96,11 +97,13 @@ def same_rows(**batches: Any) -> None:
 
 
 def reshape(value: Any, shape: Sequence[int]) -> Any:
-    """Reshapes an array or a tensor."""
-    return tf.reshape(value, shape) if tf.is_tensor(value) else np.reshape(value, shape)
+    """Reshapes an array or a tensor. An idle reshape would only slow tracing."""
+    if not tf.is_tensor(value):
+        return np.reshape(value, shape)
+    return value if value.shape == shape else tf.reshape(value, shape)
 
 
 def concatenate(pieces: Sequence[Any]) -> Any:
     """Arrays or tensors as one flat vector."""
-    flat = [reshape(piece, [-1]) for piece in pieces]
+    flat = [reshape(piece, [math.prod(piece.shape)]) for piece in pieces]
     return tf.concat(flat, axis=0) if any(map(tf.is_tensor, flat)) else np.concatenate(flat)

@@ -84,7 +84,9 @@ class NoisyExplorer(Explorer):
     def _choose(self, actor: Actor, leaves: list[np.ndarray]) -> Choice:
         shape = (len(leaves[0]), *self._shape)
         noise = np.asarray(self.noise.sample(shape), self._dtype)
-        (actions,) = actor(*leaves, noise if noise.shape == shape else np.broadcast_to(noise, shape))
+        (actions,) = actor(
+            *leaves, noise if noise.shape == shape else np.broadcast_to(noise, shape)
+        )
         return actions, actions
 
     def reset(self, env: int | None = None) -> None:
@@ -125,7 +127,6 @@ class SamplingExplorer(Explorer):
     def _choose(self, actor: Actor, leaves: list[np.ndarray]) -> Choice:
         actions, raw = actor(*leaves, self._stock.take(self._kind, (len(leaves[0]), self._size)))
         return actions, raw
-
 
 
 class ParameterExplorer(Explorer):

@@ -9,7 +9,13 @@ from symrl.errors import InvalidInputError
 from symrl.graphs.initializers import Initializer, constant, fan_in_uniform
 from symrl.graphs.scope import Scope
 
-ACTIVATIONS = {"relu": tf.nn.relu, "tanh": tf.tanh, "elu": tf.nn.elu, "silu": tf.nn.silu}
+
+def _silu(x: tf.Tensor) -> tf.Tensor:
+    """`tf.nn.silu` has a custom gradient, which takes several times as long to trace."""
+    return x * tf.sigmoid(x)
+
+
+ACTIVATIONS = {"relu": tf.nn.relu, "tanh": tf.tanh, "elu": tf.nn.elu, "silu": _silu}
 
 
 def flatten(x: tf.Tensor) -> tf.Tensor:
@@ -24,7 +30,7 @@ def dense(
     x = flatten(tf.cast(x, params.dtype))
     weight = params.get(f"{name}_weight", (x.shape[1], units), init or fan_in_uniform())
     bias = params.get(f"{name}_bias", (units,))
-    return tf.matmul(x, weight) + bias
+    return tf.nn.bias_add(tf.matmul(x, weight), bias)
 
 
 def layer_norm(params: Scope, name: str, x: tf.Tensor, *, epsilon: float = 1e-5) -> tf.Tensor:

@@ -61,7 +61,9 @@ class Updater(recipes.HasRecipe):
         self._params: Parameters | None = None
         self._runs: list[_Run] = []
         is_single = len(self._optimizers) == 1  # the usual case, without a call in between
-        self._clock = Clock(self._optimizers[0]._rates if is_single else self._rates, np.dtype("f4"))
+        self._clock = Clock(
+            self._optimizers[0]._rates if is_single else self._rates, np.dtype("f4")
+        )
         self._early_slots: Mapping[str, Any] = {}
         self._plans: dict[Any, Any] = {}
         self._streams = Streams(0)
@@ -201,9 +203,10 @@ class Updater(recipes.HasRecipe):
         if self._clip_norm is not None:
             grad *= self._clip_norm / tf.maximum(tf.norm(grad), self._clip_norm)
         rates, flat = active_trace().tick(self._clock), flat_cell.get()
-        pieces = [
-            self._step(run, flat[run.span], grad[run.span], rates, absent) for run in self._runs
-        ]
+        pieces = []
+        for run in self._runs:
+            own = (flat[run.span], grad[run.span]) if len(self._runs) > 1 else (flat, grad)
+            pieces.append(self._step(run, *own, rates, absent))
         flat_cell.set(tf.concat(pieces, axis=0))
 
     def _step(

@@ -199,6 +199,9 @@ SHARP = {
 }
 
 WITHOUT_GRADIENT = {
+    "elu_gradients": lambda rng, x: floats(
+        *(f(gradients=tf.sin(x), outputs=x) for f in (tf.raw_ops.EluGrad, tf.raw_ops.SeluGrad))
+    ),
     "floor_division": lambda rng, x: floats(x // 0.25, x % -0.75),
     "compare": lambda rng, x: floats(x < 0, x <= 0, x >= x[0], x == x[0], x != x[0]),
     "logic": lambda rng, x: floats((x > 0) & ~(x > 1) | (x[0] < 0)),

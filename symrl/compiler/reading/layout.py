@@ -64,7 +64,7 @@ def _squeeze(x: Node, axes: list[int]) -> Node:
 
 
 def _reverse(op: Operation, x: Node, axes: Node) -> Node:
-    return ops.restride(x, lambda a: np.flip(a, integers(axes))) if x.shape else x
+    return ops.restride(x, lambda a: np.flip(a, (*integers(axes),))) if x.shape else x
 
 
 def _pad(op: Operation, x: Node, widths: Node, value: Node | None = None) -> Node:

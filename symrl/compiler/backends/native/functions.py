@@ -3,7 +3,6 @@
 import array
 import ctypes
 import dataclasses
-import operator
 import threading
 from collections.abc import Sequence
 
@@ -63,7 +62,7 @@ class NativeFunction:
 
         def call(*values: np.ndarray, _alive: object = (self, table, owners)) -> list[np.ndarray]:
             with lock:
-                list(map(operator.setitem, inputs, whole, values))
+                list(map(banks.assign, inputs, whole, values))
                 run(*arguments)
                 return [*map(np.ndarray.copy, outputs)]
 

@@ -116,7 +116,7 @@ class Schedule:
             guards = [(*guard, (condition, value)) for value in (True, False)]
             return [self._put(x, places, g, floor) for x, g in zip(sides, guards, strict=True)]
         return [
-            self._put(piece, [_part(p, piece, *node.axes, start) for p in places], guard, floor)
+            self._put(piece, [_part(p, piece, node.axes[0], start) for p in places], guard, floor)
             for piece, start in zip(node.operands, ops.starts(node), strict=True)
         ]
 

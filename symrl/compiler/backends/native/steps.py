@@ -60,7 +60,9 @@ class NativeSteps:
         if failed:
             return None
         is_full = steps == self._capacity
-        return [*map(np.ndarray.copy, self._outputs if is_full else (x[:steps] for x in self._outputs))]
+        return [
+            *map(np.ndarray.copy, self._outputs if is_full else (x[:steps] for x in self._outputs))
+        ]
 
     def commit(self) -> None:
         list(map(operator.call, self._renewals))  # no signal can come between two cells
