@@ -20,7 +20,7 @@ def make_ddpg(env, hidden=(64, 64), batch_size=64, block=16, warmup=1000):
     replay = symrl.ReplayBuffer(1_000_000, seed=0)
     noise = symrl.GaussianNoise(0.1, seed=0)
 
-    @symrl.compile(repeat=True)  # one XLA call makes a whole block of updates
+    @symrl.compile(repeat=True)  # one call makes a whole block of updates
     def update(ctx, batch):
         obs, next_obs = batch["obs"], batch["next_obs"]
         next_q = target_critic.get_qvals(next_obs, target_policy.get_actions(next_obs))

@@ -22,7 +22,7 @@ __version__ = "0.1.0"
 
 # Hides TensorFlow's start-up messages, unless the user has chosen a level. Errors still raise.
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-# On newer CPUs oneDNN's notice ignores that level. Updates run on XLA's kernels either way.
+# On newer CPUs oneDNN's notice ignores that level. Compiled steps do not use it.
 os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
 
 _HOMES = {

@@ -326,6 +326,7 @@ _IF_ABSENT = {
     "critic_activation": "relu",
     "replay_recency": 0.0,
     "backend": "xla",
+    "threads": None,
 }
 
 

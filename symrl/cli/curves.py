@@ -82,7 +82,9 @@ def read_run(path: Path) -> Run:
         )
     except CheckpointError:  # an agent of the user's own, which only its directory names
         launch = Launch(str(path), None, {}, {})
-    settings = {name: value for name, value in launch.config.items() if name != "seed"}
+    settings = {
+        name: value for name, value in launch.config.items() if name not in ("seed", "threads")
+    }
     settings |= {f"env.{name}": value for name, value in launch.env_kwargs.items()}
     if run.record.get("eval_env"):
         settings["eval_env"] = run.record["eval_env"]

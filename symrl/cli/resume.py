@@ -2,8 +2,11 @@
 
 import argparse
 
-from symrl.cli import parsing
+from symrl.cli import options, parsing
+from symrl.configs import AgentConfig, check_option
 from symrl.errors import UsageError
+
+_PLACEMENT = ("backend", "threads")
 
 
 def add_arguments(parser: parsing.Parser, argv: list[str]) -> None:
@@ -14,6 +17,11 @@ def add_arguments(parser: parsing.Parser, argv: list[str]) -> None:
         type=parsing.number,
         help="Train this many steps beyond the newest checkpoint, not to the run's own target.",
     )
+    texts = options.describe(AgentConfig)
+    for name in _PLACEMENT:
+        options.add_flag(
+            parser, name, f"{texts[name].partition(' (default')[0]} By default the run's."
+        )
     parsing.add_allow_import(parser)
     parsing.add_ray_address(parser)
 
@@ -25,4 +33,6 @@ def run(args: argparse.Namespace) -> None:
 
     if (files.as_path(args.dir) / directory.RECORD).exists():
         raise UsageError(f"{args.dir} holds a sweep. Repeat its symrl sweep command to go on.")
-    running.resume(args.dir, args.steps, args.allow_import)
+    given = {k: options.convert(k, value) for k, value in vars(args).items() if k in _PLACEMENT}
+    overrides = {name: check_option(name, value) for name, value in given.items()}
+    running.resume(args.dir, args.steps, args.allow_import, **overrides)

@@ -41,7 +41,7 @@ def start(path: files.PathLike, record: Mapping[str, Any]) -> None:
         raise
 
 
-def resume(path: files.PathLike, more: int | None, allow_import: bool) -> None:
+def resume(path: files.PathLike, more: int | None, allow_import: bool, **overrides: object) -> None:
     """Trains to the run's target, or `more` steps beyond its newest checkpoint."""
     more = None if more is None else checks.integer("steps", more)
     run = RunDirectory.existing(path)
@@ -68,7 +68,11 @@ def resume(path: files.PathLike, more: int | None, allow_import: bool) -> None:
         print(f"The target return of {goal:g} was reached, and no longer stops the run.")
         settings = dataclasses.replace(settings, target_return=None)
     print(f"Resuming {run.path} from step {reached:,}.", flush=True)
-    with _construct(launch) if is_new else symrl.load(run.path, allow_import=allow_import) as agent:
+    if is_new:
+        agent = _construct(dataclasses.replace(launch, config=launch.config | overrides))
+    else:
+        agent = symrl.load(run.path, allow_import=allow_import, **overrides)
+    with agent:
         remaining = target - agent._trainer._credited_steps
         _train(agent, run, more or remaining, dataclasses.asdict(settings))
 

@@ -56,7 +56,7 @@ def choose_checkpoint(path: files.PathLike, latest: bool) -> tuple[Path, str]:
 
 def load_for_acting(path: Path) -> Any:
     """The agent without its replay, on the CPU whatever it was trained on."""
-    return symrl.load(path, reset="replay", device="cpu")
+    return symrl.load(path, reset="replay", device="cpu", backend="auto")
 
 
 def permit_import(env_id: str | None, allowed: bool) -> None:

@@ -90,7 +90,7 @@ class Categorical(Distribution):
         if not tf.is_symbolic_tensor(is_valid) and not all(is_valid.numpy()):
             raise InvalidInputError(f"action must lie among the choices, got {action!s:.80}.")
         chosen = tf.one_hot(index, log_probs.shape[-1], dtype=log_probs.dtype)
-        # A graph cannot raise under XLA. NaN, in the gradient too, stops the update instead.
+        # Compiled code cannot raise. NaN, in the gradient too, stops the update instead.
         poison = tf.where(is_valid, *(tf.constant(x, chosen.dtype) for x in (1, np.nan)))
         return tf.reduce_sum(chosen * log_probs, axis=[1, 2]) * poison
 

@@ -66,6 +66,21 @@ def test_checkpoints_of_format_1_open_whole(name):
     np.testing.assert_allclose(weights(agent), expected["weights_later"], atol=1e-4)
 
 
+@pytest.mark.parametrize("name", SMALL)
+def test_checkpoints_of_format_1_stay_with_xla_and_can_train_on_natively(name):
+    assert symrl.load(STORED / name).config.backend == "xla"
+    agent = symrl.load(STORED / name, backend="native").train(16, progress=False)
+    expected = np.load(STORED / f"{name}.npz")["weights_later"]
+    np.testing.assert_allclose(weights(agent), expected, atol=1e-4)
+
+
+def test_a_run_resumes_bit_for_bit_with_other_threads(tmp_path):
+    agent = symrl.TD3("Pendulum-v1", warmup_steps=20, update_every=3, threads=2)
+    agent.train(40, progress=False).save(tmp_path)
+    ends = [weights(x.train(20, progress=False)) for x in (agent, symrl.load(tmp_path, threads=1))]
+    assert ends[0].tobytes() == ends[1].tobytes()
+
+
 def test_atari_resumes_mid_episode_despite_its_own_generator(tmp_path):
     agent = small("PPO", "ALE/Boxing-v5", env_kwargs={"obs_type": "ram"}, rollout_steps=500)
     agent.train(60, progress=False).save(tmp_path)

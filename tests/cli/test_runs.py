@@ -70,6 +70,14 @@ def test_train_equals_the_library(run):
     assert weights(run) == agent.policy.get_parameters_flat().tolist()
 
 
+def test_resume_can_move_a_run_to_another_back_end(cli, refused):
+    cli("train pgpe CartPole-v1 --steps 50 --out run --backend xla --eval-every none")
+    assert "Did you mean 'native'" in refused("resume run --steps 5 --backend nativ")
+    assert cli("resume run --steps 5 --backend native --threads 1").status == 0
+    config = symrl.load("run").config
+    assert (config.backend, config.threads) == ("native", 1)
+
+
 def test_train_evaluates_by_default_and_writes_plain_lines(cli):
     result = cli("train pgpe CartPole-v1 --steps 50 --out run --env-kwargs max_episode_steps=5")
     assert "Best mean return: 5.0, at step 50." in result.out
