@@ -11,11 +11,7 @@ from symrl.agents.on_policy import OnPolicyAgent
 from symrl.configs import PolicyGradientConfig
 from symrl.errors import InvalidInputError
 from symrl.executors import Context
-
-_ANY_LENGTH = (
-    "without a baseline rollouts differ in length, and padding would change the batch statistics "
-    "that the policy keeps"
-)
+from symrl.policies import StochasticPolicy
 
 
 class PolicyGradient(OnPolicyAgent):
@@ -33,11 +29,18 @@ class PolicyGradient(OnPolicyAgent):
         super()._build(assembly)
         self._step = self._compile(self._reinforce)
         self._step._streams = self.policy._streams  # which a checkpoint has with the policy
-        params = self.policy.params
-        has_statistics = any(params[name].dtype.kind == "f" for name in params._own_state())
-        self._takes_any_length = has_statistics and self.critic is None
-        if self._takes_any_length and self.config.backend == "native":
-            raise InvalidInputError(f'backend="native" is not possible: {_ANY_LENGTH}.')
+        self._obstacle = self._find_obstacle()
+        if self._obstacle and self.config.backend == "native":
+            raise InvalidInputError(f'backend="native" is not possible: {self._obstacle}.')
+
+    def _find_obstacle(self) -> str | None:
+        """Why the policy has to get each rollout as it is, in arrays."""
+        policy, params = self.policy, self.policy.params
+        if type(policy).update_params is not StochasticPolicy.update_params:
+            return f"{type(policy).__name__} has an update_params of its own"
+        if self.critic is None and any(params[k].dtype.kind == "f" for k in params._own_state()):
+            return "rollouts differ in length, and padding would change the policy's statistics"
+        return None
 
     def _reinforce(self, ctx: Context, obs: Any, action: Any, advantage: Any) -> Any:
         return self.policy.update_params(obs, action, advantage)
@@ -52,10 +55,10 @@ class PolicyGradient(OnPolicyAgent):
         return obs, action, advantage * (rows < length) * (len(rows) / length)
 
     def _find_backend(self) -> tuple[str, str | None]:
-        return ("tensorflow", _ANY_LENGTH) if self._takes_any_length else super()._find_backend()
+        return ("tensorflow", self._obstacle) if self._obstacle else super()._find_backend()
 
     def _improve(self, data: dict[str, Any]) -> dict[str, float]:
-        if self._takes_any_length:
+        if self._obstacle:
             loss = self.policy.update_params(data["obs"], data["action"], data["advantage"])
         else:
             loss = self._step(*self._padded(data))
@@ -80,7 +83,7 @@ class PolicyGradient(OnPolicyAgent):
     def _prepare_learning(self) -> None:
         super()._prepare_learning()
         data, state = self._blank_data(), self.policy.get_state()
-        if not self._takes_any_length:
+        if not self._obstacle:
             self._step.prepare(*self._padded(data))
             if self.critic is None:  # a rollout that waits for its episode's end
                 self._step.prepare(*self._padded(take(data, [0] * (self.config.rollout_size + 1))))

@@ -41,7 +41,7 @@ def start(path: files.PathLike, record: Mapping[str, Any]) -> None:
         raise
 
 
-def resume(path: files.PathLike, more: int | None, allow_import: bool, **overrides: object) -> None:
+def resume(path: files.PathLike, more: int | None, allow_import: bool, **overrides: Any) -> None:
     """Trains to the run's target, or `more` steps beyond its newest checkpoint."""
     more = None if more is None else checks.integer("steps", more)
     run = RunDirectory.existing(path)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 import tensorflow as tf
 
 from symrl.compiler import backends, ir, reading
+from symrl.compiler.backends.checked import CheckedFunction
 from symrl.compiler.backends.graph import GraphFunction
 from symrl.compiler.backends.native.functions import NativeFunction
 from symrl.compiler.backends.numpy import NumpyFunction
@@ -22,16 +23,21 @@ def build(
     """The function, whose first `n_state` arguments are state, and why it runs no faster."""
 
     @functools.cache
-    def program() -> ir.Program:
+    def read() -> tuple[ir.Program, bool]:
         traced = concrete_function(function, specs)
         inputs = [ir.placeholder(spec.shape, numpy_type(spec.dtype)) for spec in specs]
         given = {tensor.name: node for tensor, node in zip(traced.inputs, inputs, strict=False)}
-        return reading.read(traced, inputs, given)
+        program = reading.read(traced, inputs, given, with_verdict=True)
+        return program, len(program.outputs) > len(traced.outputs)
 
-    def native() -> backends.Function:
-        return NativeFunction(program(), n_state)
+    def on(kind: Callable[[ir.Program, int], backends.Function]) -> backends.Function:
+        program, has_verdict = read()
+        built = kind(program, n_state)
+        return CheckedFunction(built) if has_verdict else built
 
     try:
-        return backends.choose("Acting", wanted, native, lambda: NumpyFunction(program(), n_state))
+        return backends.choose(
+            "Acting", wanted, lambda: on(NativeFunction), lambda: on(NumpyFunction)
+        )
     except ir.UnsupportedError as reason:
         return GraphFunction(function, specs), str(reason)

@@ -66,6 +66,8 @@ class Block:
     def program(self) -> ir.Program:
         """From one step's inputs and the cells, to its outputs and the written cells."""
         stage = self.stage
+        if stage.differentiates_every:
+            raise ir.UnsupportedError("a gradient passes through ctx.every")
         inputs = [ir.placeholder(x.shape, x.dtype) for x in self.inputs]
         cells = [ir.placeholder(cell.shape, cell.dtype) for cell in stage.cells]
         arguments, (rates,), draws, counts = self.grouped(inputs)

@@ -28,7 +28,8 @@ def select(condition: Node, a: Operand, b: Operand) -> Node:
 def when(condition: Node, a: Node, b: Node) -> Node:
     if condition.is_constant:
         return a if condition.value() else b
-    return a if a is b else folded(Node("when", (reshape(condition, ()), a, b), a.shape, a.dtype))
+    is_same = a is b or (a.uniform is not None and a.uniform == b.uniform)
+    return a if is_same else folded(Node("when", (reshape(condition, ()), a, b), a.shape, a.dtype))
 
 
 def restride(x: Node, function: Callable[[np.ndarray], np.ndarray]) -> Node:

@@ -55,10 +55,13 @@ class Stage(Trace):
         ]
         """The names of the arguments, the ticks' rows, the draws, the count, and the cells."""
         self.uses_count = bool(self._counts)
+        # The gradient of a `Select` is another, and sends zeros through the side not taken.
+        self.differentiates_every = any(len(x.consumers()) > n for x, n in self._selects)
 
     def release(self) -> None:
         """Lets the traced graph go."""
-        del self.traced, self._graph, self._first, self._counts, self.values, self.notes
+        del self.traced, self._graph, self._first, self._counts, self._selects
+        del self.values, self.notes
 
     def _trace(self, *arguments: tf.Tensor) -> list[tf.Tensor]:
         self._graph, self._period = tf.compat.v1.get_default_graph(), 1
@@ -69,6 +72,7 @@ class Stage(Trace):
         self._rows: list[str] = []
         self._noise: list[str] = []
         self._counts: list[tf.Tensor] = []
+        self._selects: list[tuple[tf.Tensor, int]] = []
         with self.activated():
             outputs = as_tensors(self.function(*arguments))
         self.outputs = nests.apply(
@@ -105,7 +109,8 @@ class Stage(Trace):
 
     def every(self, period: int, function: Callable[[], Any]) -> Any:
         """A `Select` on a scalar is read as a branch, whose other side is not computed."""
-        select = functools.partial(tf.raw_ops.Select, condition=self.count() % period == 0)
+        is_due = self.count() % period == 0
+        select = functools.partial(tf.raw_ops.Select, condition=is_due)
         before, outer = dict(self.values), self._period
         self._period = math.lcm(outer, period)
         outputs = as_tensors(function())
@@ -113,7 +118,9 @@ class Stage(Trace):
         for cell, value in self.values.items():
             if value is not (old := before.get(cell, self._first[cell])):
                 self.values[cell] = select(x=value, y=old)
-        return fill(outputs, [select(x=x, y=tf.zeros_like(x)) for x in present(outputs)])
+        results = [select(x=x, y=tf.zeros_like(x)) for x in present(outputs)]
+        self._selects.append((is_due, len(is_due.consumers())))
+        return fill(outputs, results)
 
 
 class GraphTrace(Trace):

@@ -70,7 +70,9 @@ class Cell:
         self.name, self.device = name, device
         self.shape, self.dtype = value.shape, value.dtype
         self._forms: dict[str, Any] = {}
-        """The present value's version, array and tensor, as far as they have been made."""
+        """The present value's version, array and tensor, as far as they have been made.
+
+        Once there are banks it stays this very dict, whose `clear` steps hold on to."""
         self._mirror: tf.Variable | None = None
         self._banks: Banks | None = None
         self.store(value)

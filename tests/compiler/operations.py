@@ -202,6 +202,9 @@ WITHOUT_GRADIENT = {
     "elu_gradients": lambda rng, x: floats(
         *(f(gradients=tf.sin(x), outputs=x) for f in (tf.raw_ops.EluGrad, tf.raw_ops.SeluGrad))
     ),
+    "range": lambda rng, x: (
+        x[:, :1] * tf.concat([tf.range(0.0, 1, d) for d in (0.02, 0.01, 0.3)], 0)
+    ),
     "floor_division": lambda rng, x: floats(x // 0.25, x % -0.75),
     "compare": lambda rng, x: floats(x < 0, x <= 0, x >= x[0], x == x[0], x != x[0]),
     "logic": lambda rng, x: floats((x > 0) & ~(x > 1) | (x[0] < 0)),

@@ -21,7 +21,8 @@ import symrl
 from symrl import SGD, Adam, LearnedScalar, Updater
 from symrl.compiler.backends.native import helpers
 from symrl.configs import CONFIGS
-from symrl.graphs import dense, dropout, layer_norm
+from symrl.executors import Executor
+from symrl.graphs import Graph, dense, dropout, layer_norm
 from tests.envs import SPEC
 
 RNG = np.random.default_rng(0)
@@ -126,6 +127,49 @@ def test_an_effect_that_no_result_needs_is_not_dropped():
     before = calls.numpy()
     step(1.0)
     assert calls.numpy() == before + 1 and "Variable" in step.backend_reason
+
+
+def test_a_skipped_branch_sends_no_gradient():
+    @symrl.compile
+    def gradient(ctx, x, n):
+        with tf.GradientTape() as tape:
+            tape.watch(x)
+            loss = x * x + ctx.every(2, lambda: x / n)
+        return tape.gradient(loss, x)
+
+    assert [gradient(1.0, n) for n in (1.0, 0.0)] == [3, 2]
+    assert "ctx.every" in gradient.backend_reason
+
+
+def test_floats_beyond_an_integer_type_saturate():
+    step = symrl.compile(lambda ctx, x: (tf.cast(x, tf.uint8), tf.cast(x, tf.int32)))
+    assert [x.tolist() for x in step([300.0, 1e11])] == [[255, 255], [300, 2**31 - 1]]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_acting_refuses_an_index_outside_its_table(dtype):
+    def network(params, i):
+        table = params.get("table", (4, 2), lambda rng, shape: np.eye(*shape))
+        return tf.argmax(tf.cond(i[0] < 9, lambda: tf.gather(table, i), lambda: table[:1]), 1)
+
+    inputs = {"i": tf.TensorSpec([], tf.int32)}
+    single = Executor(Graph(network, inputs, dtype=dtype)).single()
+    assert single.route == "numpy" and [single.forward({"i": i}) for i in (1, 9)] == [1, 0]
+    with pytest.raises(symrl.InvalidInputError, match="outside an array"):
+        single.forward({"i": 7})
+
+
+def test_a_policys_own_update_still_gets_each_rollout_as_arrays():
+    lengths = []
+
+    class Clipping(symrl.GaussianMLPPolicy):
+        def update_params(self, obs, action, advantage):
+            lengths.append(len(obs))
+            return super().update_params(obs, action, np.clip(advantage, -1, 1))
+
+    policy = Clipping(gym.make("Pendulum-v1"), hidden=(6,))
+    agent = small("PolicyGradient", policy=policy, baseline=False).train(60, progress=False)
+    assert lengths == [30, 30] and "Clipping" in agent.backend_reason
 
 
 def test_agents_fall_back_or_are_refused_at_construction():

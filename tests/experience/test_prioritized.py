@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
@@ -54,7 +56,7 @@ def test_extreme_draws_never_reach_an_empty_slot(count, fraction):
             return np.full(shape, fraction)
 
     replay, rng = filled(count, 100_000), np.random.default_rng(0)
-    replay._rng = Extreme()
+    replay._stock = SimpleNamespace(generator=Extreme())
     for _ in range(20):
         replay.update_priorities(np.arange(count), 10 ** rng.uniform(-60, 60, count))
         batch = replay.sample(1)

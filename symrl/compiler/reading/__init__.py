@@ -23,8 +23,13 @@ def read(
     function: "tf.types.experimental.ConcreteFunction",
     inputs: Sequence[Node],
     given: Mapping[str, Node],
+    *,
+    with_verdict: bool = False,
 ) -> Program:
-    """The function's program, with the nodes `given` in place of its placeholders, by name."""
+    """The function's program, with the nodes `given` in place of its placeholders, by name.
+
+    `with_verdict` adds an output, if any index can be outside its array: whether none is.
+    """
     outputs = [tensor.name for tensor in function.outputs]
     known = {_name(tensor): [node] for tensor, node in given.items()}
     for outside, inside in function.graph.captures:
@@ -33,7 +38,9 @@ def read(
         if inside.op.type == "Placeholder":
             known[_name(inside.name)] = [ir.constant(outside.numpy(), numpy_type(outside.dtype))]
     reader = _Reader(function.graph)
-    return passes.simplified(Program(inputs, reader.read(reader.graph.node, known, outputs)))
+    *results, verdict = reader.read(reader.graph.node, known, outputs)
+    results += [verdict] * (with_verdict and not verdict.uniform)
+    return passes.simplified(Program(inputs, results))
 
 
 class _Reader:
@@ -53,6 +60,8 @@ class _Reader:
         known: dict[str, list[Node]],
         outputs: Sequence[str],
     ) -> list[Node]:
+        """The outputs, and then whether all assumptions hold."""
+        verdict = ir.constant(True)
         by_name = {node.name: node for node in body}
         sources = {node.name: [x for x in node.input if x[0] != "^"] for node in body}
 
@@ -70,25 +79,35 @@ class _Reader:
 
         for name in ir.in_order(map(_name, outputs), needs):
             if name not in known:
-                known[name] = self._apply(Operation(by_name[name]), [*map(value, sources[name])])
-        return [value(tensor) for tensor in outputs]
+                op = Operation(by_name[name])
+                known[name] = self._apply(op, [*map(value, sources[name])])
+                for holds in op.assumptions:
+                    verdict &= ops.reduce("min", holds, range(len(holds.shape)), keep=False)
+        return [*map(value, outputs), verdict]
 
     def _apply(self, op: Operation, operands: list[Node]) -> list[Node]:
-        if op.kind in CALLS:
-            return self._call(op.function("f"), operands)
-        if op.kind in BRANCHES:
-            condition, *rest = operands
-            sides = [self._call(op.function(f"{side}_branch"), rest) for side in ("then", "else")]
-            if any(a.shape != b.shape for a, b in zip(*sides, strict=True)):
-                raise UnsupportedError(f"the branches of the operation {op.kind} differ in shape")
-            return [ops.when(ops.cast(condition, bool), *pair) for pair in zip(*sides, strict=True)]
+        if op.kind in (*CALLS, *BRANCHES):
+            *results, verdict = self._inline(op, operands)
+            op.assumptions.append(verdict)
+            return results
         if op.kind not in RULES:
             raise UnsupportedError(f"the operation {op.kind} is not supported")
         try:
             result = RULES[op.kind](op, *operands)
         except UnsupportedError as reason:
             raise UnsupportedError(f"the operation {op.kind} {reason}") from None
+        except (ValueError, IndexError) as error:  # TensorFlow will say what is wrong, if anything
+            raise UnsupportedError(f"the operation {op.kind} does not fit: {error}") from None
         return [result] if isinstance(result, Node) else list(result)
+
+    def _inline(self, op: Operation, operands: list[Node]) -> list[Node]:
+        if op.kind in CALLS:
+            return self._call(op.function("f"), operands)
+        condition, *rest = operands
+        sides = [self._call(op.function(f"{side}_branch"), rest) for side in ("then", "else")]
+        if any(a.shape != b.shape for a, b in zip(*sides, strict=True)):
+            raise UnsupportedError(f"the branches of the operation {op.kind} differ in shape")
+        return [ops.when(ops.cast(condition, bool), *pair) for pair in zip(*sides, strict=True)]
 
     def _call(self, name: str, arguments: list[Node]) -> list[Node]:
         function = self._functions[name]

@@ -105,7 +105,8 @@ def _stitch(op: Operation, *operands: Node) -> Node:
 
 
 def _range(op: Operation, start: Node, limit: Node, step: Node) -> Node:
-    count = max(0, math.ceil((integer(limit) - integer(start)) / integer(step)))
+    span, stride = (limit - start).value(), step.value()  # rounded as TensorFlow rounds them
+    count = math.ceil(span / stride) if start.dtype.kind == "f" else -(-int(span) // int(stride))
     return start + constant(np.arange(count), start.dtype) * step
 
 

@@ -106,8 +106,8 @@ def cast(x: Value, source: np.dtype, target: np.dtype) -> Value:
     if target.kind == "f":
         return x.convert(f"{sign}itofp", wanted)
     if source.kind == "f":
-        result = x.convert("fptosi" if target.kind == "i" else "fptoui", wanted)
-        return result.then(f"freeze {result}")  # out of range it is some number, but not poison
+        name = "fptosi" if target.kind == "i" else "fptoui"
+        return x.then(f"call <{x.lanes} x {wanted}> @llvm.{name}.sat({x})", wanted)
     if source.kind != "b" and source.itemsize > target.itemsize:
         return x.convert("trunc", wanted)
     return x.convert("sext" if sign == "s" else "zext", wanted)
