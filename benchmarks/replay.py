@@ -7,8 +7,8 @@ from collections.abc import Callable
 import numpy as np
 import psutil
 
-from symrl.experience.prioritized import PrioritizedReplayBuffer
-from symrl.experience.replay import ReplayBuffer
+from symrl.experience.replay.buffer import ReplayBuffer
+from symrl.experience.replay.prioritized import PrioritizedReplayBuffer
 
 SIZES = (100_000, 1_000_000)
 ROUNDS = 15

@@ -25,6 +25,10 @@ class CheckpointError(StorageError, ValueError):
     """A checkpoint is missing, damaged, foreign or too new, or does not fit its new home."""
 
 
+class MissingCodeError(CheckpointError):
+    """A checkpoint needs a network or a class of the user's, which a file cannot hold."""
+
+
 class WorkerError(SymrlError, RuntimeError):
     """A remote worker's environment raised an error, or the worker cannot be kept alive."""
 

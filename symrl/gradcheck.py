@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from symrl import checks, nests
+from symrl.basics import checks, nests
 from symrl.compiler.backends.calling import DirectCall
 from symrl.errors import InvalidInputError
 from symrl.executors import Executor, Parameters
@@ -86,10 +86,13 @@ def numerical_diff_policy(policy: Any, state: Any, action: Any, eps: float = 1e-
     `policy` is one of symrl's stochastic policies, or has `get_weights` and `set_weights`.
     """
     if isinstance(policy, StochasticPolicy):
-        leaves, actions = policy._pair(state, action)
+        leaves, actions = (
+            policy.observation_format.row(state),
+            policy.action_field.one(action)[None],
+        )
 
         def density(outputs: tf.Tensor) -> tf.Tensor:
-            return tf.exp(policy._distribution(outputs).log_prob(actions))[0]
+            return tf.exp(policy.from_outputs(outputs).log_prob(actions))[0]
 
         function = _FlatFunction(
             policy.params, dict(zip(policy.graph.inputs, leaves, strict=True)), density
@@ -177,14 +180,16 @@ def check_gradients(
     samples, eps = checks.integer("samples", samples), checks.number("eps", eps, above=0)
     graph, generator = target.graph, np.random.default_rng(seed)
     executor = target.executor if isinstance(target, Part) else target
-    batches = executor._batches(_random_inputs(target, generator) if inputs is None else inputs)
+    batches = executor.checked_inputs(
+        _random_inputs(target, generator) if inputs is None else inputs
+    )
     batches_by_name = dict(zip(graph.inputs, map(np.asarray, batches), strict=True))
     if isinstance(target, StochasticPolicy):  # a clone, to leave the policy's own draws alone
-        actions = target.clone().step(target._format.join(list(batches)))["action"]
+        actions = target.clone().step(target.observation_format.join(list(batches)))["action"]
 
     def projection(outputs: Any) -> tf.Tensor:
         if isinstance(target, StochasticPolicy):
-            distribution = target._distribution(outputs)
+            distribution = target.from_outputs(outputs)
             outputs = outputs, distribution.log_prob(actions), distribution.entropy()
         weights = np.random.default_rng(seed)
         floats = [x for _, x in nests.leaves(outputs) if x.dtype.is_floating]
@@ -194,7 +199,7 @@ def check_gradients(
     if tolerance is None:
         tolerance = 1e-4 if function.is_precise else 5e-2
     automatic, errors = function.gradient(), {}
-    for name, span in function._spans.items():
+    for name, span in function.spans.items():
         chosen = span.start + generator.permutation(span.stop - span.start)[:samples]
         along = functools.partial(function.value, where=chosen)
         # A kink, such as a ReLU's, may lie within a step; it will not within a smaller one too.
@@ -217,7 +222,7 @@ def _random_inputs(target: Executor | Part, generator: np.random.Generator) -> d
         for name, spec in target.graph.inputs.items()
     }
     if isinstance(target, ObservingPart):
-        inputs |= dict(zip(inputs, target._typical_observations(4), strict=False))
+        inputs |= dict(zip(inputs, target.typical_observations(4), strict=False))
     return inputs
 
 
@@ -234,7 +239,7 @@ class _FlatFunction:
             raise InvalidInputError("The graph has no parameters or float inputs to check.")
         self._shapes = {name: x.shape for name, x in arrays.items()}
         ends = np.cumsum([x.size for x in arrays.values()]).tolist()
-        self._spans = {
+        self.spans = {
             k: slice(end - x.size, end) for (k, x), end in zip(arrays.items(), ends, strict=True)
         }
         self.point = np.concatenate([x.ravel() for x in arrays.values()]).astype(np.float64)
@@ -266,11 +271,11 @@ class _FlatFunction:
 
     def _compute(self, point: tf.Tensor) -> list[tf.Tensor]:
         values = {
-            name: tf.reshape(point[span], self._shapes[name]) for name, span in self._spans.items()
+            name: tf.reshape(point[span], self._shapes[name]) for name, span in self.spans.items()
         }
-        for name, cell in self._params._state_cells.items():
+        for name, cell in self._params.state_cells.items():
             values[name] = tf.constant(
                 cell.array().astype(self._dtype if cell.dtype.kind == "f" else cell.dtype)
             )
         inputs = [values.pop(k) if k in values else tf.constant(x) for k, x in self._inputs.items()]
-        return [self._head(self._params.graph._call(values, inputs, dtype=self._dtype)[0])]
+        return [self._head(self._params.graph.apply(values, inputs, dtype=self._dtype)[0])]

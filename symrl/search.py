@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from symrl import checks
+from symrl.basics import checks
+from symrl.basics.randomness import check_seed, generator_from
 from symrl.errors import InvalidInputError
-from symrl.randomness import check_seed, generator_from
 
 __all__ = ["CholeskySearch", "DiagonalSearch", "FixedSearch", "SearchDistribution"]
 

@@ -1,5 +1,8 @@
 import os
+import zipfile
+from pathlib import Path
 
+import pytest
 from hypothesis import HealthCheck, settings
 
 # Compiling is most of the suite's time. This skips LLVM's polish, and none of XLA's own passes.
@@ -13,3 +16,12 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def stored(tmp_path_factory):
+    """A folder with what released versions stored."""
+    folder = tmp_path_factory.mktemp("stored")
+    for archive in Path(__file__).parent.glob("stored/format-1*.zip"):
+        zipfile.ZipFile(archive).extractall(folder)
+    return folder

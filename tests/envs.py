@@ -1,6 +1,7 @@
 """Tiny environments and helpers that the tests share."""
 
 import copy
+import importlib
 import os
 import sys
 
@@ -29,11 +30,22 @@ SMALL = {
     "PPO": ON_POLICY,
     "PenaltyPPO": ON_POLICY | {"lbfgs_iterations": 3},
     "PGPE": {"episodes_per_update": 2},
+    "REDQ": OFF_POLICY | {"n_critics": 3},
+    "A2C": ON_POLICY | {"bonus": "linear:0.1:0:100"},
 }
+"""Each agent with small options. One that is named here goes through the conformance suite."""
+
+
+def agent_class(name):
+    return getattr(symrl, name, None) or getattr(importlib.import_module("tests.agents.own"), name)
+
+
+def is_off_policy(name):
+    return "replay_capacity" in SMALL[name]
 
 
 def small(name, env, **options):
-    return getattr(symrl, name)(env, **SMALL[name] | options)
+    return agent_class(name)(env, **SMALL[name] | options)
 
 
 def varied(name):
@@ -86,6 +98,11 @@ class Counter(gym.Env):
 
     def close(self):
         self.closed = True
+
+
+class Telling(Counter):
+    def step(self, action):
+        return *super().step(action)[:4], {"next_count": self.count}
 
 
 class Constant(Counter):

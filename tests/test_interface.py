@@ -4,7 +4,6 @@ After adding to them, append the new lines: python -m tests.test_interface
 """
 
 import ast
-import dataclasses
 import importlib
 import inspect
 from pathlib import Path
@@ -13,52 +12,19 @@ import symrl
 from symrl import cli
 from symrl.cli.parsing import Parser
 from symrl.configs import CONFIGS
+from tools.generate import is_made_by_symrl, members, public_things, signature
 
 PINNED = Path(__file__).with_name("interface.txt")
-MODULES = ["symrl", *(f"symrl.{name}" for name in (*symrl._SUBMODULES, "graphs.initializers"))]
-
-
-def signature(function):
-    def plain(parameter):
-        default = parameter.default
-        if inspect.isfunction(default):
-            default = default.__name__
-        return parameter.replace(annotation=parameter.empty, default=default)
-
-    parameters = inspect.signature(function).parameters.values()
-    return str(inspect.Signature([plain(p) for p in parameters if p.name != "self"]))
-
-
-def is_made_by_symrl(kind):
-    """Users meet these classes, but do not call their constructors."""
-    bases = "Agent AgentProtocol Policy StochasticPolicy SearchDistribution"
-    results = "Compiled Context Scope SingleExecutor GradientReport"
-    return issubclass(kind, Exception) or kind.__name__ in f"{bases} {results}".split()
-
-
-def members(kind, public):
-    """What the class offers, apart from what it inherits from another public class."""
-    for name in dir(kind):
-        owner = next(base for base in kind.__mro__ if name in vars(base))
-        inherited = any(owner in base.__mro__ for base in public & set(kind.__mro__[1:]))
-        is_public = name == "__call__" or not name.startswith("_")
-        is_field = dataclasses.is_dataclass(kind) and name in kind.__dataclass_fields__
-        if is_public and not (inherited or is_field) and owner.__module__.startswith("symrl"):
-            member = getattr(kind, name)
-            yield name + (
-                signature(member) if callable(member) and not inspect.isclass(member) else ""
-            )
 
 
 def interface():
-    modules = [importlib.import_module(name) for name in MODULES]
-    things = {f"{m.__name__}.{name}": getattr(m, name) for m in modules for name in m.__all__}
+    things = public_things()
     classes = {thing for thing in things.values() if inspect.isclass(thing)}
     seen = {}
     for path, thing in things.items():
         if (first := seen.setdefault(thing, path)) != path:
             yield f"{path} is {first}"
-        elif inspect.ismodule(thing):
+        elif not (inspect.isclass(thing) or inspect.isroutine(thing)):
             yield path
         elif thing not in classes:
             yield path + signature(thing)
@@ -66,7 +32,7 @@ def interface():
             bases = [b for b in thing.__mro__[1:-1] if b in classes or b.__module__ == "builtins"]
             yield from (f"{path} derives from {base.__name__}" for base in bases)
             yield path + ("" if is_made_by_symrl(thing) else signature(thing))
-            yield from (f"{path}.{member}" for member in members(thing, classes))
+            yield from (f"{path}.{member}" for member, _ in members(thing, classes))
     for name in CONFIGS:
         with getattr(symrl, name)("Pendulum-v1") as agent:
             yield f"A {name} has {' '.join(sorted(k for k in vars(agent) if k[0] != '_'))}"
@@ -101,7 +67,8 @@ def keeps(line, pinned):
         return False
     (order, found), (old_order, old) = parameters(text), parameters(old_text)
     adds_options = all(found[key] is not None for key in found.keys() - old.keys())
-    return order[: len(old_order)] == old_order and old.items() <= found.items() and adds_options
+    keeps_defaults = all(key in found and x in (None, found[key]) for key, x in old.items())
+    return order[: len(old_order)] == old_order and keeps_defaults and adds_options
 
 
 def test_the_public_interface_keeps_every_pinned_line_and_is_pinned_itself():

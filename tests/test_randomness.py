@@ -3,7 +3,7 @@ import scipy.stats
 from hypothesis import given
 from hypothesis import strategies as st
 
-from symrl.randomness import Stock, draw
+from symrl.basics.randomness import Stock, draw
 
 
 @given(

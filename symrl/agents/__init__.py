@@ -1,8 +1,11 @@
-"""The built-in agents, each made of the public parts."""
+"""The bases of agents, and the built-in ones, which use only what yours can."""
 
 from symrl.agents.agent import Agent
+from symrl.agents.batches import Batch
+from symrl.agents.builder import Builder
 from symrl.agents.ddpg import DDPG
-from symrl.agents.loading import load
+from symrl.agents.off_policy import OffPolicyAgent
+from symrl.agents.on_policy import OnPolicyAgent
 from symrl.agents.penalty_ppo import PenaltyPPO
 from symrl.agents.pgpe import PGPE
 from symrl.agents.policy_gradient import PolicyGradient
@@ -10,4 +13,7 @@ from symrl.agents.ppo import PPO
 from symrl.agents.sac import SAC
 from symrl.agents.td3 import TD3
 
-__all__ = ["DDPG", "PGPE", "PPO", "SAC", "TD3", "Agent", "PenaltyPPO", "PolicyGradient", "load"]
+load = Agent.load
+
+__all__ = ["Agent", "Batch", "Builder", "OffPolicyAgent", "OnPolicyAgent", "load"]
+__all__ += ["DDPG", "PGPE", "PPO", "SAC", "TD3", "PenaltyPPO", "PolicyGradient"]

@@ -1,20 +1,63 @@
-"""Checks a batch that the user hands to `learn`."""
+"""Checks the steps and batches that a user hands to an agent, and makes blank ones."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from symrl import checks, nests
+from symrl.basics import checks, nests
+from symrl.basics.fields import Column, Field
+from symrl.basics.types import Metrics, Observation
 from symrl.errors import InvalidInputError
 from symrl.executors.methods import column, same_rows
 from symrl.experience.steps import flags, length
+from symrl.experience.transitions import Transitions, checked_outcome
+from symrl.policies import Policy
+
+Batch = dict[str, Any]
+"""Arrays by name, and tensors inside `update`. Observations are nested as their space is."""
+
+
+def checked_steps(
+    policy: Policy,
+    obs: Observation,
+    action: ArrayLike,
+    next_obs: Observation,
+    outcome: tuple[ArrayLike, ArrayLike, ArrayLike],
+    worker: int,
+) -> Transitions:
+    """One transition or a batch of them; `outcome` is the reward, terminated and truncated."""
+    format, field = policy.observation_format, policy.action_field
+    is_batch = format.is_batch(obs)
+    leaves = format.leaves(obs, is_batch)
+    actions = field.batch(action) if is_batch else field.one(action)[None]
+    try:
+        following = format.leaves(next_obs, is_batch)
+    except InvalidInputError as error:
+        raise InvalidInputError(f"next_{error}") from None
+    if is_batch:
+        reward = np.ravel(checks.array("reward", outcome[0]))
+        ends = {"terminated": np.ravel(outcome[1]), "truncated": np.ravel(outcome[2])}
+        same_rows(obs=leaves[0], action=actions, reward=reward, next_obs=following[0], **ends)
+    outcomes = (
+        map(checked_outcome, reward, *ends.values()) if is_batch else [checked_outcome(*outcome)]
+    )
+    rewards, terminations, lasts = map(list, zip(*outcomes, strict=True))
+    envs = list(range(worker, worker + len(actions)))
+    return Transitions(leaves, actions, following, rewards, terminations, lasts, envs)
 
 
 def checked_batch(
-    policy: Any, batch: Mapping[str, Any], required: tuple[str, ...], optional: tuple[str, ...] = ()
-) -> dict[str, Any]:
+    policy: Policy,
+    batch: Batch,
+    required: tuple[str, ...],
+    optional: tuple[str, ...] = (),
+    extras: Sequence[Column] = (),
+) -> Batch:
     """The arrays of `batch` in the policy's dtype, with `(B,)` for each one number a row."""
+    columns = {x.name: x for x in (policy.action_field, *extras)}
+    required += tuple(x.name for x in extras)
     for name in batch:
         if name not in required + optional:
             raise checks.unknown("argument", name, (*required, *optional, "max_updates"))
@@ -25,9 +68,9 @@ def checked_batch(
     checked = {}
     for name, value in batch.items():
         if name in ("obs", "next_obs"):
-            checked[name] = policy._format.batch(value)
-        elif name == "action":
-            checked[name] = policy._action.batch(value)
+            checked[name] = policy.observation_format.batch(value)
+        elif name in columns:
+            checked[name] = columns[name].batch(value)
         elif name in ("terminated", "truncated"):
             checked[name] = flags(name, value, length(name, value))
         else:
@@ -36,21 +79,25 @@ def checked_batch(
     return checked
 
 
-def blank_batch(policy: Any, rows: tuple[int, ...]) -> dict[str, Any]:
-    """Valid zero-like `obs` and `action` with the leading shape `rows`, to compile against."""
+def blank_batch(policy: Policy, rows: tuple[int, ...], extras: Sequence[Column]) -> Batch:
+    """Valid zero-like `obs`, `action` and extras with the leading shape `rows`."""
 
-    def blank(field: Any) -> np.ndarray:
-        value = np.zeros(field.shape) if field.start is None else field.start.reshape(field.shape)
-        return np.broadcast_to(value.astype(field.dtype), (*rows, *field.shape))
+    def blank(x: Column) -> np.ndarray:
+        has_start = isinstance(x, Field) and x.start is not None
+        value = (
+            x.start.reshape(x.shape) if isinstance(x, Field) and has_start else np.zeros(x.shape)
+        )
+        return np.broadcast_to(value.astype(x.dtype), (*rows, *x.shape))
 
-    obs = policy._format.join([blank(field) for field in policy._format.fields])
-    return {"obs": obs, "action": blank(policy._action)}
+    format = policy.observation_format
+    obs = format.join([*map(blank, format.fields)])
+    return {"obs": obs} | {x.name: blank(x) for x in (policy.action_field, *extras)}
 
 
-def last_values(metrics: Mapping[str, np.ndarray]) -> dict[str, float]:
-    """The metrics of the last step of a block."""
-    return {name: float(values.item(-1)) for name, values in metrics.items()}
+def last_values(metrics: Mapping[str, np.ndarray]) -> Metrics:
+    """The metrics of the last step of a block; of one with a value for each row, their mean."""
+    return {k: float(x.item(-1) if x.ndim == 1 else x[-1].mean()) for k, x in metrics.items()}
 
 
-def take(nest: Any, rows: Any) -> Any:
+def take(nest: Any, rows: object) -> Any:
     return nests.apply(lambda leaf: leaf[rows], nest)

@@ -1,43 +1,38 @@
 """Deep deterministic policy gradient (Lillicrap et al., 2016)."""
 
-from typing import Any
-
 import tensorflow as tf
 
-from symrl.agents.assembly import Assembly
+from symrl.agents.batches import Batch
+from symrl.agents.builder import Builder
 from symrl.agents.off_policy import OffPolicyAgent
+from symrl.basics.spaces import ActionBounds
 from symrl.configs import DDPGConfig
-from symrl.errors import InvalidInputError
+from symrl.critics import ContinuousMLPQ
 from symrl.executors import Context
-from symrl.experience import GaussianNoise
-from symrl.experience.explorers import NoisyExplorer
+from symrl.experience import NoiseProtocol
 from symrl.policies import DeterministicMLPPolicy
-from symrl.spaces import ActionBounds
 
 
 class DDPG(OffPolicyAgent):
-    """DDPG, for a bounded Box of actions.
-
-    Keywords are the fields of `symrl.configs.DDPGConfig`, and the parts `policy`, `critic`,
-    `replay` and `noise`.
-    """
+    """DDPG, for a bounded Box of actions."""
 
     config_type = DDPGConfig
-    _part_names = ("policy", "critic", "replay", "noise")
+    config: DDPGConfig
+    policy: DeterministicMLPPolicy
+    critic: ContinuousMLPQ
+    noise: NoiseProtocol
 
-    def _build_policy(self, assembly: Assembly) -> None:
-        self.noise = assembly.given.get("noise") or GaussianNoise(self.config.exploration_noise)
-        if not (hasattr(self.noise, "sample") and hasattr(self.noise, "reset")):
-            raise InvalidInputError(
-                f"noise needs sample and reset methods; got {self.noise!r:.80}."
-            )
-        self.policy = assembly.part("policy", DeterministicMLPPolicy, DeterministicMLPPolicy)
-        self.target_policy = self.policy.clone()
-        self._explorer = NoisyExplorer(
-            self.spec.action_space, assembly.seed("explore"), self.noise, assembly.dtype
+    def build(self, builder: Builder) -> None:
+        config, self.action_bounds = self.config, builder.action_bounds()
+        self.policy = builder.policy(DeterministicMLPPolicy)
+        self.critic = builder.critic(
+            ContinuousMLPQ, layer_norm=config.layer_norm, activation=config.critic_activation
         )
+        self.target_policy = builder.target(self.policy)
+        self.target_critic = builder.target(self.critic)
+        self.noise = builder.noise()
 
-    def _update(self, ctx: Context, batch: dict[str, Any]) -> dict[str, Any]:
+    def update(self, ctx: Context, batch: Batch) -> Batch:
         obs, next_obs = batch["obs"], batch["next_obs"]
 
         # y = r + gamma * Q'(s', mu'(s')), where the discount is 0 after termination.
@@ -45,22 +40,22 @@ class DDPG(OffPolicyAgent):
         y = batch["reward"] + batch["discount"] * next_q
 
         # The critic takes a squared-error step towards y.
-        metrics = self._fit(self.critic, batch, y)
+        metrics = self.critic.fit(batch, y)
 
         # The policy climbs the updated critic.
-        self._update_policy(obs)
+        self.update_policy(obs)
 
         # Both targets follow slowly.
         self.policy.sync_weights_to(self.target_policy, tau=self.config.tau)
         self.critic.sync_weights_to(self.target_critic, tau=self.config.tau)
         return metrics | {"target_q": tf.reduce_mean(y)}
 
-    def _update_policy(self, obs: Any) -> None:
+    def update_policy(self, obs: tf.Tensor) -> None:
         """Sends d(-mean Q)/da, and the pull away from the action bounds, in through the hook."""
         action = self.policy.get_actions(obs)
         gradient = -self.critic.action_gradient(obs, action)
         if weight := self.config.saturation_penalty:
-            gradient += weight * _inward_pull(action, gradient, self._bounds)
+            gradient += weight * _inward_pull(action, gradient, self.action_bounds)
         self.policy.update_params(gradient / action.shape[0], obs=obs)
 
 

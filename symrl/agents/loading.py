@@ -1,219 +1,268 @@
-"""`symrl.load`: rebuilds an agent from its checkpoint."""
+"""Loading an agent is building it, and then setting its state."""
 
+import contextlib
 import copy
-import dataclasses
+import inspect
 import warnings
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, ClassVar, Protocol, cast
 
 import numpy as np
 
-from symrl import checkpoints, checks, files, recipes
-from symrl.agents.agent import Agent
-from symrl.agents.assembly import replay_options, resolve_config
-from symrl.agents.ddpg import DDPG
-from symrl.agents.penalty_ppo import PenaltyPPO
-from symrl.agents.pgpe import PGPE
-from symrl.agents.policy_gradient import PolicyGradient
-from symrl.agents.ppo import PPO
-from symrl.agents.sac import SAC
-from symrl.agents.td3 import TD3
-from symrl.configs import stored_options
-from symrl.errors import CheckpointError, InvalidInputError
-from symrl.experience.environments import EnvSource, keywords_of, names_a_module, require_spec
-from symrl.parts import ObservationNormalizer, Part
-from symrl.parts.observing import ObservingPart
-from symrl.randomness import derive
-from symrl.space_records import space_from_record
-from symrl.spaces import EnvSpec
-from symrl.training.runs import find_checkpoint
-
-AGENTS: dict[str, type[Agent]] = {
-    agent.__name__: agent for agent in (DDPG, TD3, SAC, PolicyGradient, PPO, PenaltyPPO, PGPE)
-}
-
-# These decide which arrays exist and what they mean, or are only where a learned value began.
-_FIXED = (
-    "hidden",
-    "layer_norm",
-    "critic_activation",
-    "normalize_observations",
-    "baseline",
-    "covariance",
-    "initial_std",
-    "initial_temperature",
+from symrl.agents.blueprint import Blueprint, replay_options, settle
+from symrl.agents.inventory import PARTS
+from symrl.basics import checks, recipes
+from symrl.basics.randomness import derive
+from symrl.basics.schedules import Schedule
+from symrl.basics.spaces import EnvSpec
+from symrl.basics.types import State
+from symrl.configs import CONFIGS, AgentConfig
+from symrl.errors import CheckpointError, InvalidInputError, MissingCodeError
+from symrl.experience import Explorer
+from symrl.experience.environments.sources import (
+    Environment,
+    EnvSource,
+    keywords_of,
+    require_spec,
 )
-# These may have moved since the config was made, so an override counts even if it equals it.
-_MOVING = {"policy_lr", "critic_lr", "temperature_lr", "penalty", "exploration_noise"}
+from symrl.parts import Part
+from symrl.policies import Policy
+from symrl.policies.stored import StoredPolicy
+from symrl.storage import checkpoints, classes, files
+from symrl.storage.classes import names_a_module
+from symrl.storage.space_records import space_from_record
+from symrl.training.loop import Loop
+from symrl.training.runs import find_checkpoint
+from symrl.updaters import Updater
+
+_SETTINGS = {
+    "replay": {"replay_capacity": "capacity", "replay_recency": "recency"},
+    "noise": {"exploration_noise": "sigma"},
+}
+"""The options that reach into a part's recipe."""
 
 
-def load(
-    path: files.PathLike,
-    *,
-    env: Any = None,
-    env_kwargs: Mapping[str, Any] | None = None,
-    reset: Iterable[str] = (),
-    allow_import: bool = False,
-    **options: Any,
-) -> Any:
-    """The agent in a checkpoint, or in the newest checkpoint of a run directory.
+class Loadable(Protocol):
+    """An agent, as far as loading needs one."""
 
-    Pass what a file cannot hold: `env`, unless it was made from an id, and any `policy`, `critic`,
-    `replay` or `noise` that has code of yours. Other keywords override the config, to fine-tune,
-    and `reset` names what to start afresh: "replay", "optimizer", "normalizer". An environment id
-    of the form "module:Id" is used only with `allow_import`, since making it runs that module.
-    """
-    path = find_checkpoint(path)
-    names: Any = () if reset is None else reset
-    names = names if isinstance(names, list | tuple | set | frozenset) else [names]
-    resets = {checks.choice("reset", name, ("replay", "optimizer", "normalizer")) for name in names}
-    saved = checkpoints.read(path, "agent")
-    with checkpoints.restoring(str(path)):
-        if saved["agent"] not in AGENTS:
-            raise CheckpointError(
-                f"it holds a {saved['agent']!r:.80}, which is no agent of this symrl."
-            )
-        kind = AGENTS[saved["agent"]]
-        if saved["class"] != saved["agent"]:
-            warnings.warn(
-                f"This was a {saved['class']!r:.80}; it loads as its base, {kind.__name__}.",
-                stacklevel=2,
-            )
-        stored = kind.config_type.from_keywords(stored_options(saved["agent"], saved["config"]))
-        spec = EnvSpec(
-            *(space_from_record(saved[key]) for key in ("observation_space", "action_space"))
+    config_type: ClassVar[type[AgentConfig]]
+    updates: int
+    policy: Policy
+
+    @property
+    def replay(self) -> Any: ...
+
+    def end_episode(self, worker: int | None = None) -> None: ...
+
+
+class Loader:
+    """A checkpoint, with all that the caller of `load` adds to it."""
+
+    def __init__(
+        self,
+        path: files.PathLike,
+        env: Environment | None,
+        env_kwargs: Mapping[str, object] | None,
+        reset: Iterable[str] | None,
+        allow_import: bool,
+        options: dict[str, object],
+    ) -> None:
+        self._path = find_checkpoint(path)
+        names = reset if isinstance(reset, list | tuple | set | frozenset | None) else [reset]
+        kinds = ("replay", "optimizer", "normalizer")
+        self._resets = {checks.choice("reset", name, kinds) for name in names or ()}
+        self._may_import = checks.flag("allow_import", allow_import)
+        self._state = state = checkpoints.read(self._path, "agent")
+        with checkpoints.restoring(str(self._path)):
+            self._name, self._base = str(state.get("home", state["class"])), str(state["agent"])
+            spaces = (state[key] for key in ("observation_space", "action_space"))
+            self._spec = EnvSpec(*map(space_from_record, spaces))
+            state["replay"] = None if "replay" in self._resets else state["replay"]
+        self._given = {k: part for k in PARTS if (part := options.pop(k, None)) is not None}
+        self._options, self._env, self._source = options, env, self._open(env, env_kwargs)
+
+    def load(self, wanted: type[Loadable], root: type[Loadable], acting_only: bool) -> Loadable:
+        """An agent of the saved class, or else a stand-in that only acts. `root` is `Agent`."""
+        with contextlib.ExitStack() as undo:
+            undo.callback(self._source.close)
+            for part in self._given.values():
+                if isinstance(part, Part):
+                    undo.callback(part.restorer())
+            agent = self._first_that_fits(wanted, root, acting_only)
+            undo.pop_all()
+        return agent
+
+    def _first_that_fits(
+        self, wanted: type[Loadable], root: type[Loadable], acting_only: bool
+    ) -> Loadable:
+        kind, base = (
+            classes.find(self._name, root, self._may_import),
+            classes.find(self._base, root),
         )
-    given = {k: part for k in kind._part_names if (part := options.pop(k, None)) is not None}
-    source = _source(saved["env"], spec, env, env_kwargs, checks.flag("allow_import", allow_import))
-    config = _config(stored, options, source, given)
-    changed = {k for k, value in dataclasses.asdict(config).items() if value != getattr(stored, k)}
-    changed |= options.keys() & _MOVING
-    before = {
-        k: part.get_state()
-        for k, part in given.items()
-        if isinstance(part, Part) and part._executor
-    }
-    try:
-        with checkpoints.restoring(str(path)):
-            agent = kind.__new__(kind)
-            agent._assemble(source, config, _parts(saved, spec, config, changed, resets, given))
-            _restore(agent, saved, changed, resets)
-    except BaseException:
-        for name, state in before.items():
-            given[name].set_state(state)
-        source.close()
-        raise
-    return agent
+        if not classes.is_built_in(wanted) and not (kind and issubclass(kind, wanted)):
+            kind = wanted  # renamed, or written anew; its parts must still fit
+        if base is None or not issubclass(kind or base, wanted):
+            held = self._name if base else self._base
+            raise CheckpointError(
+                f"{self._path} holds a {held:.80}, which is no {wanted.__name__}."
+            )
+        why = "its class is not imported. Import it, or pass allow_import=True (--allow-import)"
+        if kind is not None and (obstacle := self._obstacle(kind)):
+            kind, why = None, f"load cannot call its __init__(env, **options): {obstacle}"
+        if kind is not None:
+            with contextlib.suppress(*[MissingCodeError] * acting_only):
+                return self._restored(kind, None)
+            why = "it was loaded with acting_only=True"
+        refusal = f"This {self._name:.80} can predict and export, but not learn or be saved: {why}."
+        if kind is None:
+            warnings.warn(refusal, stacklevel=4)
+            if self._base in CONFIGS:
+                with contextlib.suppress(CheckpointError):  # its own build may have differed
+                    return self._restored(base, refusal)
+        return self._restored(root, refusal)
 
+    def _arguments(self, kind: type[Loadable]) -> tuple[list[object], dict[str, object]]:
+        """For a subclass's own `__init__`, which may take more than options, or no environment."""
+        _, *own = inspect.signature(kind.__init__).parameters.values()
+        env = self._source.id or self._spec if self._env is None else self._env
+        keywords = {p.name: self._options[p.name] for p in own if p.name in self._options}
+        return [env for p in own[:1] if p.kind is not p.VAR_KEYWORD], keywords
 
-def _source(origin: Any, spec: EnvSpec, env: Any, kwargs: Any, allow_import: bool) -> EnvSource:
-    with checkpoints.restoring("the saved environment"):
-        saved_id = origin and str(origin["id"])
-        saved_kwargs = dict(recipes.build(origin["kwargs"])) if origin else {}
-    if env is not None:
-        is_same = isinstance(env, str) and env == saved_id
-        source = EnvSource(env, (saved_kwargs if is_same else {}) | keywords_of(kwargs))
-        require_spec(source.spec, spec, "The environment")
+    def _obstacle(self, kind: type[Loadable]) -> TypeError | None:
+        arguments, keywords = self._arguments(kind)
+        try:
+            inspect.signature(kind.__init__).bind(None, *arguments, **keywords, blueprint=None)
+        except TypeError as error:
+            return error
+        return None
+
+    def _restored(self, kind: type[Loadable], refusal: str | None) -> Loadable:
+        arguments, keywords = self._arguments(kind)
+        record, known = self._state["config"], kind.config_type.options()
+        options = {k: x for k, x in self._options.items() if k in known or k not in keywords}
+        with checkpoints.restoring(str(self._path)):
+            record = {k: value for k, value in record.items() if k in known or not refusal}
+            stored = kind.config_type.from_keywords(kind.config_type.completed(record))
+        config = self._config(stored, options)
+        changed = {name for name in known if getattr(config, name) != getattr(stored, name)}
+        blueprint = Blueprint(self._source, config, changed | options.keys(), dict(self._given))
+        with checkpoints.restoring(str(self._path)):
+            is_bare = kind.config_type is AgentConfig and refusal is not None
+            (self._add_policy if is_bare else self._add_parts)(blueprint)
+            agent = cast(Callable[..., Loadable], kind)(*arguments, **keywords, blueprint=blueprint)
+            agent.updates = checks.integer("updates", self._state["updates"], at_least=0)
+            inventory, saved = blueprint.inventory, self._state["parts"]
+            inventory.refusal = refusal
+            if refusal is None:
+                self._set_state(agent, blueprint, changed)
+                return agent
+            names = {"trainer", "policy"} if is_bare else inventory.kept.keys() & saved.keys()
+            for name in names - ({"policy"} if isinstance(agent.policy, StoredPolicy) else set()):
+                inventory.kept[name].set_state(saved[name])
+            if not is_bare and self._state["replay"] is not None:
+                agent.replay.set_state(self._state["replay"])
+        return agent
+
+    def _set_state(self, agent: Loadable, blueprint: Blueprint, changed: set[str]) -> None:
+        state, config, inventory = self._state, blueprint.config, blueprint.inventory
+        progress = {k: x for k, x in state["progress"].items() if k not in blueprint.stated}
+        if state["replay"] is not None:
+            agent.replay.set_state(state["replay"])
+        elif state["parts"]["trainer"]["steps"]:
+            progress |= {"refilled": 0, "updates_due": 0.0}
+        inventory.set_state(agent, state | {"progress": progress})
+        for option, updater in inventory.rates:
+            rate = getattr(config, option)
+            if option in blueprint.stated and updater.optimizer and not isinstance(rate, Schedule):
+                updater.optimizer.learning_rate = rate
+        for part in inventory.kept.values() if "optimizer" in self._resets else ():
+            if isinstance(found := getattr(part, "updater", part), Updater):
+                found.reset()
+        if "normalizer" in self._resets and agent.policy.normalizer is not None:
+            agent.policy.normalizer.reset()
+        if "seed" in changed:
+            cast(Explorer, inventory.kept["explorer"]).reseed(derive(config.seed, "explore"))
+        # The episodes under way can go on only in the very same environments.
+        if changed & {"seed", "n_envs"} or self._source.origin not in (None, state["env"]):
+            cast(Loop, inventory.kept["trainer"]).abandon_episodes(agent.end_episode)
+
+    def _open(self, env: Environment | None, kwargs: Mapping[str, object] | None) -> EnvSource:
+        with checkpoints.restoring("the saved environment"):
+            origin = self._state["env"]
+            saved_id = origin and str(origin["id"])
+            saved_kwargs = dict(recipes.build(origin["kwargs"])) if origin else {}
+        if env is not None:
+            is_same = isinstance(env, str) and env == saved_id
+            source = EnvSource(env, (saved_kwargs if is_same else {}) | keywords_of(kwargs))
+            require_spec(source.spec, self._spec, "The environment")
+            return source
+        if origin and (self._may_import or not names_a_module(saved_id)):
+            return EnvSource(saved_id, saved_kwargs | keywords_of(kwargs), spec=self._spec)
+        missing = "The checkpoint cannot hold its environment: pass env= to symrl.load."
+        if origin:
+            missing = (
+                f"Making the saved environment {saved_id!r} would import a module. If you trust "
+                "it, pass allow_import=True to symrl.load, or --allow-import on the command line."
+            )
+        source = EnvSource(self._spec, missing=missing)
+        source.origin = origin  # so that saving again does not lose it
         return source
-    if origin and (allow_import or not names_a_module(saved_id)):
-        return EnvSource(saved_id, saved_kwargs | keywords_of(kwargs), spec=spec)
-    missing = "The checkpoint cannot hold its environment: pass env= to symrl.load."
-    if origin:
-        missing = (
-            f"Making the saved environment {saved_id!r} would import a module. If you trust it, "
-            "pass allow_import=True to symrl.load, or --allow-import on the command line."
+
+    def _config(self, stored: AgentConfig, options: dict[str, object]) -> AgentConfig:
+        settled = replay_options(self._given["replay"]) if "replay" in self._given else {}
+        if self._source.fixed_count is not None:
+            settled |= {"n_envs": self._source.fixed_count, "workers": 0}
+        config = stored.overridden(
+            {k: x for k, x in settled.items() if hasattr(stored, k)} | options
         )
-    source = EnvSource(spec, missing=missing)
-    source.origin = origin  # so that saving again does not lose it
-    return source
+        # Only for the contradictions that it finds.
+        settle(type(stored), options | {"n_envs": config.n_envs}, self._source, self._given)
+        return config
+
+    def _add_parts(self, blueprint: Blueprint) -> None:
+        """Those that recipes give. `build` makes the rest as it did before."""
+        parts, has_replay = blueprint.parts, self._state["replay"] is not None
+        is_new = {"replay": not has_replay, "noise": "exploration_noise" in blueprint.stated}
+        for name, recipe in self._state["recipes"].items():
+            if name in ("policy", "critic"):
+                is_made = recipe.get("made")
+            else:  # whoever holds a replay or a noise can change its settings, so its recipe counts
+                is_made = not recipe["part"] and (recipe.get("made") or is_new[name])
+            if name in parts or not is_made:
+                blueprint.recipes[name] = recipe
+                if name not in parts and recipe["part"]:
+                    parts[name] = self._build(name, recipe["part"], blueprint)
+            if isinstance(parts.get(name), Part):
+                _check_shapes(parts[name], self._state["parts"][name]["executor"]["params"], name)
+
+    def _add_policy(self, blueprint: Blueprint) -> None:
+        recipe, frozen = self._state["recipes"]["policy"]["part"], self._state.get("frozen_policy")
+        if "policy" in self._given or recipe:
+            policy = self._given.get("policy") or self._build("policy", recipe, blueprint)
+        elif frozen is not None:
+            policy = StoredPolicy(self._spec, frozen, is_trusted=self._may_import)
+            blueprint.config = AgentConfig(backend=blueprint.config.backend)
+        else:
+            raise MissingCodeError("its policy is code of yours: pass it to symrl.load as policy=.")
+        blueprint.parts = {"policy": policy}
+
+    def _build(self, name: str, recipe: State, blueprint: Blueprint) -> Any:
+        if name in ("policy", "critic"):
+            spec = {} if "n_actions" in recipe["keywords"] else {"spec": self._spec}
+            return recipes.build(recipe, **spec)
+        recipe = innermost = copy.deepcopy(recipe)
+        while "replay" in innermost["keywords"]:
+            innermost = innermost["keywords"]["replay"]
+        for option, keyword in _SETTINGS[name].items():
+            value = getattr(blueprint.config, option, None)
+            if option in blueprint.stated and (value or keyword in innermost["keywords"]):
+                if keyword not in innermost["keywords"]:
+                    raise InvalidInputError(f"{option} does not apply to a {innermost['class']}.")
+                innermost["keywords"][keyword] = value(0) if isinstance(value, Schedule) else value
+        return recipes.build(recipe)
 
 
-def _config(
-    stored: Any, options: dict[str, Any], source: EnvSource, given: Mapping[str, Any]
-) -> Any:
-    inherited = dataclasses.asdict(stored)
-    if "replay" in given:
-        inherited |= replay_options(given["replay"])
-    if source.fixed_count is not None:
-        inherited |= {"n_envs": source.fixed_count, "workers": 0}
-    elif "workers" in options:
-        least = stored.from_keywords({"workers": options["workers"]}).n_envs
-        inherited["n_envs"] = max(stored.n_envs, least)
-    config = stored.from_keywords(inherited | options)
-    resolve_config(
-        type(stored), options | {"n_envs": config.n_envs}, source, given
-    )  # contradictions
-    for name in _FIXED:
-        if getattr(config, name, None) != getattr(stored, name, None):
-            raise InvalidInputError(
-                f"{name} cannot change on loading, since the saved arrays and their shapes depend "
-                f"on it: it was {getattr(stored, name)!r}, and you gave {getattr(config, name)!r}."
-            )
-    return config
-
-
-def _parts(
-    saved: Any,
-    spec: EnvSpec,
-    config: Any,
-    changed: set[str],
-    resets: set[str],
-    given: Mapping[str, Any],
-) -> dict[str, Any]:
-    """The given parts, and the others rebuilt from their recipes."""
-    parts = dict(given)
-    for name, recipe in saved["recipes"].items():
-        if name in parts or (
-            name == "noise" and "exploration_noise" in changed and not recipe["part"]
-        ):
-            continue
-        if recipe["part"] is None:
-            if name == "replay" and "replay" in resets:
-                continue
-            raise CheckpointError(
-                f"its {name} was made with your own code, which a file cannot hold. "
-                f"Make it again and pass it as {name}=."
-            )
-        parts[name] = _build(name, recipe["part"], spec, config, changed)
-
-    networks = {name: part for name, part in parts.items() if isinstance(part, ObservingPart)}
-    found = [part.normalizer for part in networks.values() if part.normalizer is not None]
-    normalizer = found[0] if found else ObservationNormalizer(spec) if saved["normalizes"] else None
-    for name, part in networks.items():
-        _check_shapes(part, saved["parts"][name]["executor"]["params"], name)
-        if part._executor is None:
-            if part.normalizer is not normalizer:
-                part._use_normalizer(normalizer, part.dtype)
-            recipe = saved["recipes"][name]
-            updater = recipes.build(recipe["updater"])
-            if "max_grad_norm" in changed and name == "policy":
-                updater = recipes.build(recipe["updater"], clip_norm=config.max_grad_norm)
-            part.define_exe(
-                updater, device=config.device, grad_req=recipes.build(recipe["grad_req"])
-            )
-    return parts
-
-
-def _build(name: str, recipe: Any, spec: EnvSpec, config: Any, changed: set[str]) -> Any:
-    if name in ("policy", "critic"):
-        return recipes.build(
-            recipe, **({} if "n_actions" in recipe["keywords"] else {"spec": spec})
-        )
-    recipe = innermost = copy.deepcopy(recipe)
-    while "replay" in innermost["keywords"]:
-        innermost = innermost["keywords"]["replay"]
-    if name == "replay" and "replay_capacity" in changed:
-        innermost["keywords"]["capacity"] = config.replay_capacity
-    if name == "replay" and "replay_recency" in changed:
-        if innermost["class"] != "ReplayBuffer":
-            raise InvalidInputError(f"replay_recency does not apply to a {innermost['class']}.")
-        innermost["keywords"]["recency"] = config.replay_recency
-    if name == "noise" and "exploration_noise" in changed:
-        innermost["keywords"]["sigma"] = config.exploration_noise
-    return recipes.build(recipe)
-
-
-def _check_shapes(part: Part, stored: Mapping[str, Any], name: str) -> None:
+def _check_shapes(part: Part, stored: State, name: str) -> None:
     """Before any weights are made, since a checkpoint may claim huge layers."""
     for key, declared in part.graph.parameters.items():
         shape = np.shape(stored[key]) if key in stored else "(absent)"
@@ -222,39 +271,3 @@ def _check_shapes(part: Part, stored: Mapping[str, Any], name: str) -> None:
                 f"{key} has shape {shape} in the checkpoint, but {declared.shape} in this {name}. "
                 "Shapes cannot change."
             )
-
-
-def _restore(agent: Any, saved: Any, changed: set[str], resets: set[str]) -> None:
-    config, stateful = agent.config, agent._stateful()
-    for name, part in stateful.items():
-        part.set_state(saved["parts"][name])
-    agent.updates = checks.integer("updates", saved["updates"], at_least=0)
-    agent._set_progress(saved["progress"])
-    agent._sampled = {env: (np.array(a), np.array(stored)) for env, a, stored in saved["sampled"]}
-    if saved["replay"] is not None and "replay" not in resets:
-        agent.replay.set_state(saved["replay"])
-
-    updaters = {name: getattr(part, "updater", part) for name, part in stateful.items()}
-    updaters = {name: one for name, one in updaters.items() if hasattr(one, "optimizer")}
-    rates = {
-        "policy": "policy_lr",
-        "spread_updater": "policy_lr",
-        "critic": "critic_lr",
-        "twin_critic": "critic_lr",
-        "log_temperature": "temperature_lr",
-    }
-    for name, updater in updaters.items():
-        if rates[name] in changed and updater.optimizer is not None:
-            updater.optimizer.learning_rate = getattr(config, rates[name])
-        if "optimizer" in resets:
-            updater.reset()
-    if "normalizer" in resets and agent.policy.normalizer is not None:
-        agent.policy.normalizer.reset()
-    if "penalty" in changed:
-        agent.penalty = config.penalty
-    if "seed" in changed:
-        agent._explorer.reseed(derive(config.seed, "explore"))
-    # The episodes under way can go on only in the very same environments.
-    origin = agent._trainer.source.origin
-    if changed & {"seed", "n_envs"} or (origin is not None and origin != saved["env"]):
-        agent._trainer._abandon_episodes()

@@ -1,126 +1,101 @@
-"""What DDPG, TD3 and SAC share: the replay, warm-up, and blocks of updates."""
+"""Learning from a replay: the warm-up, and blocks of updates."""
 
 import math
-from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import ClassVar, cast
 
 import numpy as np
 
-from symrl import checks
 from symrl.agents.agent import Agent
-from symrl.agents.assembly import Assembly
-from symrl.agents.batches import blank_batch, checked_batch, last_values, take
-from symrl.critics import ContinuousMLPQ
+from symrl.agents.batches import Batch, blank_batch, checked_batch, last_values, take
+from symrl.agents.builder import Builder
+from symrl.basics.spaces import ActionBounds, is_continuous
+from symrl.basics.types import Metrics
+from symrl.configs import OffPolicyConfig
 from symrl.errors import InvalidInputError
 from symrl.executors import Context
-from symrl.experience import ReplayBuffer
-from symrl.spaces import continuous_bounds
+from symrl.experience import ReplayProtocol
+from symrl.experience.transitions import Transitions
 
 # Longer blocks are split, so that image observations do not take gigabytes.
 _MAX_BLOCK_BYTES = 64 * 2**20
 _MAX_BLOCK = 256
-_KEYS = ("obs", "action", "reward", "next_obs", "discount", "weight")
 
 
 class OffPolicyAgent(Agent):
-    """Subclasses write `_build_policy` and `_update`, one compiled step on one minibatch."""
+    """Owns a replay and the schedule of updates. Subclasses write `build` and `update`."""
 
-    _part_names: ClassVar[tuple[str, ...]] = ("policy", "critic", "replay")
+    config_type: ClassVar[type[OffPolicyConfig]] = OffPolicyConfig
+    config: OffPolicyConfig
+    replay: ReplayProtocol
 
-    def _build(self, assembly: Assembly) -> None:
-        config = self.config
-        self._bounds = continuous_bounds(
-            type(self).__name__, self.spec.action_space, assembly.dtype
-        )
-        self.replay = assembly.given.get("replay")
-        if self.replay is None:
-            self.replay = ReplayBuffer(
-                config.replay_capacity, assembly.seed("replay"), recency=config.replay_recency
-            )
-        if not all(hasattr(self.replay, name) for name in ("add", "sample", "__len__")):
-            raise InvalidInputError(f"replay needs add, sample and len; got {self.replay!r:.80}.")
-        self._build_policy(assembly)
-        if hasattr(self.replay, "reserve"):
-            self.replay.reserve(blank_batch(self.policy, ()))
-        self.critic = assembly.part(
-            "critic",
-            ContinuousMLPQ,
-            ContinuousMLPQ,
-            layer_norm=config.layer_norm,
-            activation=config.critic_activation,
-        )
-        self.target_critic = self.critic.clone()
-        assembly.check_batch("batch_size", config.batch_size, self.policy, self.critic)
+    def update(self, ctx: Context, batch: Batch) -> Batch | None:
+        """One compiled step on a minibatch; returns metrics.
 
-        self._is_prioritized = hasattr(self.replay, "update_priorities")
-        self._step = self._compile(self._update, repeat=True, seed=assembly.seed("update"))
+        `batch` has `obs`, `action`, `reward`, `next_obs`, `discount` and the extras. A prioritised
+        replay adds `weight`, and needs `td_error`, `(B,)`, among the metrics.
+        """
+        raise NotImplementedError(f"{type(self).__name__} needs an update(self, ctx, batch).")
+
+    def _complete(self, builder: Builder) -> None:
+        config, extras, space = self.config, self._inventory.extras, self.spec.action_space
+        self._limits = ActionBounds(space, builder.dtype) if is_continuous(space) else None
+        if config.warmup == "random":
+            self._explorer.random_steps = config.warmup_steps
+            if self._limits is not None:
+                builder.action_bounds()
+        replay, _ = self._inventory.asked.get("replay") or (builder.replay(), True)
+        self.replay = cast(ReplayProtocol, replay)
+        self._keys = ("obs", "action", "reward", "next_obs", "discount", *(x.name for x in extras))
+        if reserve := getattr(replay, "reserve", None):
+            named = {"extras": self._keys[5:]} if extras else {}
+            reserve(blank_batch(self.policy, (), extras), **named)
+        builder.check_rows("batch_size", config.batch_size)
+
+        self._is_prioritized = hasattr(replay, "update_priorities")
+        self._step = builder.compile("step", self.update, repeat=True, seed=builder.seed("update"))
         self._is_prepared = False
         self._steps_in_block, self._updates_due = 0, 0.0
+        self._refilled: int | None = None
+        """The steps since it was loaded without its replay, until there are enough again."""
+        builder.remember("_steps_in_block", "_updates_due", "_refilled")
         blocks_at_once = math.ceil(config.n_envs / config.update_every)
         wanted = math.ceil(blocks_at_once * config.update_every * config.updates_per_step)
-        fitting = _MAX_BLOCK_BYTES // (2 * config.batch_size * self.policy._format.nbytes)
+        row_bytes = 2 * self.policy.observation_format.nbytes + sum(x.nbytes for x in extras)
+        fitting = _MAX_BLOCK_BYTES // (config.batch_size * row_bytes)
         self._block = max(1, min(wanted, fitting, _MAX_BLOCK))
 
-    def _build_policy(self, assembly: Assembly) -> None:
-        raise NotImplementedError
+    def take_steps(self, steps: Transitions) -> None:
+        config, policy, position = self.config, self.policy, self._loop.steps
+        for env, step in steps.each(policy.observation_format):
+            self.replay.add(step, env)
+            if policy.normalizer is not None:
+                policy.normalizer.observe_checked(step["obs"])
+            if self._refilled is not None:
+                self._refilled += 1
+                enough = min(max(config.warmup_steps, config.batch_size), config.replay_capacity)
+                if max(self._refilled, len(self.replay)) >= enough:
+                    self._refilled = None
+            elif position >= config.warmup_steps:
+                self._steps_in_block += 1
+                if self._steps_in_block >= config.update_every:
+                    self._steps_in_block = 0
+                    self._updates_due += config.update_every * config.updates_per_step
+            position += 1
 
-    def _update(self, ctx: Context, batch: dict[str, Any]) -> dict[str, Any]:
-        raise NotImplementedError
-
-    def _fit(self, critic: ContinuousMLPQ, batch: dict[str, Any], target: Any) -> dict[str, Any]:
-        """One step of a critic towards `target`, with its metrics."""
-        obs, action = batch["obs"], batch["action"]
-        errors = {"td_error": target - critic.get_qvals(obs, action)} if "weight" in batch else {}
-        return errors | {
-            "critic_loss": critic.update_params(obs, action, target, weight=batch.get("weight"))
-        }
-
-    def _acts_randomly(self, steps: int) -> bool:
-        return steps < self.config.warmup_steps and self.config.warmup == "random"
-
-    def _block_steps(self) -> int:
-        return max(super()._block_steps(), self.config.update_every // self.config.n_envs)
-
-    def _stored_action(self, action: np.ndarray, env: int) -> Any:
-        if (abs(action - self._bounds.clip(action)) > 1e-3 * self._bounds.radius + 1e-6).any():
-            raise InvalidInputError(f"action must lie in {self.spec.action_space}, got {action}.")
-        return action
-
-    def _store(self, step: dict[str, Any], env: int) -> None:
-        config = self.config
-        self.replay.add(step, env)
-        if self.policy.normalizer is not None:
-            self.policy.normalizer._take(step["obs"])
-        if self._trainer.steps >= config.warmup_steps:
-            self._steps_in_block += 1
-            if self._steps_in_block >= config.update_every:
-                self._steps_in_block = 0
-                self._updates_due += config.update_every * config.updates_per_step
-
-    def _cut(self, env: int | None) -> None:
+    def cut_episodes(self, env: int | None) -> None:
         if hasattr(self.replay, "end_episode"):
             self.replay.end_episode(env)
 
-    def _prepare_learning(self) -> None:
-        rows = (self._block, self.config.batch_size)
-        blank, zeros = blank_batch(self.policy, rows), np.zeros(rows, np.float32)
-        weight = {"weight": zeros} if self._is_prioritized else {}
-        self._step.prepare(
-            _ordered(
-                blank | {"reward": zeros, "next_obs": blank["obs"], "discount": zeros} | weight
-            )
-        )
-        self._is_prepared = True
+    def is_due(self) -> bool:
+        return self._updates_due + 1e-9 >= 1  # ten times 0.1 is one update
 
-    def _learn_due(self, limit: int | None) -> dict[str, float]:
-        due = int(self._updates_due + 1e-9)  # ten times 0.1 is one update
-        if due == 0:
-            return {}
+    def learn_due(self, limit: int | None) -> Metrics:
+        due = int(self._updates_due + 1e-9)
         if len(self.replay) == 0:
             self._updates_due -= due
             return {}
         if not self._is_prepared:  # one program for all block lengths, so a resumed run has it too
-            self._prepare_learning()
+            self.prepare_learning()
         config, remaining = self.config, min(due, limit or due)
         while remaining:
             blocks = min(remaining, self._block)
@@ -129,40 +104,52 @@ class OffPolicyAgent(Agent):
             batch = self.replay.sample(
                 config.batch_size, blocks=blocks, gamma=config.gamma, n_step=config.n_step
             )
-            metrics = self._step(batch if tuple(batch) == _KEYS[:-1] else _ordered(batch))
+            metrics = (
+                self._step(batch if tuple(batch) == self._keys else self._ordered(batch)) or {}
+            )
             self.updates += blocks
             errors = metrics.pop("td_error", None)
             if self._is_prioritized:
-                self.replay.update_priorities(batch["index"], errors)
+                if errors is None:
+                    raise InvalidInputError("A prioritised replay needs update to return td_error.")
+                self.replay.update_priorities(batch["index"], errors)  # type: ignore[attr-defined]
         return last_values(metrics)
 
-    def _learn_from(self, batch: dict[str, Any]) -> dict[str, float]:
+    def learn_batch(self, batch: Batch) -> Metrics:
         optional = ("terminated", "truncated", "is_last", "discount", "weight", "index")
-        batch = checked_batch(self.policy, batch, ("obs", "action", "reward", "next_obs"), optional)
+        batch = checked_batch(self.policy, batch, self._keys[:4], optional, self._inventory.extras)
         if "discount" not in batch:
             if "terminated" not in batch:
                 raise InvalidInputError("learn needs terminated, or discount.")
             batch["discount"] = self.config.gamma * ~batch["terminated"]
         if len(batch["reward"]) == self.config.batch_size and not self._is_prepared:
-            self._prepare_learning()
+            self.prepare_learning()
         if self.policy.normalizer is not None:
             self.policy.normalizer.update(batch["obs"])
-        metrics = self._step(take(_ordered(batch), None))
+        metrics = self._step(take(self._ordered(batch), None)) or {}
         self.updates += 1
         metrics.pop("td_error", None)
         return last_values(metrics)
 
-    def _stateful(self) -> dict[str, Any]:
-        return super()._stateful() | {"step": self._step}
+    def prepare_learning(self) -> None:
+        rows = (self._block, self.config.batch_size)
+        blank = blank_batch(self.policy, rows, self._inventory.extras)
+        names = ["reward", "discount"] + ["weight"] * self._is_prioritized
+        blank |= dict.fromkeys(names, np.zeros(rows, np.float32))
+        self._step.prepare(self._ordered(blank | {"next_obs": blank["obs"]}))
+        self._is_prepared = True
 
-    def _get_progress(self) -> dict[str, Any]:
-        return {"steps_in_block": self._steps_in_block, "updates_due": self._updates_due}
+    def worker_steps(self) -> int:
+        return max(super().worker_steps(), self.config.update_every // self.config.n_envs)
 
-    def _set_progress(self, state: Mapping[str, Any]) -> None:
-        self._steps_in_block = checks.integer("steps_in_block", state["steps_in_block"], at_least=0)
-        self._updates_due = checks.number("updates_due", state["updates_due"])
+    def _stored_action(self, action: np.ndarray, env: int) -> np.ndarray:
+        limits = self._limits
+        if limits and (abs(action - limits.clip(action)) > 1e-3 * limits.radius + 1e-6).any():
+            raise InvalidInputError(f"action must lie in {self.spec.action_space}, got {action}.")
+        return action
 
-
-def _ordered(batch: Mapping[str, Any]) -> dict[str, Any]:
-    """What an update reads, always in one order so that it is compiled once."""
-    return {key: batch[key] for key in _KEYS if key in batch}
+    def _ordered(self, batch: Batch) -> Batch:
+        """What an update reads, always in one order so that it is compiled once."""
+        if missing := [key for key in self._keys if key not in batch]:
+            raise InvalidInputError(f"The replay's batches lack {', '.join(missing)}.")
+        return {key: batch[key] for key in (*self._keys, "weight") if key in batch}

@@ -1,88 +1,76 @@
-"""What PolicyGradient, PPO and PenaltyPPO share: rollouts, advantages and the baseline."""
+"""Learning from fresh rollouts: advantages, and epochs of minibatches."""
 
 import math
-from collections.abc import Mapping
-from typing import Any
+from typing import ClassVar
 
 import numpy as np
 import tensorflow as tf
 
-from symrl import nests
 from symrl.agents.agent import Agent
-from symrl.agents.assembly import Assembly
-from symrl.agents.batches import blank_batch, checked_batch
+from symrl.agents.batches import Batch, blank_batch, checked_batch
+from symrl.agents.builder import Builder
+from symrl.basics import nests
+from symrl.basics.randomness import Streams
+from symrl.basics.spaces import is_continuous
+from symrl.basics.types import Metrics
+from symrl.configs import OnPolicyConfig
 from symrl.critics import ValueMLP
 from symrl.executors import Context
 from symrl.experience import generalized_advantages
-from symrl.experience.explorers import SamplingExplorer
 from symrl.experience.rollout import Rollout
 from symrl.experience.transitions import Transitions
 from symrl.policies import CategoricalMLPPolicy, GaussianMLPPolicy, StochasticPolicy
-from symrl.randomness import Streams
-from symrl.spaces import is_continuous
 
 # A worker's block is what its death loses, and what Ctrl-C waits for.
 _MAX_BLOCK_STEPS = 64
 
 
 class OnPolicyAgent(Agent):
-    """Subclasses write `_improve`, which learns from one assessed rollout."""
+    """Owns the rollout and its advantages. Subclasses write `update`, or else `improve`."""
 
-    def _build(self, assembly: Assembly) -> None:
-        config, space = self.config, self.spec.action_space
-        default = GaussianMLPPolicy if is_continuous(space) else CategoricalMLPPolicy
-        clip_norm = getattr(config, "max_grad_norm", None)
-        self.policy = policy = assembly.part(
-            "policy", StochasticPolicy, default, clip_norm=clip_norm
-        )
-        if getattr(config, "baseline", True):
-            self.critic = assembly.part("critic", ValueMLP, ValueMLP)
-        assembly.check_batch("A rollout", config.rollout_size, policy)
-        self._explorer = SamplingExplorer(
-            space, assembly.seed("explore"), policy._noise_kind, policy._noise_size
-        )
-        self._rollout = Rollout(policy._format)
-        self._shuffler = Streams(assembly.seed("shuffle"))
-        self._assess = self._compile(self._assessment)
-        self._minibatches = self._compile(
-            self._on_rows, repeat=True, shared=["data"], seed=assembly.seed("update")
-        )
+    config_type: ClassVar[type[OnPolicyConfig]] = OnPolicyConfig
+    config: OnPolicyConfig
+    policy: StochasticPolicy
+    critic: ValueMLP | None
 
-    def _improve(self, data: dict[str, Any]) -> dict[str, float]:
-        """`data` has obs, action, pdist, advantage and return for each step."""
-        raise NotImplementedError
+    def build(self, builder: Builder) -> None:
+        """A policy that fits the actions, and a `critic`. Without one, all values count as 0."""
+        kind = GaussianMLPPolicy if is_continuous(self.spec.action_space) else CategoricalMLPPolicy
+        self.policy = builder.policy(kind, accepts=StochasticPolicy)
+        if getattr(self.config, "baseline", True):
+            self.critic = builder.critic(ValueMLP)
 
-    def _update(self, batch: dict[str, Any]) -> dict[str, Any]:
-        """One compiled step on one minibatch of `data`. By default it fits the baseline."""
+    def update(self, ctx: Context, batch: Batch) -> Batch | None:
+        """One compiled step on a minibatch of what `improve` got. This one fits the critic."""
+        assert self.critic is not None
         return {"critic_loss": self.critic.update_params(batch["obs"], batch["return"])}
 
-    def _run_epochs(self, data: dict[str, Any]) -> dict[str, float]:
-        """All epochs of `_update` in one call; gives the mean metrics of the last epoch."""
+    def improve(self, data: Batch) -> Metrics:
+        """Runs all epochs of `update` in one call, and gives the mean metrics of the last.
+
+        `data` has `obs`, `action`, `pdist`, `advantage`, `return` and the extras of a rollout.
+        """
         size = len(data["return"])
         batch_size = min(self.config.batch_size, size)
         count = size // batch_size
         order = self._shuffler.draw(0, "permutation", (self.config.epochs, size))
         metrics = self._minibatches(order[:, : count * batch_size].reshape(-1, batch_size), data)
-        return {name: float(values[-count:].mean()) for name, values in metrics.items()}
+        return {name: float(values[-count:].mean()) for name, values in (metrics or {}).items()}
 
-    def _on_rows(self, ctx: Context, rows: tf.Tensor, data: dict[str, Any]) -> dict[str, Any]:
-        return self._update(nests.apply(lambda leaf: tf.gather(leaf, rows), data))
-
-    def _assessment(self, ctx: Context, obs: Any, next_obs: Any) -> tuple[tf.Tensor, ...]:
-        pdist = self.policy.distribution(obs).pdist()
-        return pdist, self.critic.get_values(obs), self.critic.get_values(next_obs)
-
-    def _iterate(self, steps: dict[str, Any]) -> dict[str, float]:
-        """One iteration on stacked steps."""
+    def iterate(self, steps: Batch) -> Metrics:
+        """Finds the advantages of what `rollout.take` gave, and calls `improve`."""
         config, normalizer = self.config, self.policy.normalizer
         # Statistics change after learning, so that the old policy is the one that acted. The
         # first rollout is the exception: raw observations could wreck the fresh networks.
-        if is_first := normalizer is not None and normalizer.count == 0:
+        is_first = normalizer is not None and normalizer.count == 0
+        if normalizer is not None and is_first:
             normalizer.update(steps["obs"])
-        data = {"obs": steps["obs"], "action": steps["action"]}
+        data = {key: steps[key] for key in ("obs", "action", *self._extra_names)}
         value = next_value = np.zeros_like(steps["reward"])
         if self.critic is not None:
             data["pdist"], value, next_value = self._assess(steps["obs"], steps["next_obs"])
+        else:  # by a graph for any length, which such rollouts may have
+            data["pdist"] = self.policy.get_pdist(steps["obs"])
         ends = steps["terminated"], steps["is_last"]
         advantage = generalized_advantages(
             steps["reward"],
@@ -97,7 +85,7 @@ class OnPolicyAgent(Agent):
         unexplained = advantage.var() / returns.var() if returns.var() > 0 else 1.0
         if getattr(config, "standardize", True) and len(advantage) > 1:
             advantage = (advantage - advantage.mean()) / (advantage.std() + 1e-8)
-        metrics = self._improve(data | {"advantage": advantage, "return": returns})
+        metrics = self.improve(data | {"advantage": advantage, "return": returns})
         if normalizer is not None and not is_first:
             normalizer.update(steps["obs"])
         self.updates += 1
@@ -105,50 +93,62 @@ class OnPolicyAgent(Agent):
             {} if self.critic is None else {"explained_variance": float(1 - unexplained)}
         )
 
-    def _block_steps(self) -> int:
-        """No block outlasts the rollout, so every step comes from the present policy."""
-        missing = self.config.rollout_size - len(self._rollout)
-        return min(max(math.ceil(missing / self.config.n_envs), 1), _MAX_BLOCK_STEPS)
-
-    def _record(self, steps: Transitions) -> None:
-        self._rollout.add(steps)
-        self._trainer.steps += len(steps.worker)
-
-    def _cut(self, env: int | None) -> None:
-        self._rollout.end_episode(env)
-
-    def _learn_due(self, limit: int | None) -> dict[str, float]:
+    def blank_data(self) -> Batch:
+        """Arrays like those that `improve` gets, to compile against."""
         size = self.config.rollout_size
-        return self._iterate(self._rollout.take(size)) if len(self._rollout) >= size else {}
+        blank = blank_batch(self.policy, (size,), self._inventory.extras)
+        pdist = np.ones((size, self.policy.pdist_size))
+        return blank | {"pdist": pdist, "advantage": np.zeros(size), "return": np.zeros(size)}
 
-    def _learn_from(self, batch: dict[str, Any]) -> dict[str, float]:
+    def take_steps(self, steps: Transitions) -> None:
+        self.rollout.add(steps)
+
+    def cut_episodes(self, env: int | None) -> None:
+        self.rollout.end_episode(env)
+
+    def is_due(self) -> bool:
+        return len(self.rollout) >= self.config.rollout_size
+
+    def learn_due(self, limit: int | None) -> Metrics:
+        return self.iterate(self.rollout.take(self.config.rollout_size))
+
+    def learn_batch(self, batch: Batch) -> Metrics:
         required = ("obs", "action", "reward", "next_obs", "terminated")
-        steps = checked_batch(self.policy, batch, required, ("truncated",))
+        steps = checked_batch(self.policy, batch, required, ("truncated",), self._inventory.extras)
         steps["is_last"] = steps["terminated"] | steps.pop("truncated", False)
-        return self._iterate(steps | {"worker": None})
+        return self.iterate(steps | {"worker": None})
 
-    def _blank_data(self) -> dict[str, Any]:
-        size = self.config.rollout_size
-        columns = {
-            "pdist": np.ones((size, self.policy._pdist_size)),
-            "advantage": np.zeros(size),
-            "return": np.zeros(size),
-        }
-        return blank_batch(self.policy, (size,)) | columns
-
-    def _prepare_learning(self) -> None:
-        config, data = self.config, self._blank_data()
+    def prepare_learning(self) -> None:
+        config, data = self.config, self.blank_data()
         if self.critic is not None:
+            self._assess.prepare(data["obs"], data["obs"])
+        if self.critic is not None or type(self).update is not OnPolicyAgent.update:
             batch_size = min(config.batch_size, config.rollout_size)
             blocks = config.epochs * (config.rollout_size // batch_size)
-            self._assess.prepare(data["obs"], data["obs"])
             self._minibatches.prepare(np.zeros((blocks, batch_size), np.int32), data)
 
-    def _stateful(self) -> dict[str, Any]:
-        return super()._stateful() | {"shuffler": self._shuffler, "step": self._minibatches}
+    def worker_steps(self) -> int:
+        """No block outlasts the rollout, so every step comes from the present policy."""
+        missing = self.config.rollout_size - len(self.rollout)
+        return min(max(math.ceil(missing / self.config.n_envs), 1), _MAX_BLOCK_STEPS)
 
-    def _get_progress(self) -> dict[str, Any]:
-        return {"rollout": self._rollout.get_state()}
+    def _complete(self, builder: Builder) -> None:
+        builder.check_rows("A rollout", self.config.rollout_size)
+        self.rollout = Rollout(self.policy.observation_format)
+        builder.remember("rollout")
+        self._extra_names = [column.name for column in self._inventory.extras]
+        self._shuffler = builder.keep("shuffler", Streams(builder.seed("shuffle")))
+        self._assess = builder.compile("assessment", self._assessment)
+        self._minibatches = builder.compile(
+            "step", self._on_rows, repeat=True, shared=["data"], seed=builder.seed("update")
+        )
 
-    def _set_progress(self, state: Mapping[str, Any]) -> None:
-        self._rollout.set_state(state["rollout"])
+    def _on_rows(self, ctx: Context, rows: tf.Tensor, data: Batch) -> Batch | None:
+        return self.update(ctx, nests.apply(lambda leaf: tf.gather(leaf, rows), data))
+
+    def _assessment(
+        self, ctx: Context, obs: tf.Tensor, next_obs: tf.Tensor
+    ) -> tuple[tf.Tensor, ...]:
+        assert self.critic is not None
+        pdist = self.policy.distribution(obs).pdist()
+        return pdist, self.critic.get_values(obs), self.critic.get_values(next_obs)

@@ -1,17 +1,19 @@
 """PPO with a KL penalty, optimised by L-BFGS-B."""
 
 import math
-from collections.abc import Mapping
+import warnings
 from typing import Any
 
 import numpy as np
 import scipy.optimize
 import tensorflow as tf
 
-from symrl import checks
-from symrl.agents.assembly import Assembly
+from symrl.agents.batches import Batch
+from symrl.agents.builder import Builder
 from symrl.agents.on_policy import OnPolicyAgent
+from symrl.basics.types import Metrics
 from symrl.configs import PenaltyPPOConfig
+from symrl.critics import ValueMLP
 from symrl.errors import DivergenceError
 from symrl.executors import Context
 
@@ -21,31 +23,37 @@ _PENALTY_RANGE = (1e-4, 1e4)
 class PenaltyPPO(OnPolicyAgent):
     """Minimises penalty · KL - surrogate over the flat parameters, and then refits the baseline.
 
-    Keywords are the fields of `symrl.configs.PenaltyPPOConfig`, and the parts `policy` and
-    `critic`. L-BFGS-B needs no learning rate, so `policy_lr` has no effect; parameters that the
-    policy's updater freezes stay frozen. `penalty` is the present weight of the KL.
+    L-BFGS-B needs no learning rate, so `policy_lr` has no effect; parameters that the policy's
+    updater freezes stay frozen. `penalty` is the present weight of the KL.
     """
 
     config_type = PenaltyPPOConfig
+    config: PenaltyPPOConfig
+    critic: ValueMLP
 
-    def _build(self, assembly: Assembly) -> None:
-        super()._build(assembly)
+    def build(self, builder: Builder) -> None:
+        super().build(builder)
+        if "policy_lr" in builder.stated:
+            warnings.warn("PenaltyPPO ignores policy_lr: L-BFGS-B chooses its steps.", stacklevel=4)
         self.penalty = self.config.penalty
-        self._objective = self._compile(self._lagrangian, seed=assembly.seed("dropout"))
-        self._measure = self._compile(self._measurements)
+        builder.remember("penalty")
+        self._objective = builder.compile(
+            "objective", self._lagrangian, seed=builder.seed("dropout")
+        )
+        self._measure = builder.compile("measurements", self._measurements)
 
-    def _lagrangian(self, ctx: Context, penalty: tf.Tensor, data: dict[str, Any]) -> Any:
+    def _lagrangian(self, ctx: Context, penalty: tf.Tensor, data: Batch) -> tuple[tf.Tensor, ...]:
         batch = data["pdist"], data["obs"], data["action"], data["advantage"]
         return self.policy.compute_lagrangian(
             penalty, *batch, surrogate=self.config.surrogate, training=True
         )
 
-    def _measurements(self, ctx: Context, data: dict[str, Any]) -> Any:
+    def _measurements(self, ctx: Context, data: Batch) -> tuple[tf.Tensor, ...]:
         batch = data["pdist"], data["obs"], data["action"], data["advantage"]
         surrogate, kl = self.policy.compute_surr_kl(*batch, surrogate=self.config.surrogate)
         return surrogate, kl, tf.reduce_mean(self.policy.compute_entropy(data["pdist"]))
 
-    def _improve(self, data: dict[str, Any]) -> dict[str, float]:
+    def improve(self, data: Batch) -> Metrics:
         config, start = self.config, self.policy.get_parameters_flat()
         surrogate_before, kl_before, entropy = map(float, self._measure(data))
         try:
@@ -71,16 +79,17 @@ class PenaltyPPO(OnPolicyAgent):
         if config.adapt_penalty and not 1 / 1.5 <= proposed_kl / config.target_kl <= 1.5:
             factor = 2 if proposed_kl > config.target_kl else 0.5
             self.penalty = float(np.clip(self.penalty * factor, *_PENALTY_RANGE))
-        return metrics | self._run_epochs(data)
+        return metrics | super().improve(data)
 
-    def _search(self, start: np.ndarray, data: dict[str, Any]) -> np.ndarray:
+    def _search(self, start: np.ndarray, data: Batch) -> np.ndarray:
         """The best finite point that L-BFGS-B finds."""
         policy, draws = self.policy, self._objective.get_state()
         frozen = {name for name, request in policy.executor.grad_req.items() if request == "null"}
-        moves = np.ones(start.size)
-        for name, span in policy.params._spans.items():
-            moves[span] = name not in frozen and policy.updater.optimizer_of(name) is not None
-        state = {cell: cell.array() for cell in policy.params._state_cells.values()}
+        moves, updater = np.ones(start.size), policy.updater
+        assert updater is not None
+        for name, span in policy.params.spans.items():
+            moves[span] = name not in frozen and updater.optimizer_of(name) is not None
+        state = {cell: cell.array() for cell in policy.params.state_cells.values()}
         best: list[Any] = [math.inf, start]
 
         def loss(flat: np.ndarray) -> tuple[float, np.ndarray]:
@@ -106,24 +115,14 @@ class PenaltyPPO(OnPolicyAgent):
                 cell.set(array)
         return best[1]
 
-    def _kl_at(self, flat: np.ndarray, data: dict[str, Any]) -> float:
+    def _kl_at(self, flat: np.ndarray, data: Batch) -> float:
         self.policy.set_parameters_flat(flat)
         try:
             return float(self._measure(data)[1])
         except DivergenceError:
             return math.inf
 
-    def _prepare_learning(self) -> None:
-        super()._prepare_learning()
-        self._objective.prepare(self.penalty, self._blank_data())
-        self._measure.prepare(self._blank_data())
-
-    def _stateful(self) -> dict[str, Any]:
-        return super()._stateful() | {"objective": self._objective}
-
-    def _get_progress(self) -> dict[str, Any]:
-        return super()._get_progress() | {"penalty": self.penalty}
-
-    def _set_progress(self, state: Mapping[str, Any]) -> None:
-        super()._set_progress(state)
-        self.penalty = checks.number("penalty", state["penalty"], at_least=0)
+    def prepare_learning(self) -> None:
+        super().prepare_learning()
+        self._objective.prepare(self.penalty, self.blank_data())
+        self._measure.prepare(self.blank_data())

@@ -1,65 +1,58 @@
 """Soft actor-critic with a learned temperature (Haarnoja et al., 2018)."""
 
 import math
-from typing import Any
 
-import numpy as np
 import tensorflow as tf
 
-from symrl.agents.assembly import Assembly
+from symrl.agents.batches import Batch
+from symrl.agents.builder import Builder
 from symrl.agents.off_policy import OffPolicyAgent
 from symrl.configs import SACConfig
+from symrl.critics import ContinuousMLPQ
 from symrl.errors import InvalidInputError
 from symrl.executors import Context
-from symrl.experience.explorers import SamplingExplorer
 from symrl.parts import LearnedScalar, minimize
 from symrl.policies import GaussianMLPPolicy
-from symrl.updaters import Adam, Updater
 
 
 class SAC(OffPolicyAgent):
-    """SAC, for a bounded Box of actions.
-
-    Keywords are the fields of `symrl.configs.SACConfig`, and the parts `policy`, `critic` and
-    `replay`. `twin_critic` is a sibling of `critic`.
-    """
+    """SAC, for a bounded Box of actions."""
 
     config_type = SACConfig
+    config: SACConfig
+    policy: GaussianMLPPolicy
+    critic: ContinuousMLPQ
 
-    def _build_policy(self, assembly: Assembly) -> None:
-        if not getattr(assembly.given.get("policy"), "squash", "policy" not in assembly.given):
-            raise InvalidInputError("SAC needs a GaussianMLPPolicy with squash=True as its policy.")
-        self.policy = assembly.part(
-            "policy", GaussianMLPPolicy, GaussianMLPPolicy, squash=True, activation="relu"
-        )
-        space, size = self.spec.action_space, self.spec.action_dim
-        self._explorer = SamplingExplorer(space, assembly.seed("explore"), "normal", size)
-
-    def _build(self, assembly: Assembly) -> None:
-        super()._build(assembly)
+    def build(self, builder: Builder) -> None:
         config = self.config
-        self.twin_critic = self.critic.sibling(seed=assembly.seed("twin"))
-        self.target_twin_critic = self.twin_critic.clone()
-        self.log_temperature = LearnedScalar(
-            math.log(config.initial_temperature), dtype=assembly.dtype
+        builder.action_bounds()
+        self.policy = builder.policy(GaussianMLPPolicy, squash=True, activation="relu")
+        if not self.policy.squash:
+            raise InvalidInputError("SAC needs a GaussianMLPPolicy with squash=True as its policy.")
+        self.critic = builder.critic(
+            ContinuousMLPQ, layer_norm=config.layer_norm, activation=config.critic_activation
         )
-        self.log_temperature.define_exe(Updater(Adam(config.temperature_lr)), device=config.device)
+        self.target_critic = builder.target(self.critic)
+        self.twin_critic = builder.sibling(self.critic, "twin")
+        self.target_twin_critic = builder.target(self.twin_critic)
+        scalar = LearnedScalar(math.log(config.initial_temperature), dtype=builder.dtype)
+        self.log_temperature = builder.add("log_temperature", scalar, rate="temperature_lr")
 
-    def _update(self, ctx: Context, batch: dict[str, Any]) -> dict[str, Any]:
+    def update(self, ctx: Context, batch: Batch) -> Batch:
         config, obs, next_obs = self.config, batch["obs"], batch["next_obs"]
         temperature = tf.exp(self.log_temperature.value)
 
-        next_action, next_log_prob = self._act(next_obs)
+        next_action, next_log_prob = self.policy.draw_actions(next_obs)
         next_q = tf.minimum(
             self.target_critic.get_qvals(next_obs, next_action),
             self.target_twin_critic.get_qvals(next_obs, next_action),
         )
         y = batch["reward"] + batch["discount"] * (next_q - temperature * next_log_prob)
-        metrics = self._fit(self.critic, batch, y)
-        metrics["twin_critic_loss"] = self._fit(self.twin_critic, batch, y)["critic_loss"]
+        metrics = self.critic.fit(batch, y)
+        metrics["twin_critic_loss"] = self.twin_critic.fit(batch, y)["critic_loss"]
 
         def policy_loss() -> tuple[tf.Tensor, tf.Tensor]:
-            action, log_prob = self._act(obs)
+            action, log_prob = self.policy.draw_actions(obs)
             q = tf.minimum(
                 self.critic.get_qvals(obs, action), self.twin_critic.get_qvals(obs, action)
             )
@@ -76,9 +69,3 @@ class SAC(OffPolicyAgent):
             "entropy": entropy,
             "temperature": temperature,
         }
-
-    def _act(self, obs: Any) -> tuple[tf.Tensor, tf.Tensor]:
-        """A sample, and its log-density on [-1, 1], so that the action's units do not matter."""
-        distribution = self.policy.distribution(obs)
-        action, radius = distribution.sample(), self._bounds.radius
-        return action, distribution.log_prob(action) + float(np.log(radius[radius > 0]).sum())

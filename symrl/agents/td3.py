@@ -1,31 +1,27 @@
 """Twin delayed DDPG (Fujimoto et al., 2018)."""
 
-from typing import Any
-
 import tensorflow as tf
 
-from symrl.agents.assembly import Assembly
+from symrl.agents.batches import Batch
+from symrl.agents.builder import Builder
 from symrl.agents.ddpg import DDPG
 from symrl.configs import TD3Config
 from symrl.executors import Context
 
 
 class TD3(DDPG):
-    """DDPG with twin critics, noisy target actions and delayed policy updates.
-
-    Keywords are the fields of `symrl.configs.TD3Config`, and the parts `policy`, `critic`,
-    `replay` and `noise`. `twin_critic` is a sibling of `critic`.
-    """
+    """DDPG with twin critics, noisy target actions and delayed policy updates."""
 
     config_type = TD3Config
+    config: TD3Config
 
-    def _build(self, assembly: Assembly) -> None:
-        super()._build(assembly)
-        self.twin_critic = self.critic.sibling(seed=assembly.seed("twin"))
-        self.target_twin_critic = self.twin_critic.clone()
+    def build(self, builder: Builder) -> None:
+        super().build(builder)
+        self.twin_critic = builder.sibling(self.critic, "twin")
+        self.target_twin_critic = builder.target(self.twin_critic)
 
-    def _update(self, ctx: Context, batch: dict[str, Any]) -> dict[str, Any]:
-        config, bounds = self.config, self._bounds
+    def update(self, ctx: Context, batch: Batch) -> Batch:
+        config, bounds = self.config, self.action_bounds
         obs, next_obs = batch["obs"], batch["next_obs"]
 
         noise = config.target_noise * ctx.normal(batch["action"].shape)
@@ -37,11 +33,11 @@ class TD3(DDPG):
             self.target_twin_critic.get_qvals(next_obs, next_action),
         )
         y = batch["reward"] + batch["discount"] * next_q
-        metrics = self._fit(self.critic, batch, y)
-        metrics["twin_critic_loss"] = self._fit(self.twin_critic, batch, y)["critic_loss"]
+        metrics = self.critic.fit(batch, y)
+        metrics["twin_critic_loss"] = self.twin_critic.fit(batch, y)["critic_loss"]
 
         def update_policy_and_targets() -> None:
-            self._update_policy(obs)
+            self.update_policy(obs)
             self.policy.sync_weights_to(self.target_policy, tau=config.tau)
             self.critic.sync_weights_to(self.target_critic, tau=config.tau)
             self.twin_critic.sync_weights_to(self.target_twin_critic, tau=config.tau)

@@ -9,6 +9,7 @@ import importlib
 import io
 import os
 import sys
+import warnings
 from collections.abc import Sequence
 
 import symrl
@@ -31,6 +32,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     """Runs a command, and returns its exit status."""
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
         sys.stdout.reconfigure(errors="backslashreplace")  # a path may not fit the encoding
+    usual = warnings.formatwarning
+    warnings.formatwarning = lambda message, *where, **more: f"symrl: warning: {message}\n"
     try:
         _dispatch(list(sys.argv[1:] if argv is None else argv))
     except SymrlError as error:
@@ -44,6 +47,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         if not isinstance(stop.code, int):
             raise
         return stop.code
+    finally:
+        warnings.formatwarning = usual
     return 0
 
 
@@ -53,7 +58,7 @@ def _dispatch(argv: list[str]) -> None:
         raise CommandLineError(f"Name a command: {', '.join(_COMMANDS)}. See symrl --help.")
     name, *rest = argv
     if name not in _COMMANDS:
-        from symrl import checks
+        from symrl.basics import checks
 
         raise CommandLineError(str(checks.unknown("command", name, _COMMANDS)))
     command = importlib.import_module(f"symrl.cli.{name}")

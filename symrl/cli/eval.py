@@ -3,12 +3,13 @@
 import argparse
 import contextlib
 
+from symrl.basics.words import number
 from symrl.cli import parsing
 from symrl.errors import UsageError
 
 
 def add_arguments(parser: parsing.Parser, argv: list[str]) -> None:
-    add, number = parser.add_argument, parsing.number
+    add = parser.add_argument
     parsing.add_checkpoint(parser)
     add("--episodes", metavar="N", type=number, default=10, help="Episodes to play. (default: 10)")
     add("--seed", metavar="N", type=number, default=0, help="Seeds the episodes. (default: 0)")
@@ -19,26 +20,27 @@ def add_arguments(parser: parsing.Parser, argv: list[str]) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from symrl import checks
-    from symrl.cli import saved, video
-    from symrl.experience.environments import make_by_id
-    from symrl.randomness import check_seed
+    from symrl.basics import checks
+    from symrl.basics.randomness import check_seed
+    from symrl.experience.environments.sources import make_by_id
+    from symrl.launching import planning, records, running
+    from symrl.plots import video
 
     episodes, seed = checks.integer("episodes", args.episodes), check_seed(args.seed)
-    path, which = saved.choose_checkpoint(args.dir, args.latest)
-    launch = saved.Launch.of_checkpoint(path)
+    path, which = records.choose_checkpoint(args.dir, args.latest)
+    launch = records.Launch.of_checkpoint(path)
     name = launch.env if args.env is None else args.env.strip()
     if name is None:
         raise UsageError(f"{path} does not hold the id of its environment. Give one with --env.")
-    saved.permit_import(name, args.allow_import or args.env is not None)
+    planning.permit_import(name, args.allow_import or args.env is not None)
     kwargs = launch.env_kwargs if name.lower() == str(launch.env).lower() else {}
-    kwargs = kwargs | parsing.env_keywords(dict(args.env_kwargs))
+    kwargs = kwargs | planning.env_keywords(dict(args.env_kwargs))
 
     with (
         contextlib.closing(make_by_id(name, kwargs))
         if args.video is None
         else video.recording(name, kwargs, args.video) as env,
-        saved.load_for_acting(path) as agent,
+        running.load_for_acting(path, args.allow_import) as agent,
     ):
         result = agent.evaluate(episodes, seed=seed, env=env)
     print(f"{launch.algo} on {name}, from {which} ({path}, step {agent.steps:,})")

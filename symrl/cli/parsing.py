@@ -3,13 +3,13 @@
 import argparse
 import ast
 import contextlib
-import difflib
 import json
 import re
 import tomllib
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, NoReturn
 
+from symrl.basics.words import nearest
 from symrl.errors import InvalidInputError
 
 
@@ -45,18 +45,10 @@ class Parser(argparse.ArgumentParser):
         flags = self._option_string_actions
         if flag in flags:
             return flag
-        nearest = difflib.get_close_matches(flag, flags, n=1)
-        hint = f"Did you mean {nearest[0]}?" if nearest else f"See {self.prog} --help."
+        shown = [name for name, action in flags.items() if action.help != argparse.SUPPRESS]
+        meant = nearest(flag, shown)
+        hint = f"Did you mean {meant}?" if meant else f"See {self.prog} --help."
         raise CommandLineError(f"Unknown option {flag}. {hint}")
-
-
-def number(text: Any) -> Any:
-    """The number that text spells. Anything else stays as it is, for a check to refuse by name."""
-    if isinstance(text, str):
-        for kind in (int, float):
-            with contextlib.suppress(ValueError):
-                return kind(text)
-    return text
 
 
 def add_checkpoint(parser: Parser) -> None:
@@ -70,7 +62,7 @@ def add_allow_import(parser: Parser) -> None:
     parser.add_argument(
         "--allow-import",
         action="store_true",
-        help="Import the module of a saved module:Id environment. This runs its code.",
+        help="Import a saved module:Class or module:Id. This runs the code of that module.",
     )
 
 
@@ -92,12 +84,6 @@ def add_env_kwargs(parser: Parser) -> None:
         metavar="KEY=VALUE",
         help="Keywords for the environment, such as g=9.81. Values are TOML or plain text.",
     )
-
-
-def env_keywords(keywords: Mapping[str, Any]) -> dict[str, Any]:
-    """As JSON gives them back, so that a resumed run makes the same environment."""
-    named = {key.strip().replace("-", "_"): value for key, value in keywords.items()}
-    return json.loads(json.dumps(named, default=str))
 
 
 def _keyword(text: str) -> tuple[str, Any]:

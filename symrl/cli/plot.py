@@ -30,14 +30,9 @@ def add_arguments(parser: parsing.Parser, argv: list[str]) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from symrl.cli import curves, drawing
+    from symrl import plots
 
-    runs = curves.find_runs(args.dirs)
-    metric = curves.choose_metric(runs, args.metric)
-    lines = curves.make_curves(runs, metric, args.x)
-    drawing.save(lines, args.out, metric=metric, x=args.x)
-    drawn = {path for line in lines for path in line.paths}
-    for one in runs:
-        if one.path not in drawn:
-            print(f"Left out {one.path}, which has no {metric}.")
+    metric, drawn, left_out = plots.plot(args.dirs, args.out, metric=args.metric, x=args.x)
+    for path in left_out:
+        print(f"Left out {path}, which has no {metric}.")
     print(f"Wrote {args.out}: {metric} of {len(drawn)} run{'s' * (len(drawn) > 1)}.")

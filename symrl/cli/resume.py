@@ -2,6 +2,7 @@
 
 import argparse
 
+from symrl.basics.words import number
 from symrl.cli import parsing
 from symrl.errors import UsageError
 
@@ -11,25 +12,26 @@ def add_arguments(parser: parsing.Parser, argv: list[str]) -> None:
     parser.add_argument(
         "--steps",
         metavar="N",
-        type=parsing.number,
+        type=number,
         help="Train this many steps beyond the newest checkpoint, not to the run's own target.",
     )
     parser.add_argument("--backend", metavar="NAME", help="auto, native or xla, not the run's own.")
     parser.add_argument(
-        "--threads", metavar="N", type=parsing.number, help="The most threads for a native step."
+        "--threads", metavar="N", type=number, help="The most threads for a native step."
     )
     parsing.add_allow_import(parser)
     parsing.add_ray_address(parser)
 
 
 def run(args: argparse.Namespace) -> None:
-    from symrl import files
-    from symrl.cli import running
-    from symrl.cli.sweeping import directory
-    from symrl.configs import check_option
+    from symrl.configs import AgentConfig
+    from symrl.launching import running
+    from symrl.storage import files
+    from symrl.sweeps import directory
 
     if (files.as_path(args.dir) / directory.RECORD).exists():
         raise UsageError(f"{args.dir} holds a sweep. Repeat its symrl sweep command to go on.")
     given = {"backend": args.backend, "threads": args.threads}
-    overrides = {k: check_option(k, value) for k, value in given.items() if value is not None}
+    known = AgentConfig.options()
+    overrides = {k: known[k].checked(value) for k, value in given.items() if value is not None}
     running.resume(args.dir, args.steps, args.allow_import, **overrides)

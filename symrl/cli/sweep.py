@@ -2,9 +2,11 @@
 
 import argparse
 
-from symrl import checks
+from symrl.basics.types import State
+from symrl.basics.words import number
 from symrl.cli import parsing, train
-from symrl.cli.sweeping import grid
+from symrl.errors import InvalidInputError
+from symrl.sweeps import grid
 
 
 def add_arguments(parser: parsing.Parser, argv: list[str]) -> None:
@@ -28,16 +30,39 @@ def add_arguments(parser: parsing.Parser, argv: list[str]) -> None:
     add(
         "--parallel",
         metavar="N",
-        type=parsing.number,
+        type=number,
         help="The most trials that run at once. By default one for each of Ray's CPUs.",
     )
-    train.add_options(parser, argv)
+    train.add_options(parser, train.find_algorithm(argv))
 
 
 def run(args: argparse.Namespace) -> None:
-    sweep = grid.plan(args)
-    parallel = None if args.parallel is None else checks.integer("parallel", args.parallel)
+    given = train.gather(args, also=("seeds", "grid"))
+    seeds = given.get("seeds", grid.SEEDS) if args.seeds is None else args.seeds
+    sweep = grid.plan(given, _axes(args, given), number(seeds))
 
-    from symrl.cli.sweeping import conducting
+    from symrl.sweeps import conducting
 
-    conducting.conduct(sweep, args.out, parallel)
+    conducting.conduct(sweep, args.out, args.parallel)
+
+
+def _axes(args: argparse.Namespace, given: State) -> dict[str, list[object]]:
+    table = given.get("grid", {})
+    if not isinstance(table, dict):
+        raise InvalidInputError(f"grid must be a table of lists, got {table!r}.")
+    in_file = dict(table)
+    if isinstance(table.get("env"), dict):  # TOML reads env.g as a table
+        in_file |= {grid.ENV + key: values for key, values in in_file.pop("env").items()}
+    in_flags = [
+        (
+            name,
+            [*map(parsing.literal, texts)] if grid.axis_name(name).startswith(grid.ENV) else texts,
+        )
+        for name, *texts in args.grid
+    ]
+    axes, flagged = (grid.checked_axes(x, given["algo"]) for x in ([*in_file.items()], in_flags))
+    for name in (*vars(args), *(grid.axis_name(grid.ENV + key) for key, _ in args.env_kwargs)):
+        if name in flagged:
+            raise InvalidInputError(f"{name} is given both as one value and in --grid.")
+        axes.pop(name, None)  # flags win over the file
+    return axes | flagged

@@ -2,29 +2,51 @@
 
 import argparse
 import dataclasses
-from collections.abc import Iterable, Mapping
-from typing import Any
+import itertools
+from collections.abc import Iterable
 
-from symrl import checks
+from symrl.basics import checks
+from symrl.basics.types import State
+from symrl.basics.words import number
 from symrl.cli import options, parsing
 from symrl.configs import CONFIGS, RunOptions
+from symrl.launching import planning
 
 _EVAL_EVERY = (
     "Steps between evaluations, or none. By default a tenth of the run, but from 1,000 to 50,000, "
-    "and at most 5,000 with a target return."
+    "and at most 5,000 with a target return"
 )
 
 
 def add_arguments(parser: parsing.Parser, argv: list[str]) -> None:
-    add_task(parser, "The run directory: new, or empty.")
-    add_options(parser, argv)
-
-
-def add_task(parser: parsing.Parser, out: str) -> None:
+    words = [piece for word in argv for piece in word.split("=", 1)]
+    origin = dict(itertools.pairwise(words)).get("--from")
+    add_task(parser, "The run directory: new, or empty.", is_named=origin is None)
     add = parser.add_argument
+    add(
+        "--from",
+        dest="origin",
+        metavar="DIR",
+        help="Begin from this checkpoint, or this run's newest. ALGO and ENV may then be left "
+        "out, options override the saved ones, and --steps counts from there.",
+    )
+    add("--reset", nargs="+", default=[], metavar="NAME", help="replay, optimizer or normalizer.")
+    parsing.add_allow_import(parser)
+    algorithm = find_algorithm(argv)
+    if origin is not None and algorithm is None:
+        algorithm = _origin(origin)["algo"]
+        planning.permit_import(algorithm, bool({"--allow-import", "--allow_import"} & {*argv}))
+    add_options(parser, algorithm)
+
+
+def add_task(parser: parsing.Parser, out: str, *, is_named: bool = True) -> None:
+    add, count = parser.add_argument, {} if is_named else {"nargs": "?"}
     parser.usage = "%(prog)s ALGO ENV --steps N --out DIR [options]"
-    add("algo", metavar="ALGO", help=f"One of {', '.join(CONFIGS)}, in any letter case.")
-    add("env", metavar="ENV", help="A Gymnasium id, or module:Id to import that module first.")
+    for name, help in {
+        "algo": f"One of {', '.join(CONFIGS)}, in any letter case; or module:Class for your own.",
+        "env": "A Gymnasium id, or module:Id to import that module first.",
+    }.items():
+        add(name, metavar=name.upper(), help=help, **count)  # type: ignore[arg-type]
     add("--steps", metavar="N", help="Environment steps to train for, such as 20000 or 1e6.")
     add("--out", metavar="DIR", required=True, help=out)
     add("--config", metavar="FILE", help="A TOML file of options. Flags win over it.")
@@ -33,76 +55,77 @@ def add_task(parser: parsing.Parser, out: str) -> None:
     parsing.add_ray_address(parser)
 
 
-def add_options(parser: parsing.Parser, argv: list[str]) -> None:
-    groups = {"options of the run": options.describe(RunOptions) | {"eval_every": _EVAL_EVERY}}
-    if algorithm := next(filter(None, map(options.find_algorithm, argv)), None):
-        groups[f"options of {algorithm}"] = options.describe(CONFIGS[algorithm])
-    else:
+def find_algorithm(argv: list[str]) -> str | None:
+    """ALGO, before the arguments can be parsed, since it decides which flags there are."""
+    taking = ("--out", "--config", "--from", "--eval-env", "--eval_env")
+    words = [word for flag, word in zip(["", *argv], argv, strict=False) if flag not in taking]
+    return next(filter(None, map(planning.find_algorithm, words)), None)
+
+
+def add_options(parser: parsing.Parser, algorithm: str | None) -> None:
+    known = dict(RunOptions.options())
+    known["eval_every"] = dataclasses.replace(known["eval_every"], help=_EVAL_EVERY)
+    groups = {"options of the run": [*known.values()]}
+    if algorithm is None:
         parser.epilog = f"{parser.prog} ALGO --help also lists the options of that agent."
-    for title, fields in groups.items():
+    else:
+        known |= (own := planning.config_of(algorithm).options())
+        groups[f"options of {algorithm}"] = [*own.values()]
+    for title, members in groups.items():
         group = parser.add_argument_group(title)
-        for name, text in fields.items():
-            options.add_flag(group, name, text)
+        for option in members:
+            options.add_flag(group, option)
     # Other agents' flags parse too, so that the error can say whose they are.
-    for name in options.FIELDS:
-        if not any(name in fields for fields in groups.values()):
-            options.add_flag(parser, name, argparse.SUPPRESS)
+    others = {name: one for kind in CONFIGS.values() for name, one in kind.options().items()}
+    for name in others.keys() - known.keys():
+        options.add_flag(parser, others[name], is_shown=False)
+    parser.set_defaults(option_names={*known, *others})
 
 
 def run(args: argparse.Namespace) -> None:
-    record = plan(gather(args))
+    origin = None
+    if args.origin is not None:
+        origin = _origin(args.origin) | {"reset": args.reset}
+        if args.env is None:
+            planning.permit_import(origin["env"], args.allow_import)
+        args.algo, args.env = args.algo or origin["algo"], args.env or origin["env"]
+        if args.env is None:
+            raise parsing.CommandLineError(
+                f"{args.origin} names no environment: give ALGO and ENV."
+            )
+    elif args.reset:
+        raise parsing.CommandLineError("--reset needs --from.")
+    given = gather(args)
+    if origin is not None and given["env"] == origin["env"]:
+        given["env_kwargs"] = origin["env_kwargs"] | given["env_kwargs"]
+    record = planning.plan(given | {"origin": origin})
 
-    from symrl.cli import running
+    from symrl.launching import running
 
     running.start(args.out, record)
 
 
-def gather(args: argparse.Namespace, also: Iterable[str] = ()) -> dict[str, Any]:
+def gather(args: argparse.Namespace, also: Iterable[str] = ()) -> State:
     """All that the file and the flags give, by name. `also` are further keys of the file."""
-    algorithm = options.find_algorithm(args.algo)
-    if algorithm is None:
-        raise checks.unknown("algorithm", args.algo.lower(), map(str.lower, CONFIGS))
+    algorithm = planning.algorithm(args.algo)
     given = {} if args.config is None else options.read_config(args.config, algorithm, also)
-    for name, value in vars(args).items():
-        if name in options.FIELDS:
-            options.check_name(name, algorithm)
-            given[name] = options.convert(name, value)
+    for name in args.option_names & vars(args).keys():
+        given[name] = options.parsed(name, getattr(args, name), algorithm)
     steps = given.get("steps") if args.steps is None else args.steps
     if steps is None:
         raise parsing.CommandLineError("Say how long to train, with --steps N.")
     return given | {
         "algo": algorithm,
         "env": args.env.strip(),
-        "steps": checks.integer("steps", parsing.number(steps)),
-        "env_kwargs": given.get("env_kwargs", {}) | parsing.env_keywords(dict(args.env_kwargs)),
+        "steps": checks.integer("steps", number(steps)),
+        "env_kwargs": given.get("env_kwargs", {}) | planning.env_keywords(dict(args.env_kwargs)),
         "eval_env": args.eval_env or given.get("eval_env"),
     }
 
 
-def plan(given: Mapping[str, Any]) -> dict[str, Any]:
-    """The checked record of the run, which is enough to start it."""
+def _origin(path: str) -> State:
+    from symrl.launching.records import Launch
+    from symrl.training.runs import find_checkpoint
 
-    def chosen(kind: Any) -> dict[str, Any]:
-        return {name: given[name] for name in options.names(kind) if name in given}
-
-    kind = CONFIGS[given["algo"]]
-    config = kind.from_keywords(chosen(kind))
-    period = _evaluation_period(given["steps"], given.get("target_return") is not None)
-    settings = RunOptions.from_keywords({"eval_every": period} | chosen(RunOptions))
-    return {
-        "launch": {
-            "algo": given["algo"],
-            "env": given["env"],
-            "env_kwargs": given["env_kwargs"],
-            "config": dataclasses.asdict(config),
-        },
-        "target_steps": given["steps"],
-        "options": dataclasses.asdict(settings),
-        "eval_env": given["eval_env"],
-    }
-
-
-def _evaluation_period(steps: int, has_target: bool) -> int:
-    """Divides a short run evenly, so that its final policy competes for `best` too."""
-    evaluations = min(max(steps // 1000, 1), 10)
-    return min(steps // evaluations, 5000 if has_target else 50_000)
+    checkpoint = find_checkpoint(path).absolute()
+    return dataclasses.asdict(Launch.of_checkpoint(checkpoint)) | {"path": str(checkpoint)}

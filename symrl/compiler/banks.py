@@ -33,8 +33,8 @@ class SharedLock:
     _joining = threading.Lock()
 
     def __init__(self) -> None:
-        self._lock = threading.RLock()
-        self._successor: SharedLock | None = None
+        self.lock = threading.RLock()
+        self.successor: SharedLock | None = None
 
     @classmethod
     def joining(cls, locks: Iterable["SharedLock"]) -> "SharedLock":
@@ -42,29 +42,29 @@ class SharedLock:
         joined = cls()
         with cls._joining, joined:
             for lock in locks:
-                if (current := lock._current()) is not joined:
-                    with current._lock:
-                        current._successor = joined
+                if (current := lock.current()) is not joined:
+                    with current.lock:
+                        current.successor = joined
         return joined
 
-    def _current(self) -> "SharedLock":
+    def current(self) -> "SharedLock":
         lock = self
-        while lock._successor is not None:
-            lock = lock._successor
+        while lock.successor is not None:
+            lock = lock.successor
         if lock is not self:
-            self._successor = lock  # keeps the chain short
+            self.successor = lock  # keeps the chain short
         return lock
 
     def __enter__(self) -> None:
         current = self
-        current._lock.acquire()
-        while current._successor is not None:
-            current._lock.release()
-            current = self._current()
-            current._lock.acquire()
+        current.lock.acquire()
+        while current.successor is not None:
+            current.lock.release()
+            current = self.current()
+            current.lock.acquire()
 
     def __exit__(self, *exception: object) -> None:
-        (self if self._successor is None else self._current())._lock.release()
+        (self if self.successor is None else self.current()).lock.release()
 
 
 class Banks:

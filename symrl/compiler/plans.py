@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from symrl import checks, nests
+from symrl.basics import checks, nests
+from symrl.basics.randomness import Streams
 from symrl.compiler import backends, banks, devices
 from symrl.compiler.backends.calling import DirectCall
 from symrl.compiler.backends.native.steps import NativeSteps
@@ -18,7 +19,6 @@ from symrl.compiler.blocks import Block
 from symrl.compiler.staging import GraphTrace, Stage, as_tensors, draw_dtype, fill, present
 from symrl.compiler.tracing import divergence
 from symrl.errors import InvalidInputError
-from symrl.randomness import Streams
 
 _count_of = operator.attrgetter("count")
 
@@ -28,7 +28,7 @@ class Plan:
 
     def __init__(self, name: str, stage: Stage) -> None:
         self._name, self._stage = name, stage
-        self.template = stage.outputs
+        self.template, self.written_cells = stage.outputs, stage.written_cells
         self._clocks = list(dict.fromkeys(tick.clock for tick in stage.ticks))
         self._ticks = [
             (x.clock.row, self._clocks.index(x.clock), x.period, [0.0] * x.width)

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from symrl import nests
+from symrl.basics import nests
 from symrl.compiler.devices import CPU
 from symrl.compiler.tracing import Cell, Clock, Trace
 from symrl.errors import UsageError

@@ -16,12 +16,12 @@ from typing import Any, TypeVar
 import numpy as np
 import tensorflow as tf
 
-from symrl import checks, nests
+from symrl.basics import checks, nests
+from symrl.basics.randomness import Streams
 from symrl.compiler import devices
 from symrl.compiler.banks import Banks
 from symrl.errors import DivergenceError, UsageError
 from symrl.graphs.scope import Shape
-from symrl.randomness import Streams
 
 _active: contextvars.ContextVar["Trace | None"] = contextvars.ContextVar("trace", default=None)
 _eager = contextvars.ContextVar(

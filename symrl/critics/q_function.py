@@ -1,19 +1,22 @@
 """Q(s, a) for continuous actions."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import tensorflow as tf
 
-from symrl.executors.methods import column, graph_method, same_rows
+from symrl.basics.fields import Field
+from symrl.basics.spaces import ActionBounds, as_spec, continuous_bounds
+from symrl.executors.methods import Array, column, graph_method, same_rows
 from symrl.graphs import Scope
 from symrl.graphs.initializers import uniform
 from symrl.graphs.layers import flatten
-from symrl.parts import ObservationNormalizer, minimize
+from symrl.parts import minimize
 from symrl.parts.observing import ObservingPart, batch_of
-from symrl.spaces import ActionBounds, EnvSpec, as_spec, continuous_bounds
 
 
+@dataclass(eq=False, repr=False, kw_only=True)
 class ContinuousMLPQ(ObservingPart):
     """An MLP over the observation and the action, the latter rescaled to [-1, 1].
 
@@ -21,28 +24,11 @@ class ContinuousMLPQ(ObservingPart):
     or of their concatenation. It gets actions in the environment's units.
     """
 
-    def __init__(
-        self,
-        spec: EnvSpec,
-        *,
-        hidden: Sequence[int] = (128, 128),
-        activation: Any = "relu",
-        layer_norm: bool = False,
-        network: Any = None,
-        normalizer: ObservationNormalizer | None = None,
-        dtype: Any = "float32",
-    ) -> None:
-        continuous_bounds("ContinuousMLPQ", as_spec(spec).action_space, float, bounded=False)
-        super().__init__(
-            spec,
-            network=network,
-            hidden=hidden,
-            activation=activation,
-            layer_norm=layer_norm,
-            normalizer=normalizer,
-            dtype=dtype,
-            takes_action=True,
-        )
+    hidden: Sequence[int] | None = (128, 128)
+
+    def __post_init__(self) -> None:
+        continuous_bounds("ContinuousMLPQ", as_spec(self.spec).action_space, float, bounded=False)
+        super().__post_init__()
 
     def get_qvals(self, obs: Any, action: Any) -> Any:
         """Q, `(B,)`."""
@@ -60,15 +46,24 @@ class ContinuousMLPQ(ObservingPart):
         same_rows(obs=inputs[0], **columns)
         return self._update_params(inputs, *columns.values())
 
+    def fit(self, batch: Mapping[str, Array], target: Array) -> dict[str, Array]:
+        """`update_params` on a replay's batch. Gives `critic_loss`; with weights, `td_error`."""
+        obs, action, weight = batch["obs"], batch["action"], batch.get("weight")
+        errors = {} if weight is None else {"td_error": target - self.get_qvals(obs, action)}
+        return errors | {"critic_loss": self.update_params(obs, action, target, weight=weight)}
+
+    def _further_fields(self) -> list[Field]:
+        return [self.action_field]
+
     def _inputs(self, obs: Any, action: Any) -> tuple[Any, ...]:
-        leaves, action = self._observations(obs), batch_of(self._action, action)
+        leaves, action = self._observations(obs), batch_of(self.action_field, action)
         same_rows(obs=leaves[0], action=action)
         return (*leaves, action)
 
     def _compute(self, params: Scope, obs: tf.Tensor, *action: tf.Tensor) -> tf.Tensor:
         if self._network is not None:
             return self._run_network(params, [1], obs, *action)[:, 0]
-        bounds = ActionBounds(self._action.space, params.dtype)
+        bounds = ActionBounds(self.action_field.space, params.dtype)
         unit = (action[0] - bounds.center) * (1 / (bounds.radius + (bounds.radius == 0)))
         features = tf.concat([flatten(obs), flatten(unit)], axis=1)
         return tf.squeeze(self._mlp(params, features, 1, None, uniform(3e-3)), axis=1)

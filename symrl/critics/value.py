@@ -1,6 +1,5 @@
 """V(s)."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -8,34 +7,12 @@ import tensorflow as tf
 from symrl.executors.methods import column, graph_method, same_rows
 from symrl.graphs import Scope
 from symrl.graphs.initializers import orthogonal
-from symrl.parts import ObservationNormalizer, minimize
+from symrl.parts import minimize
 from symrl.parts.observing import ObservingPart
-from symrl.spaces import EnvSpec
 
 
 class ValueMLP(ObservingPart):
     """The value of an observation. `network` is a function `(params, obs)` or a Keras model."""
-
-    def __init__(
-        self,
-        spec: EnvSpec,
-        *,
-        hidden: Sequence[int] = (64, 64),
-        activation: Any = "relu",
-        layer_norm: bool = False,
-        network: Any = None,
-        normalizer: ObservationNormalizer | None = None,
-        dtype: Any = "float32",
-    ) -> None:
-        super().__init__(
-            spec,
-            network=network,
-            hidden=hidden,
-            activation=activation,
-            layer_norm=layer_norm,
-            normalizer=normalizer,
-            dtype=dtype,
-        )
 
     def get_values(self, obs: Any) -> Any:
         """V, `(B,)`."""

@@ -12,7 +12,7 @@ from typing import Any
 from unittest import mock
 from urllib.parse import urlsplit
 
-from symrl import checks
+from symrl.basics import checks
 from symrl.errors import InvalidInputError, UsageError
 
 _QUIET: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}

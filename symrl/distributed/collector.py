@@ -4,44 +4,40 @@ import collections
 import dataclasses
 import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 
 import gymnasium as gym
 import numpy as np
 from gymnasium.envs.registration import load_env_creator
 
+from symrl.basics.randomness import derive
 from symrl.distributed import cluster
 from symrl.distributed.worker import Assignment, Block, Order, Program, Worker
 from symrl.errors import InvalidInputError, SymrlError, WorkerError
-from symrl.experience.collecting import Choose, Collector, Episode, Take
-from symrl.experience.environments import EnvSource, registered_name
-from symrl.experience.explorers import Explorer
+from symrl.experience.environments.collecting import Choose, Collector, Episode, Take
+from symrl.experience.environments.sources import EnvSource, registered_name
+from symrl.experience.exploration.explorers import Explorer
 from symrl.experience.transitions import Transitions
-from symrl.randomness import derive
 
 _MAX_DEATHS_IN_A_ROW = 3
 _SECONDS_TO_CLOSE = 5
 _Round = tuple[Transitions, dict[int, Episode]]
 
 
-class Learner(Protocol):
+@dataclass(frozen=True)
+class Learner:
     """The side that tells the workers how to act."""
 
-    @property
-    def overlaps(self) -> bool:
-        """Whether workers may collect the next block while it learns from this one."""
-
-    @property
-    def explorer(self) -> Explorer: ...
-
-    def program(self, rows: int) -> Program: ...
-
-    def order(self, position: int) -> Order:
-        """What to collect once the run has made `position` steps."""
-
-    def end_episode(self, env: int) -> None: ...
+    overlaps: bool
+    """Whether workers may collect the next block while it learns from this one."""
+    explorer: Explorer
+    program: Callable[[int], Program]
+    """The policy, for a number of rows."""
+    order: Callable[[int], Order]
+    """What to collect once the run has made a number of steps."""
+    end_episode: Callable[[int], None]
 
 
 @dataclass
@@ -72,12 +68,12 @@ class RemoteCollector(Collector):
         self._posts = [_Post(i, range(ends[i], ends[i + 1])) for i in range(workers)]
         self._waiting: collections.deque[_Round] = collections.deque()
 
-    def collect(self, choose: Choose, take: Take) -> None:
+    def collect(self, choose: Choose, take: Take, position: int) -> None:
         """One step of each environment whose worker lives. The workers choose for themselves."""
+        self._position = position
         while not self._waiting:
             self._fetch()
         steps, episodes = self._waiting.popleft()
-        self.steps += len(steps)
         for env, is_last in zip(steps.worker, steps.is_last, strict=True):
             progress = self._progress[env]
             progress.episodes += progress.needs_reset
@@ -104,7 +100,7 @@ class RemoteCollector(Collector):
             self._order()
 
     def _order(self) -> None:
-        position = self.steps + sum(len(steps) for steps, _ in self._waiting)
+        position = self._position + sum(len(steps) for steps, _ in self._waiting)
         order = self._ray.put(self._learner.order(position))
         for post in self._posts:
             if post.actor is None:
@@ -123,6 +119,7 @@ class RemoteCollector(Collector):
             dtype=self._dtype,
             explorer=self._learner.explorer,
             program=self._learner.program(count),
+            extras=self.extras,
         )
         try:
             pickled = self._ray.cloudpickle.dumps(assignment)
@@ -130,8 +127,7 @@ class RemoteCollector(Collector):
             raise
         except Exception as error:
             raise InvalidInputError(
-                "Workers need an environment function, env_kwargs and noise that can be pickled: "
-                f"{error}"
+                f"Workers need an env, env_kwargs and exploration that can be pickled: {error}"
             ) from None
         # Without a claim on a CPU, workers that mostly wait can outnumber the cores.
         options = {"num_cpus": 0, "scheduling_strategy": self._placement(post.number)}

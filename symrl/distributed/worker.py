@@ -9,12 +9,13 @@ from typing import Any, Protocol
 import gymnasium as gym
 import numpy as np
 
-from symrl.experience.collecting import Episode, open_collector
-from symrl.experience.environments import EnvSource
-from symrl.experience.explorers import Explorer
+from symrl.basics.fields import Column
+from symrl.basics.randomness import derive
+from symrl.basics.spaces import EnvSpec
+from symrl.experience.environments.collecting import Episode, open_collector
+from symrl.experience.environments.sources import EnvSource
+from symrl.experience.exploration.explorers import Explorer
 from symrl.experience.transitions import Transitions
-from symrl.randomness import derive
-from symrl.spaces import EnvSpec
 
 
 class Program(Protocol):
@@ -38,6 +39,7 @@ class Assignment:
     dtype: np.dtype
     explorer: Explorer
     program: Program
+    extras: Sequence[Column]
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,7 @@ class Worker:
         self._collector = open_collector(
             source, assignment.count, assignment.seed, assignment.dtype
         )
+        self._collector.extras, self._steps = assignment.extras, 0
         self._program, self._explorer = assignment.program, assignment.explorer
         self._explorer.reseed(derive(assignment.seed, "explore"))
         self._explorer.reset()
@@ -85,13 +88,14 @@ class Worker:
         episodes: list[dict[int, Episode]] = []
 
         def take(steps: Transitions, ended: dict[int, Episode]) -> None:
+            self._steps += len(steps)
             parts.append(steps)
             episodes.append(ended)
             for env in ended:
                 self._explorer.reset(env)
 
         for _ in range(order.steps):
-            self._collector.collect(functools.partial(self._explorer, actor), take)
+            self._collector.collect(functools.partial(self._explorer, actor), take, self._steps)
         return Block(Transitions.concatenate(parts), episodes)
 
     def close(self) -> None:

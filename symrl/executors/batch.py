@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from symrl import checks, nests
+from symrl.basics import checks, nests
+from symrl.basics.randomness import Streams, check_seed, derive
 from symrl.compiler import tracing
 from symrl.compiler.tracing import Cell
 from symrl.errors import InvalidInputError, UsageError
@@ -14,7 +15,6 @@ from symrl.executors.methods import active_trace, graph_method, operand, same_ro
 from symrl.executors.parameters import Parameters, match
 from symrl.executors.single import SingleExecutor, by_name
 from symrl.graphs import Graph, inject_gradient
-from symrl.randomness import Streams, check_seed, derive
 
 
 class Executor:
@@ -45,7 +45,7 @@ class Executor:
         self.params = (
             Parameters(graph, seed=seed, init=init, device=device) if params is None else params
         )
-        self._streams = Streams(derive(seed, "draws"))
+        self.streams = Streams(derive(seed, "draws"))
         self._plans: dict[Any, Any] = {}
         self._notes: dict[Any, Any] = {}
         self._sums = {
@@ -56,7 +56,7 @@ class Executor:
 
     def forward(self, inputs: Mapping[str, Any], *, training: bool = False) -> Any:
         """The outputs for batches `(B, ...)`. Training applies dropout and updates state."""
-        batches = self._batches(inputs)
+        batches = self.checked_inputs(inputs)
         outputs, replay = self._forward(batches, training=bool(training))
         self._memory()[self, "forward"] = batches, replay, outputs, bool(training)
         return outputs
@@ -75,7 +75,7 @@ class Executor:
             if name in self.graph.inputs and self.grad_req[name] == "add":
                 same_rows(earlier=earlier, now=grads[name])
                 grads[name] = earlier + grads[name]
-        memory[self, "grads"] = grads = self._gather(grads)
+        memory[self, "grads"] = grads = self.requested(grads)
         return grads
 
     @property
@@ -89,7 +89,7 @@ class Executor:
         for cell in self._sums.values():
             cell.set(np.zeros(cell.shape, cell.dtype))
 
-    def _gather(self, grads: Mapping[str, Any]) -> dict[str, Any]:
+    def requested(self, grads: Mapping[str, Any]) -> dict[str, Any]:
         """Applies `grad_req` to fresh gradients: drops the "null" and accumulates the "add"."""
         kept = {name: grad for name, grad in grads.items() if self.grad_req[name] != "null"}
         for name, cell in self._sums.items():
@@ -105,13 +105,13 @@ class Executor:
         sums = {name: cell.array() for name, cell in self._sums.items()}
         return {
             "params": self.params.get_state(),
-            "streams": self._streams.get_state(),
+            "streams": self.streams.get_state(),
             "sums": sums,
         }
 
     def set_state(self, state: Mapping[str, Any]) -> None:
         self.params.set_state(state["params"])
-        self._streams.set_state(state["streams"])
+        self.streams.set_state(state["streams"])
         for name in self._sums.keys() & state["sums"].keys():
             self._sums[name].set(np.reshape(state["sums"][name], self._sums[name].shape))
 
@@ -120,11 +120,11 @@ class Executor:
         trace = tracing.current()
         return self._notes if trace is None or isinstance(trace, tracing.BareTrace) else trace.notes
 
-    def _batches(self, inputs: Mapping[str, Any]) -> tuple[Any, ...]:
+    def checked_inputs(self, inputs: Mapping[str, Any]) -> tuple[Any, ...]:
         batches = {}
         for name, value in by_name(self.graph, inputs).items():
             batches[name] = operand(name, value, self.graph.inputs[name].dtype.name)
-            self.graph._check_batch_shape(name, tuple(batches[name].shape))
+            self.graph.check_batch_shape(name, tuple(batches[name].shape))
         same_rows(**batches)
         return tuple(batches.values())
 
@@ -132,19 +132,19 @@ class Executor:
     def _forward(self, batches: tuple[tf.Tensor, ...], *, training: bool) -> tuple[Any, Any]:
         """The outputs, and the draws and state with which backward can repeat this pass."""
         trace = active_trace()
-        state = {name: trace.read(cell) for name, cell in self.params._state_cells.items()}
+        state = {name: trace.read(cell) for name, cell in self.params.state_cells.items()}
         draws: list[tf.Tensor] = []
 
         def draw(kind: str, shape: Any) -> tf.Tensor:
             draws.append(trace.draw(kind, shape))
             return draws[-1]
 
-        return self.params._forward(batches, trace, training, draw), (tuple(draws), state)
+        return self.params.forward(batches, trace, training, draw), (tuple(draws), state)
 
     @graph_method
     def _backward(self, batches: Any, seeds: Any, replay: Any, *, training: bool) -> dict[str, Any]:
         draws, state = iter(replay[0]), replay[1]
-        values = self.params.named(active_trace().read(self.params._flat_cell))
+        values = self.params.named(active_trace().read(self.params.flat_cell))
         wanted = dict(zip(self.graph.inputs, batches, strict=True)) | values
         wanted = {name: x for name, x in wanted.items() if self.grad_req[name] != "null"}
         values |= {name: tf.reshape(x, self.graph.state[name].shape) for name, x in state.items()}
@@ -154,7 +154,7 @@ class Executor:
 
         with tf.GradientTape() as tape:
             tape.watch(wanted)
-            outputs, _ = self.graph._call(values, batches, training=training, draw=draw)
+            outputs, _ = self.graph.apply(values, batches, training=training, draw=draw)
             pairs = zip(nests.leaves(outputs), seeds, strict=True)
             hooks = [inject_gradient(x, seed) for (_, x), seed in pairs if x.dtype.is_floating]
         grads = tape.gradient(hooks, wanted, unconnected_gradients="zero")

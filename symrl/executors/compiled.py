@@ -9,15 +9,15 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from symrl import checks, nests
+from symrl.basics import checks, nests
+from symrl.basics.randomness import Streams
 from symrl.compiler import tracing
 from symrl.compiler.plans import BlockPlan
 from symrl.compiler.staging import Stage, as_tensors, fill, present
-from symrl.configs import check_option
+from symrl.configs import AgentConfig
 from symrl.errors import DivergenceError, InvalidInputError, UsageError
 from symrl.executors.methods import active_trace
 from symrl.graphs.scope import static_shape
-from symrl.randomness import Streams
 
 # Each shape costs a compilation and megabytes. Beyond this many, the oldest is dropped.
 _MAX_PLANS = 16
@@ -105,9 +105,10 @@ class Compiled:
         self._function, self._repeat = function, checks.flag("repeat", repeat)
         self.__name__ = getattr(function, "__qualname__", "step").rpartition("<locals>.")[2]
         self.__doc__ = function.__doc__
-        self._streams = Streams(seed)
+        self.streams = Streams(seed)
         self._float: Any = np.float32
-        self._options = check_option("backend", backend), check_option("threads", threads)
+        known = AgentConfig.options()
+        self._options = known["backend"].checked(backend), known["threads"].checked(threads)
         self._plans: dict[Any, BlockPlan] = {}
         self._latest: BlockPlan | None = None
         self._repeat_of: tuple[Any, Any, int] = None, None, 0
@@ -128,6 +129,11 @@ class Compiled:
             return "symrl.eager is on"
         return None if self._latest is None else self._latest.reason
 
+    @property
+    def written_cells(self) -> set[tracing.Cell]:
+        """All that its compiled shapes change."""
+        return {cell for plan in self._plans.values() for cell in plan.written_cells}
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if tracing.is_eager() or tracing.current() is not None:  # `_bind` refuses the second
             call = self._bind(args, kwargs)
@@ -143,7 +149,7 @@ class Compiled:
             self._repeat_of = None if kwargs else form, plan, steps
         self._latest = plan
         try:
-            stacked = plan.run(arrays, steps, self.count, self._streams)
+            stacked = plan.run(arrays, steps, self.count, self.streams)
         except DivergenceError as error:
             failure = error
         else:
@@ -158,11 +164,11 @@ class Compiled:
             self._latest = self._plan(self._bind(args, kwargs))
 
     def get_state(self) -> dict[str, Any]:
-        return {"count": self.count, "streams": self._streams.get_state()}
+        return {"count": self.count, "streams": self.streams.get_state()}
 
     def set_state(self, state: dict[str, Any]) -> None:
         count = checks.integer("count", state["count"], at_least=0)
-        self._streams.set_state(state["streams"])
+        self.streams.set_state(state["streams"])
         self.count = count
 
     def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "_Call":
@@ -183,12 +189,12 @@ class Compiled:
         return self._function(Context(self._float), *bound.args, **bound.kwargs)
 
     def _with_float_type(self, attempt: Callable[[], Any]) -> Any:
-        streams = self._streams.get_state()
+        streams = self.streams.get_state()
         try:
             return attempt()
         except tracing.NeedsFloat64:
             self._float = np.float64
-            self._streams.set_state(streams)
+            self.streams.set_state(streams)
             return attempt()
 
     def _plan(self, call: "_Call") -> BlockPlan:
@@ -207,7 +213,7 @@ class Compiled:
 
     def _run_eagerly(self, call: "_Call") -> Any:
         call.check_finite(self._float)
-        trace = tracing.EagerTrace(self._streams, self.count, self._float)
+        trace = tracing.EagerTrace(self.streams, self.count, self._float)
         columns = list(zip(call.arrays, call.blocked, call.specs(self._float), strict=True))
         rows = []
         with trace.activated():

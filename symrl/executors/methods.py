@@ -3,16 +3,21 @@
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import tensorflow as tf
+from numpy.typing import ArrayLike
 
-from symrl import checks, nests
+from symrl.basics import checks, nests
+from symrl.basics.randomness import Streams
 from symrl.compiler import tracing
 from symrl.compiler.plans import GraphPlan
 from symrl.errors import InvalidInputError
-from symrl.randomness import Streams
+
+Array: TypeAlias = "np.ndarray | tf.Tensor"
+"""What a graph method returns: an array, or a tensor inside `compile` and `minimize`."""
+Operand: TypeAlias = "ArrayLike | tf.Tensor"
 
 
 def graph_method(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -20,7 +25,7 @@ def graph_method(method: Callable[..., Any]) -> Callable[..., Any]:
 
     Inside a trace it adds to that trace. On arrays it runs a graph that is traced once for all
     batch sizes, and returns arrays. On eager tensors it runs eagerly and returns tensors, so a
-    gradient tape sees it. `self` has `_plans`, a dict, and `_streams` for its random draws.
+    gradient tape sees it. `self` has `_plans`, a dict, and `streams` for its random draws.
     """
 
     @functools.wraps(method)
@@ -35,12 +40,12 @@ def graph_method(method: Callable[..., Any]) -> Callable[..., Any]:
         name = f"{type(self).__name__}.{method.__name__.lstrip('_')}"
         on_tensors = any(map(tf.is_tensor, leaves))
         if on_tensors or tracing.is_eager() or tracing.current() is not None:
-            return run_now(name, lambda: function(*leaves), self._streams, as_arrays=not on_tensors)
+            return run_now(name, lambda: function(*leaves), self.streams, as_arrays=not on_tensors)
         kinds = tuple((leaf.ndim, leaf.shape[1:], leaf.dtype) for leaf in leaves)
         key = (method, kinds, *constants.items())
         if key not in self._plans:
             self._plans[key] = GraphPlan(name, function, leaves)
-        return self._plans[key].run(leaves, self._streams)
+        return self._plans[key].run(leaves, self.streams)
 
     return call
 

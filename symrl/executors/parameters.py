@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from symrl import checks
+from symrl.basics import checks
+from symrl.basics.randomness import check_seed
 from symrl.compiler import devices, tracing
 from symrl.compiler.tracing import Cell
 from symrl.errors import CheckpointError, InvalidInputError
 from symrl.executors.methods import concatenate, operand, reshape
 from symrl.graphs import Graph
 from symrl.graphs.initializers import constant
-from symrl.randomness import check_seed
 
 
 class Parameters(Mapping[str, Any]):
@@ -31,37 +31,37 @@ class Parameters(Mapping[str, Any]):
         self.graph, self.dtype = graph, graph.dtype
         self.device = devices.find_device(device)
         values = _initial_values(graph, init, np.random.default_rng(check_seed(seed)))
-        self._spans: dict[str, slice] = {}
+        self.spans: dict[str, slice] = {}
         self.size = 0
         for name, declared in graph.parameters.items():
-            self._spans[name] = slice(self.size, self.size + declared.size)
+            self.spans[name] = slice(self.size, self.size + declared.size)
             self.size += declared.size
         # One flat vector makes for one argument to a compiled call and one optimiser pass.
-        flat = concatenate([np.zeros(0, self.dtype), *(values[name] for name in self._spans)])
-        self._flat_cell = Cell("a parameter", flat, self.device)
-        self._state_cells = {name: Cell(name, values[name], self.device) for name in graph.state}
+        flat = concatenate([np.zeros(0, self.dtype), *(values[name] for name in self.spans)])
+        self.flat_cell = Cell("a parameter", flat, self.device)
+        self.state_cells = {name: Cell(name, values[name], self.device) for name in graph.state}
         self._borrowed: set[str] = set()
 
     def __len__(self) -> int:
-        return len(self._spans)
+        return len(self.spans)
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._spans)
+        return iter(self.spans)
 
     def __contains__(self, name: object) -> bool:
-        return name in self._spans
+        return name in self.spans
 
     def __getitem__(self, name: str) -> Any:
         shape = self._shape(name)
-        if name in self._state_cells:
-            return self._state_cells[name].get()
-        return reshape(self._flat_cell.get()[self._spans[name]], shape)
+        if name in self.state_cells:
+            return self.state_cells[name].get()
+        return reshape(self.flat_cell.get()[self.spans[name]], shape)
 
     def __setitem__(self, name: str, value: Any) -> None:
-        cell = self._state_cells.get(name, self._flat_cell)
+        cell = self.state_cells.get(name, self.flat_cell)
         value = _checked(name, value, self._shape(name), cell.dtype)
-        if name in self._spans:
-            flat, span = cell.get(), self._spans[name]
+        if name in self.spans:
+            flat, span = cell.get(), self.spans[name]
             value = concatenate([flat[: span.start], value, flat[span.stop :]])
         cell.set(value)
 
@@ -71,11 +71,11 @@ class Parameters(Mapping[str, Any]):
 
     def get_flat(self) -> Any:
         """A copy of all trainable values, `(size,)`, in the order of the names."""
-        flat = self._flat_cell.get()
+        flat = self.flat_cell.get()
         return flat if tf.is_tensor(flat) else flat.copy()
 
     def set_flat(self, values: Any) -> None:
-        self._flat_cell.set(_checked("The flat parameter vector", values, (self.size,), self.dtype))
+        self.flat_cell.set(_checked("The flat parameter vector", values, (self.size,), self.dtype))
 
     def sync_to(self, target: "Parameters", tau: Any = 1.0) -> None:
         """target = (1 - tau) * target + tau * self, state included."""
@@ -86,7 +86,7 @@ class Parameters(Mapping[str, Any]):
                 f"Cannot sync different networks: {_layout(self.graph)} "
                 f"and {_layout(target.graph)}."
             )
-        for mine, theirs in zip(self._cells, target._cells, strict=True):
+        for mine, theirs in zip(self.cells, target.cells, strict=True):
             if mine is theirs:
                 continue
             if mine.dtype.kind != "f" or (isinstance(tau, float) and tau == 1):
@@ -95,10 +95,10 @@ class Parameters(Mapping[str, Any]):
                 theirs.set((1 - tau) * theirs.get() + tau * mine.get())
 
     def get_state(self) -> dict[str, Any]:
-        return {name: self[name] for name in [*self._spans, *self._own_state()]}
+        return {name: self[name] for name in [*self.spans, *self.own_state()]}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
-        wanted = {name: self._shape(name) for name in [*self._spans, *self._own_state()]}
+        wanted = {name: self._shape(name) for name in [*self.spans, *self.own_state()]}
         stored = {name: np.shape(value) for name, value in state.items()}
         for name in wanted | stored:
             if stored.get(name) != wanted.get(name):
@@ -107,17 +107,17 @@ class Parameters(Mapping[str, Any]):
                     f"{wanted.get(name, '(absent)')} in this network. Shapes cannot change."
                 )
         values = {name: checks.finite(name, state[name]) for name in wanted}
-        self.set_flat(concatenate([np.zeros(0), *(values[name] for name in self._spans)]))
-        for name in self._own_state():
+        self.set_flat(concatenate([np.zeros(0), *(values[name] for name in self.spans)]))
+        for name in self.own_state():
             self[name] = values[name]
 
     @property
-    def _cells(self) -> list[Cell]:
-        return [self._flat_cell, *self._state_cells.values()]
+    def cells(self) -> list[Cell]:
+        return [self.flat_cell, *self.state_cells.values()]
 
-    def _borrow_state(self, cells: Mapping[str, Cell]) -> None:
+    def borrow_state(self, cells: Mapping[str, Cell]) -> None:
         """Uses state that something else owns and saves, such as a normaliser's statistics."""
-        self._state_cells |= cells
+        self.state_cells |= cells
         self._borrowed |= set(cells)
 
     def named(self, flat: Any) -> dict[str, Any]:
@@ -126,30 +126,30 @@ class Parameters(Mapping[str, Any]):
         if tf.is_tensor(flat) and declared:
             pieces = tf.split(flat, [one.size for one in declared.values()])
         else:
-            pieces = [flat[span] for span in self._spans.values()]
+            pieces = [flat[span] for span in self.spans.values()]
         return {k: reshape(x, d.shape) for (k, d), x in zip(declared.items(), pieces, strict=True)}
 
-    def _forward(
+    def forward(
         self, inputs: Iterable[tf.Tensor], trace: tracing.Trace, training: bool, draw: Any = None
     ) -> Any:
         """The graph's outputs on these parameters. A training pass updates the state."""
-        values = self.named(trace.read(self._flat_cell))
-        values |= {name: trace.read(cell) for name, cell in self._state_cells.items()}
-        outputs, state = self.graph._call(
+        values = self.named(trace.read(self.flat_cell))
+        values |= {name: trace.read(cell) for name, cell in self.state_cells.items()}
+        outputs, state = self.graph.apply(
             values, list(inputs), training=training, draw=draw or trace.draw
         )
         for name, value in state.items():
-            trace.write(self._state_cells[name], tf.stop_gradient(value))
+            trace.write(self.state_cells[name], tf.stop_gradient(value))
         return outputs
 
-    def _own_state(self) -> list[str]:
-        return [name for name in self._state_cells if name not in self._borrowed]
+    def own_state(self) -> list[str]:
+        return [name for name in self.state_cells if name not in self._borrowed]
 
     def _shape(self, name: str) -> tuple[int, ...]:
         declared = self.graph.parameters.get(name) or self.graph.state.get(name)
         if declared is None:
             raise UnknownNameError(
-                *checks.unknown("parameter", name, [*self, *self._state_cells]).args
+                *checks.unknown("parameter", name, [*self, *self.state_cells]).args
             )
         return declared.shape
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from symrl import checks, nests
+from symrl.basics import checks, nests
 from symrl.compiler import acting, tracing
 from symrl.errors import InvalidInputError
 from symrl.executors.parameters import Parameters
@@ -29,12 +29,12 @@ class HostFunction:
         extra: Sequence[tf.TensorSpec] = (),
         backend: str = "auto",
     ) -> None:
-        graph, self.cells = params.graph, params._cells
+        graph, self.cells = params.graph, params.cells
 
         def function(flat: tf.Tensor, *rest: tf.Tensor) -> list[tf.Tensor]:
             values = params.named(flat) | dict(zip(graph.state, rest, strict=False))
             inputs = rest[len(graph.state) :]
-            outputs, _ = graph._call(values, inputs[: len(graph.inputs)])
+            outputs, _ = graph.apply(values, inputs[: len(graph.inputs)])
             return list(head(outputs, *inputs[len(graph.inputs) :]))
 
         specs = [tf.TensorSpec(cell.shape, cell.dtype) for cell in self.cells]

@@ -1,10 +1,11 @@
 """Collecting and storing experience. Nothing here imports TensorFlow."""
 
-from symrl.experience.noise import GaussianNoise, OrnsteinUhlenbeckNoise
-from symrl.experience.prioritized import PrioritizedReplayBuffer
-from symrl.experience.replay import ReplayBuffer
-from symrl.experience.returns import generalized_advantages
-from symrl.experience.smoothing import (
+from symrl.experience.exploration.explorers import Explorer
+from symrl.experience.exploration.noise import GaussianNoise, OrnsteinUhlenbeckNoise
+from symrl.experience.protocols import NoiseProtocol, ReplayProtocol
+from symrl.experience.replay.buffer import ReplayBuffer
+from symrl.experience.replay.prioritized import PrioritizedReplayBuffer
+from symrl.experience.replay.smoothing import (
     ExponentialSmoothing,
     GaussianSmoothing,
     UniformSmoothing,
@@ -12,14 +13,18 @@ from symrl.experience.smoothing import (
     gaussian_rewards,
     uniform_rewards,
 )
+from symrl.experience.returns import generalized_advantages
 
 __all__ = [
+    "Explorer",
     "ExponentialSmoothing",
     "GaussianNoise",
     "GaussianSmoothing",
+    "NoiseProtocol",
     "OrnsteinUhlenbeckNoise",
     "PrioritizedReplayBuffer",
     "ReplayBuffer",
+    "ReplayProtocol",
     "UniformSmoothing",
     "exponential_rewards",
     "gaussian_rewards",

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from symrl import checks
+from symrl.basics import checks
 from symrl.experience.steps import flags, length, series
 
 

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from symrl.basics.spaces import ObservationFormat
 from symrl.experience.transitions import Transitions
-from symrl.spaces import ObservationFormat
 
 
 class Rollout:
@@ -39,8 +39,9 @@ class Rollout:
         self._parts, self._size = [], 0
         if len(steps) > size:
             steps = steps.rows(range(len(steps) - size, len(steps)))
-        join = self._format.join
-        return steps.get_state() | {"obs": join(steps.obs), "next_obs": join(steps.next_obs)}
+        join, columns = self._format.join, steps.get_state()
+        extras = columns.pop("extras")
+        return columns | extras | {"obs": join(steps.obs), "next_obs": join(steps.next_obs)}
 
     def get_state(self) -> dict[str, Any] | None:
         return Transitions.concatenate(self._parts).get_state() if self._parts else None

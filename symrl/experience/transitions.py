@@ -2,15 +2,16 @@
 
 import itertools
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 import numpy as np
 
-from symrl import checks
+from symrl.basics import checks
+from symrl.basics.fields import Column
+from symrl.basics.spaces import ObservationFormat
 from symrl.errors import InvalidInputError
 from symrl.experience.steps import flag
-from symrl.spaces import ObservationFormat
 
 _OBSERVATIONS = ("obs", "next_obs")
 _SCALARS = ("reward", "terminated", "is_last", "worker")
@@ -29,6 +30,7 @@ class Transitions:
     terminated: list[bool]
     is_last: list[bool]
     worker: list[int]
+    extras: dict[str, np.ndarray] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.worker)
@@ -39,7 +41,8 @@ class Transitions:
             [leaf[index] for leaf in self.obs],
             np.asarray(self.action)[index],
             [leaf[index] for leaf in self.next_obs],
-            *([getattr(self, key)[row] for row in rows] for key in _SCALARS),
+            **{key: [getattr(self, key)[row] for row in rows] for key in _SCALARS},
+            extras={name: values[index] for name, values in self.extras.items()},
         )
 
     def each(self, format: ObservationFormat) -> Iterator[tuple[int, dict[str, Any]]]:
@@ -54,11 +57,13 @@ class Transitions:
                 "terminated": self.terminated[row],
                 "is_last": self.is_last[row],
             }
+            for name, values in self.extras.items():
+                step[name] = values[row]
             yield worker, step
 
     def get_state(self) -> dict[str, Any]:
         """The columns as arrays."""
-        leaves = {key: getattr(self, key) for key in _OBSERVATIONS}
+        leaves = {key: getattr(self, key) for key in (*_OBSERVATIONS, "extras")}
         return leaves | {key: np.array(getattr(self, key)) for key in ("action", *_SCALARS)}
 
     @classmethod
@@ -66,9 +71,10 @@ class Transitions:
         """The inverse of `get_state`. It checks and copies the observations."""
         columns = {k: format.split(format.batch(format.join(state[k]))) for k in _OBSERVATIONS}
         columns |= {key: state[key].tolist() for key in _SCALARS}
-        steps = cls(action=np.array(state["action"]), **columns)
+        extras = {name: np.array(values) for name, values in state.get("extras", {}).items()}
+        steps = cls(action=np.array(state["action"]), **columns, extras=extras)
         every = [*steps.obs, *steps.next_obs, steps.action, *(columns[key] for key in _SCALARS)]
-        if len(set(map(len, every))) > 1:
+        if len(set(map(len, [*every, *extras.values()]))) > 1:
             raise ValueError("the columns of the steps differ in length.")
         return steps
 
@@ -81,8 +87,21 @@ class Transitions:
             [np.concatenate(leaves) for leaves in zip(*column(key), strict=True)]
             for key in _OBSERVATIONS
         )
-        scalars = (list(itertools.chain.from_iterable(column(key))) for key in _SCALARS)
-        return cls(obs, np.concatenate(column("action")), next_obs, *scalars)
+        scalars = {key: list(itertools.chain.from_iterable(column(key))) for key in _SCALARS}
+        extras = {k: np.concatenate([part.extras[k] for part in parts]) for k in parts[0].extras}
+        return cls(obs, np.concatenate(column("action")), next_obs, **scalars, extras=extras)
+
+
+def chosen_extras(
+    columns: Sequence[Column], chosen: Mapping[str, object], rows: int
+) -> dict[str, np.ndarray]:
+    """A checked copy of each extra that is among `chosen`, and zeros for the others."""
+    extras = {column.name: np.zeros((rows, *column.shape), column.dtype) for column in columns}
+    for name in chosen.keys() - extras.keys():
+        raise InvalidInputError(f"{name!r} is no extra of this agent: builder.extra declares one.")
+    for column in (column for column in columns if column.name in chosen):
+        extras[column.name][...] = column.batch(chosen[column.name], rows)
+    return extras
 
 
 def checked_outcome(reward: Any, terminated: Any, truncated: Any) -> tuple[float, bool, bool]:

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import tensorflow as tf
 
-from symrl import checks
+from symrl.basics import checks
 from symrl.export.model import Model
 
 

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from symrl import nests
+from symrl.basics import nests
+from symrl.basics.spaces import ActionBounds, EnvSpec, ObservationFormat, is_continuous
 from symrl.errors import InvalidInputError
-from symrl.spaces import ActionBounds, EnvSpec, ObservationFormat, is_continuous
 
 DESCRIPTION_FORMAT = "symrl-export"
 

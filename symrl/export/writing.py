@@ -5,10 +5,11 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from symrl import checks, files
+from symrl.basics import checks
 from symrl.errors import InvalidInputError, StorageError, SymrlError
 from symrl.export.formats import to_litert, to_onnx, to_saved_model
 from symrl.export.model import DESCRIPTION_FORMAT, Model
+from symrl.storage import files
 
 FORMATS = ("savedmodel", "onnx", "litert")
 _BY_SUFFIX = {".onnx": "onnx", ".tflite": "litert"}

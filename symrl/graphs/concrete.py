@@ -20,5 +20,5 @@ def concrete_function(
             if op.type == "IdentityN" and "_gradient_op_type" in op.node_def.attr:
                 name = op.get_attr("_gradient_op_type").decode()
                 if name.startswith("CustomGradient-"):
-                    _gradient_registry._registry.pop(name, None)
+                    _gradient_registry._registry.pop(name, None)  # noqa: SLF001
     return traced

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from symrl import checks, nests
+from symrl.basics import checks, nests
 from symrl.errors import InvalidInputError, SymrlError
 from symrl.graphs.concrete import concrete_function
 from symrl.graphs.keras_network import as_network
@@ -41,7 +41,7 @@ class Graph:
         self.parameters = {name: d for name, d in declared.items() if d.trainable}
         self.state = {name: d for name, d in declared.items() if not d.trainable}
 
-    def _call(
+    def apply(
         self,
         values: Mapping[str, tf.Tensor],
         inputs: Sequence[tf.Tensor],
@@ -68,7 +68,7 @@ class Graph:
         values = {name: tf.TensorSpec(d.shape, d.dtype) for name, d in declared.items()}
 
         def forward(values: dict[str, tf.Tensor], inputs: dict[str, tf.Tensor]) -> Any:
-            return self._call(values, [inputs[name] for name in self.inputs])[0]
+            return self.apply(values, [inputs[name] for name in self.inputs])[0]
 
         return tf.function(forward, input_signature=[values, self.inputs], autograph=False)
 
@@ -82,7 +82,7 @@ class Graph:
         for name, shape in input_shapes.items():
             if name not in self.inputs:
                 raise checks.unknown("input", name, self.inputs)
-            self._check_batch_shape(name, tuple(shape))
+            self.check_batch_shape(name, tuple(shape))
             rows = shape[0]
         shapes: dict[str, Shape] = {k: (rows, *spec.shape[1:]) for k, spec in self.inputs.items()}
         shapes |= {name: d.shape for name, d in (self.parameters | self.state).items()}
@@ -90,7 +90,7 @@ class Graph:
             shapes[nests.label(path)] = tuple(rows if n is None else n for n in spec.shape)
         return shapes
 
-    def _check_batch_shape(self, name: str, shape: Shape) -> None:
+    def check_batch_shape(self, name: str, shape: Shape) -> None:
         """Refuses a batch for input `name` that has the wrong shape."""
         example = tuple(self.inputs[name].shape[1:])
         if not shape or shape[1:] != example:

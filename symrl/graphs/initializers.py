@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from symrl import checks
+from symrl.basics import checks
 
 __all__ = ["constant", "fan_in_uniform", "glorot_uniform", "normal", "orthogonal", "uniform"]
 

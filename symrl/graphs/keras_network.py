@@ -7,7 +7,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from symrl import checks
+from symrl.basics import checks
 from symrl.errors import InvalidInputError
 from symrl.graphs.initializers import constant
 from symrl.graphs.layers import flatten

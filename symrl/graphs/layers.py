@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 
-from symrl import checks
+from symrl.basics import checks
 from symrl.errors import InvalidInputError
 from symrl.graphs.initializers import Initializer, constant, fan_in_uniform
 from symrl.graphs.scope import Scope

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from symrl import checks
+from symrl.basics import checks
 from symrl.errors import InvalidInputError
 from symrl.graphs.initializers import Initializer, constant
 

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from symrl import checks
+from symrl.basics import checks
+from symrl.basics.spaces import EnvSpec, ObservationFormat, as_spec
 from symrl.compiler.tracing import Cell
 from symrl.errors import CheckpointError
 from symrl.executors.methods import same_rows
 from symrl.graphs import Scope
-from symrl.spaces import EnvSpec, ObservationFormat, as_spec
 
 STATE_NAME = "normalizer"
 _CLIP = 10.0
@@ -31,7 +31,7 @@ class ObservationNormalizer:
         self._format = ObservationFormat(self.observation_space, np.float64)
         fields = self._format.fields
         self._is_box = np.repeat([f.counts is None for f in fields], [f.flat_dim for f in fields])
-        self._cell = Cell("the normaliser", np.zeros((2, self._format.flat_dim), np.float32))
+        self.cell = Cell("the normaliser", np.zeros((2, self._format.flat_dim), np.float32))
         self.reset()
 
     def reset(self) -> None:
@@ -49,9 +49,9 @@ class ObservationNormalizer:
 
     def observe(self, obs: Any) -> None:
         """Takes one observation. For speed they enter the statistics in groups of up to 64."""
-        self._take(self._format.one(obs))
+        self.observe_checked(self._format.one(obs))
 
-    def _take(self, obs: Any) -> None:
+    def observe_checked(self, obs: Any) -> None:
         """As `observe`, for an observation that is checked already and that nobody will change."""
         is_plain = not self._format.is_nested and self._is_box[0]
         self._waiting.append(
@@ -61,9 +61,9 @@ class ObservationNormalizer:
             self._merge(np.array(self._waiting, np.float64))
             self._waiting = []
 
-    def _apply(self, params: Scope, features: tf.Tensor) -> tf.Tensor:
+    def apply(self, params: Scope, features: tf.Tensor) -> tf.Tensor:
         """Normalises `(B, observation_dim)` inside a network."""
-        statistics = params.state(STATE_NAME, self._cell.shape, dtype=np.float32)
+        statistics = params.state(STATE_NAME, self.cell.shape, dtype=np.float32)
         statistics = tf.cast(statistics, features.dtype)
         return tf.clip_by_value((features - statistics[:1]) * statistics[1:], -_CLIP, _CLIP)
 
@@ -103,9 +103,9 @@ class ObservationNormalizer:
         self._publish()
 
     def _publish(self) -> None:
-        statistics = np.zeros(self._cell.shape)
+        statistics = np.zeros(self.cell.shape)
         statistics[1] = 1
         # An observation that never varies would become all zeros, on which ReLUs cannot learn.
         if self.variance.any():
             statistics[:, self._is_box] = self.mean, 1 / np.sqrt(self.variance + 1e-8)
-        self._cell.set(statistics)
+        self.cell.set(statistics)

@@ -1,62 +1,68 @@
 """Parts whose graphs take the observations of a space."""
 
+import dataclasses
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from numpy.typing import DTypeLike
 
-from symrl import checks
+from symrl.basics import checks
+from symrl.basics.fields import Field
+from symrl.basics.spaces import EnvSpec, ObservationFormat, as_spec
 from symrl.errors import InvalidInputError
 from symrl.executors import Executor
 from symrl.executors.methods import operand, same_rows
 from symrl.graphs import Graph, Scope, mlp
 from symrl.graphs.initializers import Initializer
-from symrl.graphs.keras_network import Network, as_network
+from symrl.graphs.keras_network import as_network
 from symrl.graphs.layers import ACTIVATIONS, flatten
 from symrl.parts.normalizer import STATE_NAME, ObservationNormalizer
 from symrl.parts.part import Part
-from symrl.spaces import EnvSpec, Field, ObservationFormat, as_spec
 
 
+@dataclass(eq=False, repr=False, kw_only=True)
 class ObservingPart(Part):
     """Turns raw observations into a network's input, and runs an MLP or the user's `network`.
 
     A network receives floats: a Box in its own shape, and any other space as one flat vector
-    with its discrete components one-hot. Subclasses write `_compute`.
+    with its discrete components one-hot. The fields are the constructor's arguments; subclasses
+    add theirs, change defaults, and write `_compute`.
     """
 
-    def __init__(
-        self,
-        spec: EnvSpec,
-        *,
-        network: Any,
-        hidden: Sequence[int],
-        activation: Any,
-        layer_norm: bool,
-        normalizer: ObservationNormalizer | None,
-        dtype: Any,
-        takes_action: bool = False,
-    ) -> None:
-        self.spec = as_spec(spec)
+    spec: EnvSpec = dataclasses.field(kw_only=False)
+    hidden: Sequence[int] | None = (64, 64)
+    activation: str | Callable[[tf.Tensor], tf.Tensor] = "relu"
+    layer_norm: bool | None = False
+    network: Callable[..., object] | None = None
+    normalizer: ObservationNormalizer | None = None
+    dtype: DTypeLike = "float32"  # type: ignore[assignment]  # the graph's, once that is made
+
+    def __post_init__(self) -> None:
+        self.spec = as_spec(self.spec)
         self.observation_space = self.spec.observation_space
         self.action_space = self.spec.action_space
-        self.hidden = checks.widths("hidden", hidden) if network is None else None
-        self.layer_norm = checks.flag("layer_norm", layer_norm) if network is None else None
-        if isinstance(activation, str):
-            activation = checks.choice("activation", activation, ACTIVATIONS)
-        self._activation = activation
-        dtype = checks.float_type(dtype)
-        self._network: Network | None = None
-        if network is not None:
-            self._network, dtype = as_network(network, dtype)
-        self._format = ObservationFormat(self.observation_space, dtype)
-        self._action = Field("action", self.action_space, dtype)
-        self._fields = self._format.fields + [self._action] * takes_action
-        self._use_normalizer(normalizer, dtype)
+        if isinstance(self.activation, str):
+            self.activation = checks.choice("activation", self.activation, ACTIVATIONS)
+        self.dtype, self._network = checks.float_type(self.dtype), None
+        if self.network is None:
+            self.hidden = checks.widths("hidden", self.hidden)
+            self.layer_norm = checks.flag("layer_norm", self.layer_norm)
+        else:
+            self.hidden = self.layer_norm = None
+            self._network, self.dtype = as_network(self.network, self.dtype)
+        self.observation_format = ObservationFormat(self.observation_space, self.dtype)
+        self.action_field = Field("action", self.action_space, self.dtype)
+        self.use_normalizer(self.normalizer)
 
-    def _use_normalizer(self, normalizer: ObservationNormalizer | None, dtype: np.dtype) -> None:
+    def _further_fields(self) -> list[Field]:
+        """The inputs after the observation."""
+        return []
+
+    def use_normalizer(self, normalizer: ObservationNormalizer | None) -> None:
         """Builds the graph. An agent calls this again to give an unused part its normaliser."""
         if normalizer is not None and (
             getattr(normalizer, "observation_space", None) != self.observation_space
@@ -65,22 +71,23 @@ class ObservingPart(Part):
                 f"normalizer must be an ObservationNormalizer of {self.observation_space}."
             )
         self.normalizer = normalizer
-        inputs = {f.name: tf.TensorSpec([None, *f.shape], f.dtype) for f in self._fields}
-        if len(inputs) < len(self._fields):
+        fields = self.observation_format.fields + self._further_fields()
+        inputs = {f.name: tf.TensorSpec([None, *f.shape], f.dtype) for f in fields}
+        if len(inputs) < len(fields):
             raise InvalidInputError(f"Two keys of {self.observation_space} have the same path.")
-        count = len(self._format.fields)
+        count = len(self.observation_format.fields)
 
         def network(params: Scope, *inputs: tf.Tensor) -> Any:
             return self._compute(params, self._encode(params, inputs[:count]), *inputs[count:])
 
-        super().__init__(Graph(network, inputs, dtype=dtype))
+        super().__init__(Graph(network, inputs, dtype=self.dtype))
 
-    def _compute(self, params: Scope, obs: tf.Tensor, *action: tf.Tensor) -> Any:
+    def _compute(self, params: Scope, obs: tf.Tensor, *inputs: tf.Tensor) -> tf.Tensor:
         raise NotImplementedError
 
     def _encode(self, params: Scope, leaves: Sequence[tf.Tensor]) -> tf.Tensor:
         pieces = []
-        for field, leaf in zip(self._format.fields, leaves, strict=True):
+        for field, leaf in zip(self.observation_format.fields, leaves, strict=True):
             if field.one_hot:
                 index = tf.reshape(tf.cast(leaf, tf.int64), [-1, field.size]) - field.start
                 end = 0
@@ -93,13 +100,16 @@ class ObservingPart(Part):
             is_bytes = field.dtype == np.uint8 and field.space.high.max() == 255
             scale = is_bytes and self.hidden is not None and self.normalizer is None
             pieces.append(piece / 255 if scale else piece)
-        keeps_shape = not self._format.is_nested and self._format.fields[0].counts is None
+        keeps_shape = (
+            not self.observation_format.is_nested
+            and self.observation_format.fields[0].counts is None
+        )
         keeps_shape = keeps_shape and pieces[0].shape.rank > 2
         if keeps_shape and self.normalizer is None:
             return pieces[0]
         features = tf.concat([flatten(piece) for piece in pieces], axis=1)
         if self.normalizer is not None:
-            features = self.normalizer._apply(params, features)
+            features = self.normalizer.apply(params, features)
         return tf.reshape(features, [-1, *pieces[0].shape[1:]]) if keeps_shape else features
 
     def _mlp(
@@ -108,14 +118,14 @@ class ObservingPart(Part):
         x: tf.Tensor,
         outputs: int,
         init: Initializer | None,
-        output_init: Initializer,
+        output_init: Initializer | None,
     ) -> tf.Tensor:
         return mlp(
             params,
             x,
             self.hidden or (),
             outputs,
-            activation=self._activation,
+            activation=self.activation,
             layer_norm=bool(self.layer_norm),
             init=init,
             output_init=output_init,
@@ -138,15 +148,15 @@ class ObservingPart(Part):
 
     def _observations(self, obs: Any) -> tuple[Any, ...]:
         """The checked leaves of a batch, as arguments for a graph method."""
-        pairs = zip(self._format.fields, self._format.split(obs), strict=True)
+        pairs = zip(self.observation_format.fields, self.observation_format.split(obs), strict=True)
         leaves = tuple(batch_of(field, leaf) for field, leaf in pairs)
         same_rows(obs=leaves if len(leaves) > 1 else leaves[0])
         return leaves
 
-    def _typical_observations(self, rows: int = 16) -> list[np.ndarray]:
+    def typical_observations(self, rows: int = 16) -> list[np.ndarray]:
         """Leaves of random observations, near those seen if there is a normaliser."""
         generator, leaves, start = np.random.default_rng(0), [], 0
-        for field in self._format.fields:
+        for field in self.observation_format.fields:
             shape = (rows, field.size)
             if field.counts is not None:
                 values = field.start + generator.integers(field.counts, size=shape)
@@ -166,7 +176,7 @@ class ObservingPart(Part):
 
     def _adopt(self, executor: Executor) -> None:
         if self.normalizer is not None:
-            executor.params._borrow_state({STATE_NAME: self.normalizer._cell})
+            executor.params.borrow_state({STATE_NAME: self.normalizer.cell})
         super()._adopt(executor)
 
     def get_state(self) -> dict[str, Any]:
@@ -182,13 +192,11 @@ class ObservingPart(Part):
         if self.normalizer is not None:
             self.normalizer.set_state(state["normalizer"])
 
-    def _recipe(self) -> dict[str, Any]:
-        return {
-            "network": self._network,  # describable only when it is None
-            "hidden": self.hidden,
-            "activation": self._activation,
-            "layer_norm": self.layer_norm,
-            "dtype": self.dtype.name,
+    def _recipe(self) -> dict[str, object]:
+        """It can be described only while `network` is None."""
+        fields = {x.name for x in dataclasses.fields(self) if x.init} - {"spec", "normalizer"}
+        return {name: getattr(self, name) for name in sorted(fields)} | {
+            "dtype": self.graph.dtype.name
         }
 
 

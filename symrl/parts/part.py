@@ -7,19 +7,21 @@ from typing import Any, Self
 import numpy as np
 import tensorflow as tf
 
+from symrl.basics.randomness import Streams, check_seed, derive
+from symrl.basics.recipes import HasRecipe
 from symrl.compiler import devices
 from symrl.errors import InvalidInputError, UsageError
 from symrl.executors import Executor, Parameters
-from symrl.executors.methods import active_trace, run_now
+from symrl.executors.methods import Array, active_trace, run_now
 from symrl.graphs import Graph
-from symrl.randomness import Streams, check_seed, derive
-from symrl.recipes import HasRecipe
 from symrl.updaters import Updater
 from symrl.updaters.optimizers import Optimizer
 
+GradReq = str | Mapping[str, str]
+
 
 class Part(HasRecipe):
-    """The base of policies and critics.
+    """The base of policies, critics and other trainable networks.
 
     Its methods take arrays and return arrays, at any batch size. Inside `symrl.compile` and
     `symrl.minimize` they take and return tensors.
@@ -29,13 +31,15 @@ class Part(HasRecipe):
         self.graph = graph
         self._reset()
 
-    def _reset(self) -> None:
+    def _reset(self, executor: Executor | None = None) -> None:
         """Forgets everything that belongs to one set of parameters."""
         self._executor: Executor | None = None
         self._updater: Updater | None = None
         self._is_defined = False
         self._seed = 0
-        self._plans: dict[Any, Any] = {}
+        self._plans: dict[object, object] = {}
+        if executor is not None:
+            self._adopt(executor)
 
     def define_exe(
         self,
@@ -44,7 +48,7 @@ class Part(HasRecipe):
         seed: int | None = 0,
         init: Any = None,
         device: str = "cpu",
-        grad_req: str | Mapping[str, str] = "write",
+        grad_req: GradReq = "write",
     ) -> Self:
         """Makes the parameters, once, and sets the updater that trains them. Returns the part.
 
@@ -67,10 +71,36 @@ class Part(HasRecipe):
         executor = Executor(self.graph, seed=seed, grad_req=grad_req, **options)
         if updater is not None:
             updater = updater if isinstance(updater, Updater) else Updater(updater)
-            updater._bind(executor.params)
+            updater.bind(executor.params)
         self._adopt(executor)
         self._updater, self._is_defined, self._seed = updater, True, seed
         return self
+
+    def equip(
+        self, updater: Updater, *, seed: int, device: str, grad_req: GradReq = "write"
+    ) -> None:
+        """As `define_exe`, for whichever of parameters and updater it still lacks."""
+        if self._executor is None:
+            self.define_exe(updater, seed=seed, device=device, grad_req=grad_req)
+        elif self._updater is None:
+            updater.bind(self.params)
+            self._updater = updater
+
+    def restorer(self) -> Callable[[], None]:
+        """A function that takes back the weights, updater or state that it gets from now on."""
+        attributes, state = dict(vars(self)), self._executor and self.get_state()
+
+        def restore() -> None:
+            vars(self).update(attributes)
+            if state:
+                self.set_state(state)
+
+        return restore
+
+    @property
+    def has_parameters(self) -> bool:
+        """Whether they have been made, after which its graph cannot change."""
+        return self._executor is not None
 
     @property
     def executor(self) -> Executor:
@@ -99,6 +129,10 @@ class Part(HasRecipe):
     def set_parameters_flat(self, values: Any) -> None:
         self.params.set_flat(values)
 
+    def descend(self, gradient: Array) -> None:
+        """One step of its updater down a flat gradient, `(params.size,)`."""
+        _updater_of(self).apply(self.executor.requested(self.params.named(gradient)), self.params)
+
     def sync_weights_to(self, target: "Part", tau: float = 1.0) -> None:
         """target = (1 - tau) * target + tau * self."""
         if not isinstance(target, Part):
@@ -107,10 +141,8 @@ class Part(HasRecipe):
 
     def clone(self) -> Self:
         """A part with a copy of the weights and no updater, such as a target network."""
-        twin = self._blank()
-        twin._adopt(
-            Executor(self.graph, seed=derive(self._seed, "clone"), device=self.params.device)
-        )
+        seed = derive(self._seed, "clone")
+        twin = self._blank(Executor(self.graph, seed=seed, device=self.params.device))
         self.sync_weights_to(twin)
         return twin
 
@@ -139,22 +171,23 @@ class Part(HasRecipe):
         if self._updater is not None and state["updater"] is not None:
             self._updater.set_state(state["updater"])
 
-    def _blank(self) -> Self:
+    def _blank(self, executor: Executor | None = None) -> Self:
         twin = copy.copy(self)
-        twin._reset()
+        twin._reset(executor)  # noqa: SLF001
         return twin
 
     def _adopt(self, executor: Executor) -> None:
         self._executor = executor
 
     @property
-    def _streams(self) -> Streams:
-        return self.executor._streams
+    def streams(self) -> Streams:
+        """The generators of its dropout and its samples, outside a compiled step."""
+        return self.executor.streams
 
     def _forward(self, *inputs: tf.Tensor) -> Any:
         """The graph's outputs, inside a graph method. It trains if `minimize` is stepping it."""
         trace = active_trace()
-        return self.params._forward(inputs, trace, training=self.params in trace.training)
+        return self.params.forward(inputs, trace, training=self.params in trace.training)
 
 
 def minimize(loss_fn: Callable[[], Any], *parts: Part) -> Any:
@@ -170,15 +203,16 @@ def minimize(loss_fn: Callable[[], Any], *parts: Part) -> Any:
         raise InvalidInputError(
             f"minimize needs the policies or critics to step, got {parts!r:.80}."
         )
-    updaters = [_updater_of(part) for part in parts]
+    for part in parts:
+        _updater_of(part)
 
     def step() -> Any:
         result, grads = gradients(loss_fn, parts, training=True)
-        for part, updater, grad in zip(parts, updaters, grads, strict=True):
-            updater.apply(part.executor._gather(part.params.named(grad)), part.params)
+        for part, grad in zip(parts, grads, strict=True):
+            part.descend(grad)
         return result
 
-    return run_now("minimize", step, parts[0]._streams, as_arrays=True)
+    return run_now("minimize", step, parts[0].streams, as_arrays=True)
 
 
 def gradients(
@@ -186,7 +220,7 @@ def gradients(
 ) -> tuple[Any, list[tf.Tensor]]:
     """Inside a trace: what `loss_fn` returns, and its loss's flat gradient for each part."""
     trace = active_trace()
-    flats = [trace.read(part.params._flat_cell) for part in parts]
+    flats = [trace.read(part.params.flat_cell) for part in parts]
     before = trace.training
     trace.training = [*before, *(part.params for part in parts if training)]
     try:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from symrl import checks
+from symrl.basics import checks
 from symrl.graphs import Graph
 from symrl.graphs.initializers import constant
 from symrl.parts.part import Part

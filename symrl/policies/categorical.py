@@ -1,13 +1,17 @@
 """Policies over Discrete, MultiDiscrete and MultiBinary actions."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 from gymnasium import spaces
 
-from symrl import checks, graphs
+from symrl import graphs
+from symrl.basics import checks
+from symrl.basics.fields import Field
+from symrl.basics.spaces import EnvSpec, as_spec
 from symrl.errors import InvalidInputError
 from symrl.executors import Executor
 from symrl.graphs import Categorical, Scope
@@ -15,9 +19,9 @@ from symrl.graphs.distributions import safe_log
 from symrl.graphs.initializers import normal, orthogonal
 from symrl.parts import ObservationNormalizer
 from symrl.policies.stochastic import StochasticPolicy
-from symrl.spaces import EnvSpec, Field, as_spec
 
 
+@dataclass(eq=False, repr=False, kw_only=True)
 class CategoricalMLPPolicy(StochasticPolicy):
     """An MLP with a logit for each choice of each component; a binary component has two.
 
@@ -25,22 +29,12 @@ class CategoricalMLPPolicy(StochasticPolicy):
     `output="probabilities"` says that it ends in a softmax.
     """
 
-    _noise_kind = "gumbel"  # its logarithms are cheaper in bulk than in each call
+    activation: str | Callable[[tf.Tensor], tf.Tensor] = "tanh"
+    output: str = "logits"
+    noise_kind = "gumbel"  # its logarithms are cheaper in bulk than in each call
 
-    def __init__(
-        self,
-        spec: EnvSpec,
-        *,
-        hidden: Sequence[int] = (64, 64),
-        activation: Any = "tanh",
-        layer_norm: bool = False,
-        network: Any = None,
-        output: str = "logits",
-        surrogate: str = "ratio",
-        normalizer: ObservationNormalizer | None = None,
-        dtype: Any = "float32",
-    ) -> None:
-        action = Field("action", as_spec(spec).action_space)
+    def __post_init__(self) -> None:
+        action = Field("action", as_spec(self.spec).action_space)
         if action.counts is None:
             raise InvalidInputError(
                 "A categorical policy needs Discrete, MultiDiscrete or MultiBinary actions, got "
@@ -50,47 +44,37 @@ class CategoricalMLPPolicy(StochasticPolicy):
             "counts": action.counts.reshape(action.shape),
             "start": action.start.reshape(action.shape),
         }
-        self._noise_size = self._pdist_size = int(action.counts.sum())
-        self._output = checks.choice(
-            "output", output, ["logits", "probabilities"] if network else ["logits"]
-        )
-        self._surrogate = self._surrogate_kind(surrogate)
-        super().__init__(
-            spec,
-            network=network,
-            hidden=hidden,
-            activation=activation,
-            layer_norm=layer_norm,
-            normalizer=normalizer,
-            dtype=dtype,
-        )
-        if self._output == "probabilities":
-            inputs = dict(zip(self.graph.inputs, self._typical_observations(), strict=True))
+        self.noise_size = self.pdist_size = int(action.counts.sum())
+        kinds = ["logits", "probabilities"] if self.network else ["logits"]
+        self.output = checks.choice("output", self.output, kinds)
+        super().__post_init__()
+        if self.output == "probabilities":
+            inputs = dict(zip(self.graph.inputs, self.typical_observations(), strict=True))
             with tf.init_scope():
                 logits = Executor(self.graph).forward(inputs)
             self._check_pdist(np.exp(logits), "The network's output")
 
     def get_probs(self, obs: Any) -> Any:
         """The probabilities of all choices, `(B, P)`, one component after another."""
-        return self._outputs(self._observations(obs))["pdist"]
+        return self.get_pdist(obs)
 
     def _compute(self, params: Scope, obs: tf.Tensor, *action: tf.Tensor) -> tf.Tensor:
         if self._network is None:
-            return self._mlp(params, obs, self._pdist_size, orthogonal(2**0.5), orthogonal(0.01))
-        output = self._run_network(params, [self._pdist_size], obs)
-        return output if self._output == "logits" else safe_log(output)
+            return self._mlp(params, obs, self.pdist_size, orthogonal(2**0.5), orthogonal(0.01))
+        output = self._run_network(params, [self.pdist_size], obs)
+        return output if self.output == "logits" else safe_log(output)
 
-    def _distribution(self, outputs: tf.Tensor) -> Categorical:
+    def from_outputs(self, outputs: tf.Tensor) -> Categorical:
         return Categorical(outputs, **self._layout)
 
     def _sampled(self, outputs: tf.Tensor, noise: tf.Tensor) -> tf.Tensor:
-        return self._distribution(outputs + tf.cast(noise, outputs.dtype)).mode()
+        return self.from_outputs(outputs + tf.cast(noise, outputs.dtype)).mode()
 
-    def _from_pdist(self, pdist: tf.Tensor) -> Categorical:
+    def from_pdist(self, pdist: tf.Tensor) -> Categorical:
         return Categorical.from_probs(pdist, **self._layout)
 
     def _check_pdist(self, pdist: np.ndarray, name: str = "pdist") -> None:
-        counts = self._action.counts
+        counts = self.action_field.counts
         sums = np.add.reduceat(pdist, np.cumsum(counts) - counts, axis=1)
         if (pdist < 0).any() or (abs(sums - 1) > 1e-3).any():
             raise InvalidInputError(
@@ -121,7 +105,8 @@ class AtariRAMPolicy(CategoricalMLPPolicy):
         super().__init__(
             spec, network=self._layers, surrogate=surrogate, normalizer=normalizer, dtype=dtype
         )
-        self._format.fields[0].hint = ' This policy reads RAM, not pixels: use obs_type="ram".'
+        field = self.observation_format.fields[0]
+        field.hint = ' This policy reads RAM, not pixels: use obs_type="ram".'
 
     def _layers(self, params: Scope, obs: tf.Tensor) -> tf.Tensor:
         x = (obs - 128) / 128 if self.normalizer is None else obs
@@ -134,6 +119,6 @@ class AtariRAMPolicy(CategoricalMLPPolicy):
         return {
             "n_actions": self._n_actions,
             "dropout": self._dropout,
-            "surrogate": self._surrogate,
-            "dtype": self.dtype.name,
+            "surrogate": self.surrogate,
+            "dtype": self.graph.dtype.name,
         }

@@ -1,23 +1,27 @@
 """A deterministic policy, trained by gradients from outside."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import tensorflow as tf
 
-from symrl import checks
+from symrl.basics import checks
+from symrl.basics.fields import Field
+from symrl.basics.spaces import ActionBounds, as_spec, continuous_bounds
 from symrl.compiler import tracing
 from symrl.errors import UsageError
+from symrl.executors import Executor
 from symrl.executors.methods import graph_method, same_rows
 from symrl.executors.single import HostFunction
 from symrl.graphs import Scope, inject_gradient
 from symrl.graphs.initializers import uniform
-from symrl.parts import ObservationNormalizer, minimize
+from symrl.parts import minimize
 from symrl.parts.observing import batch_of
 from symrl.policies.policy import Policy
-from symrl.spaces import ActionBounds, EnvSpec, Field, as_spec, continuous_bounds
 
 
+@dataclass(eq=False, repr=False, kw_only=True)
 class DeterministicMLPPolicy(Policy):
     """An MLP whose output is squashed by tanh and scaled to a bounded Box.
 
@@ -25,42 +29,25 @@ class DeterministicMLPPolicy(Policy):
     that it already ends in tanh, and so needs only scaling.
     """
 
-    def __init__(
-        self,
-        spec: EnvSpec,
-        *,
-        hidden: Sequence[int] = (128, 128),
-        activation: Any = "relu",
-        layer_norm: bool = False,
-        network: Any = None,
-        output: str = "linear",
-        normalizer: ObservationNormalizer | None = None,
-        dtype: Any = "float32",
-    ) -> None:
-        continuous_bounds("DeterministicMLPPolicy", as_spec(spec).action_space, float)
-        self._output = checks.choice(
-            "output", output, ["linear", "unit"] if network else ["linear"]
-        )
-        super().__init__(
-            spec,
-            network=network,
-            hidden=hidden,
-            activation=activation,
-            layer_norm=layer_norm,
-            normalizer=normalizer,
-            dtype=dtype,
-        )
+    hidden: Sequence[int] | None = (128, 128)
+    output: str = "linear"
+
+    def __post_init__(self) -> None:
+        continuous_bounds("DeterministicMLPPolicy", as_spec(self.spec).action_space, float)
+        kinds = ["linear", "unit"] if self.network else ["linear"]
+        self.output = checks.choice("output", self.output, kinds)
+        super().__post_init__()
         self._gradient = Field("grad_from_top", self.action_space, self.dtype)
 
-    def _reset(self) -> None:
-        super()._reset()
+    def _reset(self, executor: Executor | None = None) -> None:
+        super()._reset(executor)
         self._recent: tuple[int, int, Any] = (0, 0, None)
         """The parameters' version, the batches seen with it, and the last of them."""
 
     def get_actions(self, obs: Any) -> Any:
         leaves = self._observations(obs)
         if tracing.current() is None:
-            version = self.params._flat_cell.version
+            version = self.params.flat_cell.version
             self._recent = version, self._batches_since_update() + 1, leaves
         return self._actions(leaves)
 
@@ -90,17 +77,17 @@ class DeterministicMLPPolicy(Policy):
 
     def _batches_since_update(self) -> int:
         version, count, _ = self._recent
-        return count if version == self.params._flat_cell.version else 0
+        return count if version == self.params.flat_cell.version else 0
 
     def _compute(self, params: Scope, obs: tf.Tensor, *action: tf.Tensor) -> tf.Tensor:
         if self._network is None:
-            output = self._mlp(params, obs, self._action.size, None, uniform(3e-3))
+            output = self._mlp(params, obs, self.action_field.size, None, uniform(3e-3))
         else:
-            output = self._run_network(params, [self._action.size], obs)
-        actions = output if self._output == "unit" else tf.tanh(output)
-        if len(self._action.shape) != 1:
-            actions = tf.reshape(actions, [-1, *self._action.shape])
-        bounds = ActionBounds(self._action.space, params.dtype)
+            output = self._run_network(params, [self.action_field.size], obs)
+        actions = output if self.output == "unit" else tf.tanh(output)
+        if len(self.action_field.shape) != 1:
+            actions = tf.reshape(actions, [-1, *self.action_field.shape])
+        bounds = ActionBounds(self.action_field.space, params.dtype)
         actions = actions * bounds.radius if (bounds.radius != 1).any() else actions
         return self._in_space(actions + bounds.center if bounds.center.any() else actions)
 
@@ -110,12 +97,12 @@ class DeterministicMLPPolicy(Policy):
     def _lower(self, rows: int, sampling: bool) -> HostFunction:
         if not sampling:
             return super()._lower(rows, sampling)
-        radius = ActionBounds(self._action.space, self.dtype).radius
+        radius = ActionBounds(self.action_field.space, self.dtype).radius
 
         def head(actions: tf.Tensor, noise: tf.Tensor) -> list[tf.Tensor]:
             return [self._in_space(actions + radius * noise)]
 
-        noise = tf.TensorSpec([rows, *self._action.shape], self.dtype)
+        noise = tf.TensorSpec([rows, *self.action_field.shape], self.dtype)
         return HostFunction(self.params, rows, head, [noise], self._wanted_backend)
 
     @graph_method

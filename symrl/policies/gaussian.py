@@ -1,23 +1,24 @@
 """Gaussian policies over continuous actions."""
 
 import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import numpy as np
 import tensorflow as tf
 
-from symrl import checks
+from symrl.basics import checks
+from symrl.basics.spaces import ActionBounds, as_spec, continuous_bounds
+from symrl.basics.types import Observation
 from symrl.errors import InvalidInputError
 from symrl.graphs import DiagonalGaussian, Scope, SquashedGaussian
 from symrl.graphs.initializers import constant, orthogonal, uniform
-from symrl.parts import ObservationNormalizer
 from symrl.policies.stochastic import StochasticPolicy
-from symrl.spaces import ActionBounds, EnvSpec, as_spec, continuous_bounds
 
 _LOG_STD_RANGE = (-20.0, 2.0)
 
 
+@dataclass(eq=False, repr=False, kw_only=True)
 class GaussianMLPPolicy(StochasticPolicy):
     """An MLP for the mean, and a learned `log_std`, both in units of half the action range.
 
@@ -26,41 +27,28 @@ class GaussianMLPPolicy(StochasticPolicy):
     model that gives the means, or the means and then the log standard deviations.
     """
 
-    _noise_kind = "normal"
+    activation: str | Callable[[tf.Tensor], tf.Tensor] = "tanh"
+    squash: bool = False
+    initial_std: float = 0.5
+    noise_kind = "normal"
 
-    def __init__(
-        self,
-        spec: EnvSpec,
-        *,
-        hidden: Sequence[int] = (64, 64),
-        activation: Any = "tanh",
-        layer_norm: bool = False,
-        network: Any = None,
-        squash: bool = False,
-        initial_std: float = 0.5,
-        surrogate: str = "ratio",
-        normalizer: ObservationNormalizer | None = None,
-        dtype: Any = "float32",
-    ) -> None:
-        self.squash = checks.flag("squash", squash)
-        spec = as_spec(spec)
+    def __post_init__(self) -> None:
+        self.squash, spec = checks.flag("squash", self.squash), as_spec(self.spec)
         continuous_bounds("GaussianMLPPolicy", spec.action_space, float, bounded=self.squash)
-        self._initial_std = checks.number("initial_std", initial_std, above=0)
-        self._noise_size, self._pdist_size = spec.action_dim, 2 * spec.action_dim
-        self._surrogate = self._surrogate_kind(surrogate)
-        super().__init__(
-            spec,
-            network=network,
-            hidden=hidden,
-            activation=activation,
-            layer_norm=layer_norm,
-            normalizer=normalizer,
-            dtype=dtype,
-        )
+        self.initial_std = checks.number("initial_std", self.initial_std, above=0)
+        self.noise_size, self.pdist_size = spec.action_dim, 2 * spec.action_dim
+        super().__post_init__()
+
+    def draw_actions(self, obs: Observation) -> tuple[tf.Tensor, tf.Tensor]:
+        """A differentiable sample, and its log-density on [-1, 1], where units do not matter."""
+        distribution = self.distribution(obs)
+        action = distribution.sample()
+        radius = ActionBounds(self.action_field.space, self.dtype).radius
+        return action, distribution.log_prob(action) + float(np.log(radius[radius > 0]).sum())
 
     def _compute(self, params: Scope, obs: tf.Tensor, *action: tf.Tensor) -> tf.Tensor:
         """`(B, 2 * action_dim)`: the means, then the log standard deviations."""
-        size = self._action.size
+        size = self.action_field.size
         if self._network is not None:
             output = self._run_network(params, [size, 2 * size], obs)
         elif self.squash:
@@ -68,37 +56,34 @@ class GaussianMLPPolicy(StochasticPolicy):
         else:
             output = self._mlp(params, obs, size, orthogonal(2**0.5), orthogonal(0.01))
         if output.shape[1] == size:
-            log_std = params.get("log_std", (size,), constant(math.log(self._initial_std)))
+            log_std = params.get("log_std", (size,), constant(math.log(self.initial_std)))
             # The limits only keep the samples finite, should the parameter run away.
             mean, log_std = output, tf.clip_by_value(log_std, -20, 20) + tf.zeros_like(output)
         else:
             mean, log_std = tf.split(output, 2, axis=1)
             log_std = tf.clip_by_value(log_std, *_LOG_STD_RANGE)
         if not self.squash:
-            bounds = ActionBounds(self._action.space, params.dtype)
+            bounds = ActionBounds(self.action_field.space, params.dtype)
             radius = (bounds.radius + (bounds.radius == 0)).ravel()
             mean, log_std = bounds.center.ravel() + radius * mean, log_std + np.log(radius)
         return tf.concat([mean, log_std], axis=1)
 
-    def _distribution(self, outputs: tf.Tensor) -> DiagonalGaussian:
+    def from_outputs(self, outputs: tf.Tensor) -> DiagonalGaussian:
         return self._gaussian(*tf.split(outputs, 2, axis=1))
 
-    def _from_pdist(self, pdist: tf.Tensor) -> DiagonalGaussian:
+    def from_pdist(self, pdist: tf.Tensor) -> DiagonalGaussian:
         mean, std = tf.split(pdist, 2, axis=1)
         return self._gaussian(mean, tf.math.log(std))
 
     def _gaussian(self, *halves: tf.Tensor) -> DiagonalGaussian:
-        mean, log_std = (tf.reshape(half, [-1, *self._action.shape]) for half in halves)
+        mean, log_std = (tf.reshape(half, [-1, *self.action_field.shape]) for half in halves)
         if not self.squash:
             return DiagonalGaussian(mean, log_std)
-        bounds = ActionBounds(self._action.space, mean.dtype.name)
+        bounds = ActionBounds(self.action_field.space, mean.dtype.name)
         return SquashedGaussian(mean, log_std, center=bounds.center, radius=bounds.radius)
 
     def _check_pdist(self, pdist: np.ndarray) -> None:
-        if (pdist[:, self._action.size :] <= 0).any():
+        if (pdist[:, self.action_field.size :] <= 0).any():
             raise InvalidInputError(
                 "The second half of pdist, the standard deviations, must be positive."
             )
-
-    def _recipe(self) -> dict[str, Any]:
-        return super()._recipe() | {"squash": self.squash, "initial_std": self._initial_std}

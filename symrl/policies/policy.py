@@ -9,11 +9,14 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from symrl.basics.spaces import ActionBounds, ObservationFormat, is_continuous
+from symrl.basics.types import Observation, State
+from symrl.executors import Executor
 from symrl.executors.methods import graph_method
 from symrl.executors.single import HostFunction
 from symrl.export import Model, write_model
+from symrl.graphs.concrete import concrete_function
 from symrl.parts.observing import ObservingPart
-from symrl.spaces import ActionBounds, is_continuous
 
 _MAX_HOST_FUNCTIONS = 8
 
@@ -21,33 +24,39 @@ _MAX_HOST_FUNCTIONS = 8
 class Policy(ObservingPart):
     """The base of all policies. Actions are in the environment's units, and inside its space."""
 
-    def _reset(self) -> None:
-        super()._reset()
+    def _reset(self, executor: Executor | None = None) -> None:
+        super()._reset(executor)
         self._host_functions: dict[tuple[int, bool], HostFunction] = {}
         self._wanted_backend = "auto"
 
     def get_action(self, obs: Any) -> Any:
         """The greedy action for one observation, from the single-observation executor."""
-        return self._host()(*self._format.row(obs))[0][0]
+        return self.actor()(*self.observation_format.row(obs))[0][0]
 
     def get_actions(self, obs: Any) -> Any:
         """The greedy actions for a batch, `(B, *action_shape)`, from the batch executor."""
         return self._actions(self._observations(obs))
 
+    def predict(self, obs: Observation) -> np.ndarray:
+        """What `env.step` takes: the greedy action, or for a batch of observations one for each."""
+        is_batch = self.observation_format.is_batch(obs)
+        actions = self._actions(self._observations(obs)) if is_batch else self.get_action(obs)
+        return actions.astype(self.action_space.dtype, copy=False)
+
     @property
     def route(self) -> str:
         """How `get_action` runs: "numpy" (without TensorFlow), or "tensorflow: <why>"."""
-        return self._host().route
+        return self.actor().route
 
     @property
     def backend(self) -> str:
         """What runs `get_action`: "native", "numpy" or "tensorflow"."""
-        return self._host().backend.name
+        return self.actor().backend.name
 
     @property
     def backend_reason(self) -> str | None:
         """Why that is not a faster one; None if it is "native"."""
-        return self._host().reason
+        return self.actor().reason
 
     def get_output_symbol(self) -> tf.Tensor:
         """The symbolic tensor of the actions in the traced graph."""
@@ -63,17 +72,47 @@ class Policy(ObservingPart):
         `format` is "savedmodel", "onnx" or "litert". By default the endings `.onnx` and `.tflite`
         decide, and anything else is a SavedModel directory.
         """
-        values = {name: self.params[name] for name in self.graph.parameters | self.graph.state}
+        values = self._float32_values()
 
-        def frozen(*leaves: tf.Tensor) -> dict[str, tf.Tensor]:
-            constants = {
-                name: tf.constant(x.astype(np.float32) if x.dtype.kind == "f" else x)
-                for name, x in values.items()
-            }
-            return self._exported(self.graph._call(constants, leaves, dtype="float32")[0])
+        def constant(*leaves: tf.Tensor) -> dict[str, tf.Tensor]:
+            return self._in_float32(leaves, [*map(tf.constant, values)])
 
-        model = Model(frozen, self.spec, self._reference, self._typical_observations())
+        model = Model(constant, self.spec, self._reference, self.typical_observations())
         return write_model(model, path, format)
+
+    def frozen(self) -> State | None:
+        """What an export computes, as data for a `StoredPolicy`; None if it has no export."""
+        if self._frozen_graph is None:
+            return None
+        graph, captured = self._frozen_graph
+        return graph | {"values": self._float32_values() + captured}
+
+    @functools.cached_property
+    def _frozen_graph(self) -> tuple[State, list[np.ndarray]] | None:
+        fields = ObservationFormat(self.observation_space).fields
+        specs = [tf.TensorSpec([None, *field.shape], field.dtype) for field in fields]
+        specs += [tf.TensorSpec(value.shape, value.dtype) for value in self._float32_values()]
+        count = len(fields)
+        try:
+            traced = concrete_function(lambda *x: self._in_float32(x[:count], x[count:]), specs)
+            captured = [np.array(tensor.numpy()) for tensor in traced.captured_inputs]
+        except Exception:  # whatever the user's network raises must not cost the checkpoint
+            return None
+        return {
+            "graph": np.frombuffer(traced.graph.as_graph_def().SerializeToString(), np.uint8),
+            "inputs": [tensor.name for tensor in traced.inputs],
+            "outputs": {name: x.name for name, x in traced.graph.structured_outputs.items()},
+        }, captured
+
+    def _float32_values(self) -> list[np.ndarray]:
+        values = [self.params[name] for name in self.graph.parameters | self.graph.state]
+        return [x.astype(np.float32) if x.dtype.kind == "f" else x for x in values]
+
+    def _in_float32(
+        self, leaves: Sequence[tf.Tensor], values: Sequence[tf.Tensor]
+    ) -> dict[str, tf.Tensor]:
+        named = dict(zip(self.graph.parameters | self.graph.state, values, strict=True))
+        return self._exported(self.graph.apply(named, leaves, dtype="float32")[0])
 
     def _greedy(self, outputs: tf.Tensor) -> tf.Tensor:
         """The greedy actions, given the graph's outputs."""
@@ -85,17 +124,18 @@ class Policy(ObservingPart):
     def _in_space(self, actions: tf.Tensor) -> tf.Tensor:
         """Continuous actions clipped to their Box; discrete ones in their space's dtype."""
         if not is_continuous(self.action_space):
-            return tf.cast(actions, self._action.dtype)
-        bounds = ActionBounds(self._action.space, actions.dtype.name)
+            return tf.cast(actions, self.action_field.dtype)
+        bounds = ActionBounds(self.action_field.space, actions.dtype.name)
         largest = np.finfo(actions.dtype.name).max  # runtimes disagree about infinite constants
         low, high = np.maximum(bounds.low, -largest), np.minimum(bounds.high, largest)
         return tf.minimum(tf.maximum(actions, low), high)
 
-    def _use_backend(self, backend: str) -> None:
+    def use_backend(self, backend: str) -> None:
+        """Chooses what runs `get_action`, as an agent's `backend` does."""
         if backend != self._wanted_backend:
             self._wanted_backend, self._host_functions = backend, {}
 
-    def _host(self, rows: int = 1, sampling: bool = False) -> HostFunction:
+    def actor(self, rows: int = 1, sampling: bool = False) -> HostFunction:
         """The executor that acts on `rows` observations without TensorFlow."""
         function = self._host_functions.get((rows, sampling))
         if function is None:
@@ -119,7 +159,7 @@ class Policy(ObservingPart):
         return self._exported(self._forward(*leaves))
 
     def _reference(self, leaves: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
-        return self._outputs(self._observations(self._format.join(list(leaves))))
+        return self._outputs(self._observations(self.observation_format.join(list(leaves))))
 
     @functools.cached_property
     def _symbols(self) -> dict[str, Any]:
@@ -127,8 +167,8 @@ class Policy(ObservingPart):
 
         def trace(values: dict[str, tf.Tensor], inputs: dict[str, tf.Tensor]) -> tf.Tensor:
             leaves = [inputs[name] for name in self.graph.inputs]
-            symbols["obs"] = self._format.join(leaves)
-            symbols["act"] = self._greedy(self.graph._call(values, leaves)[0])
+            symbols["obs"] = self.observation_format.join(leaves)
+            symbols["act"] = self._greedy(self.graph.apply(values, leaves)[0])
             return symbols["act"]
 
         signature = self.graph.function.input_signature  # type: ignore[attr-defined]

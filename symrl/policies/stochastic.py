@@ -1,14 +1,16 @@
 """What policies with a distribution over actions offer."""
 
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
 
 import numpy as np
 import tensorflow as tf
 
-from symrl import checks
+from symrl.basics import checks
+from symrl.basics.types import Observation
 from symrl.compiler import tracing
 from symrl.errors import InvalidInputError
-from symrl.executors.methods import column, graph_method, operand, same_rows
+from symrl.executors.methods import Array, column, graph_method, operand, same_rows
 from symrl.executors.single import HostFunction
 from symrl.graphs.distributions import Distribution
 from symrl.parts import minimize
@@ -19,6 +21,7 @@ from symrl.policies.policy import Policy
 SURROGATES = ("ratio", "log")
 
 
+@dataclass(eq=False, repr=False, kw_only=True)
 class StochasticPolicy(Policy):
     """The base of policies that give a distribution over actions.
 
@@ -27,25 +30,33 @@ class StochasticPolicy(Policy):
     mean(log π · advantage). Dropout acts only in updates, and where `training=True` asks for it.
     """
 
-    _noise_kind: str
-    """The draws that `_sampled` takes."""
-    _noise_size: int
-    _pdist_size: int
-    _surrogate = "ratio"
+    surrogate: str = "ratio"
+    noise_kind: ClassVar[str]
+    """The draws that `_sampled` takes, `noise_size` for each row."""
+    noise_size: int = field(init=False)
+    pdist_size: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.surrogate = self._surrogate_kind(None)
+        super().__post_init__()
 
     def get_action(self, obs: Any, *, sample: bool = False) -> Any:
         """The greedy action for one observation, or a sampled one, clipped to the space."""
         if not sample:
             return super().get_action(obs)
-        row = self._format.row(obs)
-        noise = self._streams.draw(0, self._noise_kind, (1, self._noise_size))
-        return self._host(1, sampling=True)(*row, noise)[0][0]
+        row = self.observation_format.row(obs)
+        noise = self.streams.draw(0, self.noise_kind, (1, self.noise_size))
+        return self.actor(1, sampling=True)(*row, noise)[0][0]
 
     def distribution(self, obs: Any) -> Distribution:
         """The distribution for a batch. Its methods return tensors."""
-        distribution = self._distribution(tf.convert_to_tensor(self._raw(self._observations(obs))))
+        distribution = self.from_outputs(tf.convert_to_tensor(self._raw(self._observations(obs))))
         distribution.draw = self._draw
         return distribution
+
+    def get_pdist(self, obs: Observation) -> Array:
+        """The parameters of each row's distribution, `(B, P)`."""
+        return self._outputs(self._observations(obs))["pdist"]
 
     def step(self, obs: Any) -> dict[str, Any]:
         """A sampled `action`, not clipped, and the `pdist` that it came from, for each row."""
@@ -127,24 +138,25 @@ class StochasticPolicy(Policy):
         log_density, gradient = self._score(*self._pair(state, action))
         return np.exp(log_density) * gradient
 
-    def _distribution(self, outputs: tf.Tensor) -> Distribution:
+    def from_outputs(self, outputs: tf.Tensor) -> Distribution:
         """The distribution, given the graph's outputs."""
         raise NotImplementedError
 
-    def _from_pdist(self, pdist: tf.Tensor) -> Distribution:
+    def from_pdist(self, pdist: tf.Tensor) -> Distribution:
+        """The distribution whose parameters are the rows of `pdist`."""
         raise NotImplementedError
 
     def _check_pdist(self, pdist: np.ndarray) -> None:
         raise NotImplementedError
 
     def _sampled(self, outputs: tf.Tensor, noise: tf.Tensor) -> tf.Tensor:
-        return self._distribution(outputs).sample(noise)
+        return self.from_outputs(outputs).sample(noise)
 
     def _greedy(self, outputs: tf.Tensor) -> tf.Tensor:
-        return self._in_space(self._distribution(outputs).mode())
+        return self._in_space(self.from_outputs(outputs).mode())
 
     def _exported(self, outputs: tf.Tensor) -> dict[str, tf.Tensor]:
-        return super()._exported(outputs) | {"pdist": self._distribution(outputs).pdist()}
+        return super()._exported(outputs) | {"pdist": self.from_outputs(outputs).pdist()}
 
     def _lower(self, rows: int, sampling: bool) -> HostFunction:
         if not sampling:
@@ -152,23 +164,23 @@ class StochasticPolicy(Policy):
 
         def head(outputs: tf.Tensor, noise: tf.Tensor) -> list[tf.Tensor]:
             raw = self._sampled(outputs, noise)
-            return [self._in_space(raw), tf.cast(raw, self._action.dtype)]
+            return [self._in_space(raw), tf.cast(raw, self.action_field.dtype)]
 
-        noise = tf.TensorSpec([rows, self._noise_size])
+        noise = tf.TensorSpec([rows, self.noise_size])
         return HostFunction(self.params, rows, head, [noise], self._wanted_backend)
 
     def _draw(self, kind: str, shape: Any) -> Any:
         trace = tracing.current()
-        return self._streams.draw(0, kind, shape) if trace is None else trace.draw(kind, shape)
+        return self.streams.draw(0, kind, shape) if trace is None else trace.draw(kind, shape)
 
     def _surrogate_kind(self, surrogate: str | None) -> str:
-        return checks.choice("surrogate", surrogate or self._surrogate, SURROGATES)
+        return checks.choice("surrogate", surrogate or self.surrogate, SURROGATES)
 
     def _pair(self, state: Any, action: Any) -> tuple[Any, Any]:
-        return tuple(self._format.row(state)), self._action.one(action)[None]
+        return tuple(self.observation_format.row(state)), self.action_field.one(action)[None]
 
     def _experience(self, obs: Any, action: Any, advantage: Any) -> tuple[Any, Any, Any]:
-        leaves, action = self._observations(obs), batch_of(self._action, action)
+        leaves, action = self._observations(obs), batch_of(self.action_field, action)
         advantage = column("advantage", advantage, self.dtype)
         same_rows(obs=leaves[0], action=action, advantage=advantage)
         return leaves, action, advantage
@@ -180,9 +192,9 @@ class StochasticPolicy(Policy):
 
     def _pdist(self, pdist: Any) -> Any:
         pdist = operand("pdist", pdist, self.dtype)
-        if tuple(pdist.shape[1:]) != (self._pdist_size,):
+        if tuple(pdist.shape[1:]) != (self.pdist_size,):
             raise InvalidInputError(
-                f"pdist must have shape (batch, {self._pdist_size}), got {tuple(pdist.shape)}."
+                f"pdist must have shape (batch, {self.pdist_size}), got {tuple(pdist.shape)}."
             )
         if not tf.is_symbolic_tensor(pdist):
             self._check_pdist(np.asarray(pdist))
@@ -195,9 +207,9 @@ class StochasticPolicy(Policy):
     @graph_method
     def _step(self, leaves: Any) -> dict[str, tf.Tensor]:
         outputs = self._forward(*leaves)
-        noise = self._draw(self._noise_kind, (leaves[0].shape[0], self._noise_size))
-        action = tf.cast(self._sampled(outputs, noise), self._action.dtype)
-        return {"action": action, "pdist": self._distribution(outputs).pdist()}
+        noise = self._draw(self.noise_kind, (leaves[0].shape[0], self.noise_size))
+        action = tf.cast(self._sampled(outputs, noise), self.action_field.dtype)
+        return {"action": action, "pdist": self.from_outputs(outputs).pdist()}
 
     @graph_method
     def _update_params(self, leaves: Any, action: tf.Tensor, advantage: tf.Tensor) -> tf.Tensor:
@@ -207,7 +219,7 @@ class StochasticPolicy(Policy):
     def _surr_kl(
         self, pdist: Any, leaves: Any, action: Any, advantage: Any, *, surrogate: str
     ) -> Any:
-        old, new = self._from_pdist(pdist), self._distribution(self._forward(*leaves))
+        old, new = self.from_pdist(pdist), self.from_outputs(self._forward(*leaves))
         weight = new.log_prob(action)
         if surrogate == "ratio":
             weight = tf.exp(weight - old.log_prob(action))
@@ -224,7 +236,7 @@ class StochasticPolicy(Policy):
 
     @graph_method
     def _entropy(self, pdist: tf.Tensor) -> tf.Tensor:
-        return self._from_pdist(pdist).entropy()
+        return self.from_pdist(pdist).entropy()
 
     @graph_method
     def _score(self, leaves: Any, action: tf.Tensor) -> Any:
@@ -234,7 +246,4 @@ class StochasticPolicy(Policy):
         return value, gradient
 
     def _log_prob(self, leaves: Any, action: tf.Tensor) -> tf.Tensor:
-        return self._distribution(self._forward(*leaves)).log_prob(action)
-
-    def _recipe(self) -> dict[str, Any]:
-        return super()._recipe() | {"surrogate": self._surrogate}
+        return self.from_outputs(self._forward(*leaves)).log_prob(action)

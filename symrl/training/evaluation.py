@@ -1,18 +1,21 @@
 """Greedy episodes, scored by their raw rewards."""
 
 import collections
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from symrl import checks
+from symrl.basics import checks
+from symrl.basics.randomness import check_seed, derive
+from symrl.basics.types import Observation
 from symrl.errors import UsageError
-from symrl.experience.collecting import Collector, Episode, open_collector
-from symrl.experience.environments import EnvSource
+from symrl.experience.environments.collecting import Collector, Episode, open_collector
+from symrl.experience.environments.sources import Environment, EnvSource
+from symrl.experience.exploration.explorers import Choice
 from symrl.experience.transitions import Transitions
-from symrl.randomness import check_seed, derive
 
 MAX_EPISODE_STEPS = 200_000
 
@@ -37,12 +40,14 @@ class Evaluation:
         return f"{self.mean:.1f} ± {self.std:.1f} over {len(self.returns)} episodes"
 
 
-def evaluate(agent: Any, env: Any, *, episodes: int = 10, seed: int | None = 0) -> Evaluation:
+def evaluate(
+    agent: Any, env: Environment, *, episodes: int = 10, seed: int | None = 0
+) -> Evaluation:
     """Plays `episodes` with `agent.predict`. The same seed gives the same starting states."""
     episodes, seed = checks.integer("episodes", episodes), check_seed(seed)
     collector = open_evaluation(EnvSource(env), seed)
     try:
-        return play(agent, collector, episodes)
+        return play(agent.predict, collector, episodes)
     finally:
         collector.close()
 
@@ -51,18 +56,21 @@ def open_evaluation(source: EnvSource, seed: int) -> Collector:
     return open_collector(source, 1, derive(seed, "evaluation"), np.float64, reseed=True)
 
 
-def play(agent: Any, collector: Collector, episodes: int) -> Evaluation:
+def play(
+    predict: Callable[[Observation], ArrayLike], collector: Collector, episodes: int
+) -> Evaluation:
     # Each member of a vector environment has a quota, or short episodes would count too often.
     quota = collections.Counter(i % collector.count for i in range(episodes))
     finished: list[Episode] = []
-    waited = 0
+    waited = position = 0
 
-    def choose(leaves: list[np.ndarray]) -> tuple[np.ndarray, Any]:
-        actions = np.array([agent.predict(obs) for obs in collector.format.rows(leaves)])
-        return actions, actions
+    def choose(leaves: list[np.ndarray]) -> Choice:
+        actions = np.array([predict(obs) for obs in collector.format.rows(leaves)])
+        return actions, actions, {}
 
     def take(steps: Transitions, ended: dict[int, Episode]) -> None:
-        nonlocal waited
+        nonlocal waited, position
+        position += len(steps)
         for env, episode in ended.items():
             if quota[env]:
                 quota[env] -= 1
@@ -71,7 +79,7 @@ def play(agent: Any, collector: Collector, episodes: int) -> Evaluation:
 
     while len(finished) < episodes:
         waited += 1
-        collector.collect(choose, take)
+        collector.collect(choose, take, position)
         if waited == MAX_EPISODE_STEPS:
             raise UsageError(
                 f"An evaluation episode has not ended after {waited:,} steps. "

@@ -6,8 +6,9 @@ import time
 from collections.abc import Mapping
 from pathlib import Path
 
-from symrl import checks, files
+from symrl.basics import checks
 from symrl.errors import StorageError
+from symrl.storage import files
 
 Row = Mapping[str, float]
 

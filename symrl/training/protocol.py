@@ -1,7 +1,15 @@
 """What the training loop asks of an agent."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
+
+from numpy.typing import ArrayLike
+
+from symrl.basics.types import Observation
+from symrl.experience.environments.collecting import Choose, Collector
+from symrl.experience.transitions import Transitions
 
 
 @runtime_checkable
@@ -33,3 +41,31 @@ class AgentProtocol(Protocol):
 
     def predict(self, obs: Any) -> Any:
         """The greedy action for one observation."""
+
+
+@dataclass(frozen=True)
+class Trainee:
+    """All that the loop does with an agent. It is lent for one call, so the loop holds none."""
+
+    agent: object
+    """What callbacks receive."""
+    open: Callable[[], Collector]
+    choose: Choose
+    record: Callable[[Transitions], None]
+    """Takes steps, and adds them to the loop's count."""
+    learn: Callable[[], Mapping[str, float] | None]
+    predict: Callable[[Observation], ArrayLike]
+    end_episode: Callable[[int | None], None]
+    save: Callable[[Path, bool], None] | None
+    """Writes a checkpoint, with or without the replay."""
+    advise: Callable[[str, int, object], str]
+    """How to resume, given the run directory, the remaining steps and `eval_env`."""
+
+
+@dataclass(eq=False)
+class Counts:
+    """How far a run has come."""
+
+    steps: int = 0
+    episodes: int = 0
+    seconds: float = 0.0

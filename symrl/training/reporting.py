@@ -5,23 +5,23 @@ import dataclasses
 import sys
 import time
 from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
-from symrl import checks, files
+from symrl.basics import checks
 from symrl.configs import RunOptions
 from symrl.errors import InvalidInputError, StorageError
-from symrl.experience.collecting import Episode
+from symrl.experience.environments.collecting import Episode
+from symrl.storage import files
 from symrl.training.evaluation import Evaluation, mean_info
 from symrl.training.logs import CsvLog, TensorBoardLog
+from symrl.training.protocol import Counts, Trainee
 from symrl.training.runs import RunDirectory
-
-if TYPE_CHECKING:
-    from symrl.training.trainer import Trainer
 
 Callback = Callable[[Any, dict[str, float]], Any]
 """Called with the agent and each row of metrics. Returning True stops the training."""
+Callbacks = Iterable[Callback] | Callback
 
 _CHECKPOINT_EVERY = 50_000
 
@@ -31,12 +31,13 @@ class Reporter:
 
     def __init__(
         self,
-        trainer: "Trainer",
+        trainee: Trainee,
+        counts: Counts,
         options: RunOptions,
         evaluate: Callable[[], Evaluation],
-        callbacks: Iterable[Callback] | Callback,
+        callbacks: Callbacks,
         run_dir: files.PathLike | None,
-        eval_env: Any,
+        eval_env: object,
         target: int,
     ) -> None:
         self._callbacks = list(callbacks) if isinstance(callbacks, Iterable) else [callbacks]
@@ -46,7 +47,8 @@ class Reporter:
             raise InvalidInputError("checkpoint_every and tensorboard need a run_dir to write to.")
         if options.tensorboard:
             checks.optional_module("tensorboard", extra="tensorboard")
-        self._trainer, self.options, self._evaluate = trainer, options, evaluate
+        self._trainee, self._counts = trainee, counts
+        self.options, self._evaluate = options, evaluate
         self._run = None if run_dir is None else RunDirectory(run_dir)
         self._eval_env, self._target = eval_env, target
         self._logs: list[CsvLog | TensorBoardLog] = []
@@ -57,7 +59,7 @@ class Reporter:
         self.wants_stop = False
         self._has_begun = False
         self._clock = time.monotonic()
-        self._last_row = (trainer.steps, trainer.seconds)
+        self._last_row = (counts.steps, counts.seconds)
         self._periods = {
             "log": options.log_every,
             "evaluate": options.eval_every,
@@ -67,7 +69,7 @@ class Reporter:
         self._schedule()
 
     def begin(self, identity: str) -> None:
-        run, steps = self._run, self._trainer.steps
+        run, steps = self._run, self._counts.steps
         if run is None:
             return
         is_id = isinstance(self._eval_env, str | None)
@@ -88,21 +90,21 @@ class Reporter:
         self._has_begun = True
 
     def report(self) -> None:
-        due = {task for task, steps in self._next.items() if self._trainer.steps >= steps}
+        due = {task for task, steps in self._next.items() if self._counts.steps >= steps}
         self._schedule()
         if due - {"save"}:
             self._write_row(self._run_evaluation() if "evaluate" in due else {})
-        if self._run is not None and self.wants_stop and self._trainer.steps < self._target:
-            self._run.update(stopped_at=self._trainer.steps)  # before the checkpoint that ends it
+        if self._run is not None and self.wants_stop and self._counts.steps < self._target:
+            self._run.update(stopped_at=self._counts.steps)  # before the checkpoint that ends it
         if "save" in due:
             self._save()
 
     def finish(self, interrupted: bool) -> None:
-        if self._trainer.steps > self._last_row[0]:
+        if self._counts.steps > self._last_row[0]:
             self._write_row({})
         self._tick()
         if self._run is not None:
-            if self._saved_at != self._trainer.steps:
+            if self._saved_at != self._counts.steps:
                 self._save()
             if interrupted:
                 self._say_how_to_resume()
@@ -122,7 +124,7 @@ class Reporter:
 
     def _schedule(self) -> None:
         """Periods count from the start of the run, so that a resumed run keeps them."""
-        steps = self._trainer.steps
+        steps = self._counts.steps
         self._next = {
             task: (steps // n + 1) * n for task, n in self._periods.items() if isinstance(n, int)
         }
@@ -130,28 +132,29 @@ class Reporter:
 
     def _tick(self) -> None:
         before, self._clock = self._clock, time.monotonic()
-        self._trainer.seconds += self._clock - before
+        self._counts.seconds += self._clock - before
 
     def _run_evaluation(self) -> dict[str, float]:
         self.evaluation = result = self._evaluate()
         run, goal = self._run, self.options.target_return
         if run is not None and result.mean > run.record.get("best_return", -np.inf):
-            self._trainer._save(run.best, replay=False)
-            run.update(best_return=result.mean, best_steps=self._trainer.steps)
+            if self._trainee.save is not None:
+                self._trainee.save(run.best, False)
+            run.update(best_return=result.mean, best_steps=self._counts.steps)
         self.wants_stop = goal is not None and result.mean >= goal
         info = {f"eval_info/{key}": value for key, value in result.info.items()}
         return {"eval_return": result.mean, "eval_std": result.std, **info}
 
     def _write_row(self, evaluated: dict[str, float]) -> None:
-        trainer, episodes = self._trainer, self._episodes
+        counts, episodes = self._counts, self._episodes
         self._tick()
         steps, seconds = self._last_row
         row: dict[str, float] = {
-            "steps": trainer.steps,
-            "episodes": trainer.episodes,
-            "seconds": round(trainer.seconds, 3),
+            "steps": counts.steps,
+            "episodes": counts.episodes,
+            "seconds": round(counts.seconds, 3),
             "steps_per_second": round(
-                (trainer.steps - steps) / max(trainer.seconds - seconds, 1e-9), 1
+                (counts.steps - steps) / max(counts.seconds - seconds, 1e-9), 1
             ),
         }
         if episodes:
@@ -161,25 +164,26 @@ class Reporter:
         row |= {str(k): float(np.mean(v)) for k, v in self.metrics.items() if k not in row}
         row |= {f"info/{key}": value for key, value in mean_info(episodes).items()}
         episodes.clear()
-        self.metrics, self._last_row = {}, (trainer.steps, trainer.seconds)
+        self.metrics, self._last_row = {}, (counts.steps, counts.seconds)
         for log in self._logs:
             log.write(row)
         for callback in self._callbacks:
-            answer = callback(trainer.agent, dict(row))
+            answer = callback(self._trainee.agent, dict(row))
             self.wants_stop |= isinstance(answer, bool | np.bool_) and bool(answer)
 
     def _save(self) -> None:
         assert self._run is not None
         self._tick()
-        steps = self._trainer.steps
+        steps = self._counts.steps
         path = self._run.checkpoint_path(steps)
-        if self._trainer._save(path, replay=self.options.save_replay):
+        if self._trainee.save is not None:
+            self._trainee.save(path, self.options.save_replay)
             self._saved_at = steps
             self._run.prune(self.options.keep_checkpoints)
 
     def _say_how_to_resume(self) -> None:
         if self._run is not None and self._saved_at is not None:
-            advice = self._trainer._resume_advice(
+            advice = self._trainee.advise(
                 str(self._run.path), max(0, self._target - self._saved_at), self._eval_env
             )
             print(f"Stopped and saved at step {self._saved_at:,}. {advice}", file=sys.stderr)

@@ -6,8 +6,8 @@ from typing import Any
 
 import filelock
 
-from symrl import checkpoints, files
 from symrl.errors import CheckpointError, StorageError
+from symrl.storage import checkpoints, files
 
 FORMAT, VERSION = "symrl-run", 1
 RECORD, LOCK = "run.json", "run.lock"

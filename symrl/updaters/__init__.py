@@ -1,7 +1,6 @@
 """Updaters turn named gradients into new parameters."""
 
 from symrl.updaters.optimizers import SGD, Adam, RMSProp
-from symrl.updaters.schedules import CosineSchedule, LinearSchedule
 from symrl.updaters.updater import Updater
 
-__all__ = ["SGD", "Adam", "CosineSchedule", "LinearSchedule", "RMSProp", "Updater"]
+__all__ = ["SGD", "Adam", "RMSProp", "Updater"]

@@ -8,9 +8,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from symrl import checks
-from symrl.errors import UsageError
-from symrl.recipes import HasRecipe
+from symrl.basics import checks
+from symrl.basics.recipes import HasRecipe
+from symrl.basics.schedules import Schedule
+from symrl.errors import InvalidInputError, UsageError
 
 LearningRate = float | Callable[[int], float]
 
@@ -40,6 +41,11 @@ class Optimizer(HasRecipe, ABC):
             raise UsageError(f"{name} is compiled into the update; only learning_rate can change.")
         if name not in (known := [field.name for field in fields(self)]):
             raise checks.unknown("setting", name, known)
+        if isinstance(value, Schedule) and value.steps:
+            raise InvalidInputError(
+                f"An optimiser counts updates, not steps. Give {value} to an agent as an option, "
+                "such as policy_lr=, or give the schedule updates=."
+            )
         if name not in _LIMITS:
             value = checks.flag(name, value)
         elif name != "learning_rate" or not callable(value):
@@ -48,10 +54,10 @@ class Optimizer(HasRecipe, ABC):
 
     @property
     @abstractmethod
-    def _slots(self) -> tuple[str, ...]:
+    def slots(self) -> tuple[str, ...]:
         """The names of the arrays that it keeps for each parameter."""
 
-    def _rates(self, count: int) -> tuple[float, float]:
+    def rates(self, count: int) -> tuple[float, float]:
         """The learning rate of update number `count`, and the step size that follows from it."""
         rate = self.learning_rate
         if callable(rate):
@@ -64,7 +70,7 @@ class Optimizer(HasRecipe, ABC):
         return 1.0
 
     @abstractmethod
-    def _step(
+    def step(
         self, grad: tf.Tensor, slots: Sequence[tf.Tensor], step_size: tf.Tensor
     ) -> tuple[tf.Tensor, Sequence[tf.Tensor]]:
         """The change to add to the parameters, and the new slots."""
@@ -72,7 +78,7 @@ class Optimizer(HasRecipe, ABC):
     def _recipe(self) -> dict[str, Any]:
         # A schedule may be code, so it travels in the updater's state and only its start here.
         settings = {field.name: getattr(self, field.name) for field in fields(self)}
-        return settings | {"learning_rate": self._rates(0)[0]}
+        return settings | {"learning_rate": self.rates(0)[0]}
 
 
 @dataclass(eq=False)
@@ -85,10 +91,10 @@ class SGD(Optimizer):
     nesterov: bool = False
 
     @property
-    def _slots(self) -> tuple[str, ...]:
+    def slots(self) -> tuple[str, ...]:
         return ("velocity",) if self.momentum else ()
 
-    def _step(
+    def step(
         self, grad: tf.Tensor, slots: Sequence[tf.Tensor], step_size: tf.Tensor
     ) -> tuple[tf.Tensor, Sequence[tf.Tensor]]:
         change = -step_size * grad
@@ -106,10 +112,10 @@ class RMSProp(Optimizer):
     epsilon: float = 1e-7
 
     @property
-    def _slots(self) -> tuple[str, ...]:
+    def slots(self) -> tuple[str, ...]:
         return ("square",)
 
-    def _step(
+    def step(
         self, grad: tf.Tensor, slots: Sequence[tf.Tensor], step_size: tf.Tensor
     ) -> tuple[tf.Tensor, Sequence[tf.Tensor]]:
         square = self.rho * slots[0] + (1 - self.rho) * grad * grad
@@ -125,13 +131,13 @@ class Adam(Optimizer):
     epsilon: float = 1e-7
 
     @property
-    def _slots(self) -> tuple[str, ...]:
+    def slots(self) -> tuple[str, ...]:
         return ("mean", "square")
 
     def _correction(self, count: int) -> float:
         return math.sqrt(1 - self.beta_2 ** (count + 1)) / (1 - self.beta_1 ** (count + 1))
 
-    def _step(
+    def step(
         self, grad: tf.Tensor, slots: Sequence[tf.Tensor], step_size: tf.Tensor
     ) -> tuple[tf.Tensor, Sequence[tf.Tensor]]:
         mean = self.beta_1 * slots[0] + (1 - self.beta_1) * grad

@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from symrl import checks, recipes
+from symrl.basics import checks, recipes
+from symrl.basics.randomness import Streams
 from symrl.compiler.tracing import Cell, Clock
 from symrl.errors import CheckpointError, InvalidInputError, UsageError
 from symrl.executors.methods import active_trace, concatenate, graph_method, operand
 from symrl.executors.parameters import Parameters, match
-from symrl.randomness import Streams
 from symrl.updaters.optimizers import Optimizer
 
 
@@ -57,16 +57,14 @@ class Updater(recipes.HasRecipe):
                     f"Expected symrl's SGD, RMSProp or Adam, or None; got {optimizer!r:.80}."
                 )
         self._clip_gradient = _limit("clip_gradient", clip_gradient)
-        self._clip_norm = _limit("clip_norm", clip_norm)
+        self.clip_norm = _limit("clip_norm", clip_norm)
         self._params: Parameters | None = None
         self._runs: list[_Run] = []
         is_single = len(self._optimizers) == 1  # the usual case, without a call in between
-        self._clock = Clock(
-            self._optimizers[0]._rates if is_single else self._rates, np.dtype("f4")
-        )
+        self._clock = Clock(self._optimizers[0].rates if is_single else self._rates, np.dtype("f4"))
         self._early_slots: Mapping[str, Any] = {}
         self._plans: dict[Any, Any] = {}
-        self._streams = Streams(0)
+        self.streams = Streams(0)
 
     @property
     def optimizer(self) -> Optimizer | None:
@@ -85,7 +83,7 @@ class Updater(recipes.HasRecipe):
 
     def apply(self, grads: Mapping[str, Any], params: Parameters) -> None:
         """One step down `grads`. Parameters without a gradient, and their state, do not move."""
-        self._bind(params)
+        self.bind(params)
         if not isinstance(grads, Mapping) or not grads.keys() - params.graph.inputs.keys():
             raise InvalidInputError(
                 "grads must map parameter names to gradients; run backward first."
@@ -103,7 +101,7 @@ class Updater(recipes.HasRecipe):
                 )
         self._apply(concatenate(pieces), absent=frozenset(params.keys() - grads.keys()))
 
-    def _bind(self, params: Parameters) -> None:
+    def bind(self, params: Parameters) -> None:
         """Ties this updater to `params` for good. `define_exe` and the first `apply` do this."""
         if self._params is params:
             return
@@ -118,9 +116,9 @@ class Updater(recipes.HasRecipe):
         runs = []
         for optimizer, group in itertools.groupby(params, self.optimizer_of):
             names = list(group)
-            span = slice(params._spans[names[0]].start, params._spans[names[-1]].stop)
+            span = slice(params.spans[names[0]].start, params.spans[names[-1]].stop)
             zeros = np.zeros(span.stop - span.start, params.dtype)
-            slots = optimizer._slots if optimizer else ()
+            slots = optimizer.slots if optimizer else ()
             cells = {slot: Cell("the optimiser's state", zeros, params.device) for slot in slots}
             runs.append(_Run(names, span, optimizer, cells))
         self._params, self._runs, self._clock.dtype = params, runs, params.dtype
@@ -142,7 +140,7 @@ class Updater(recipes.HasRecipe):
         slots = dict(self._early_slots) if self._params is None else {}
         for run, name, span, shape in self._places():
             slots[name] = {k: cell.array()[span].reshape(shape) for k, cell in run.slots.items()}
-        rates = [_describe_rate(optimizer) for optimizer in self._optimizers]
+        rates = [recipes.describe_if_plain(one.learning_rate) for one in self._optimizers]
         return {"count": self.count, "learning_rates": rates, "slots": slots}
 
     def set_state(self, state: Mapping[str, Any]) -> None:
@@ -184,24 +182,24 @@ class Updater(recipes.HasRecipe):
         for run in self._runs:
             assert self._params is not None
             for name in run.names:
-                start = self._params._spans[name].start - run.span.start
+                start = self._params.spans[name].start - run.span.start
                 declared = self._params.graph.parameters[name]
                 places.append((run, name, slice(start, start + declared.size), declared.shape))
         return places
 
     def _rates(self, count: int) -> list[float]:
-        return [rate for optimizer in self._optimizers for rate in optimizer._rates(count)]
+        return [rate for optimizer in self._optimizers for rate in optimizer.rates(count)]
 
     @graph_method
     def _apply(self, grad: tf.Tensor, *, absent: frozenset[str]) -> None:
         assert self._params is not None
-        flat_cell = self._params._flat_cell
+        flat_cell = self._params.flat_cell
         grad = tf.ensure_shape(grad, flat_cell.shape)
         if self._clip_gradient is not None:
             # Adding grad - grad keeps a NaN, which clipping may turn into a bound.
             grad = tf.clip_by_value(grad, -self._clip_gradient, self._clip_gradient) + (grad - grad)
-        if self._clip_norm is not None:
-            grad *= self._clip_norm / tf.maximum(tf.norm(grad), self._clip_norm)
+        if self.clip_norm is not None:
+            grad *= self.clip_norm / tf.maximum(tf.norm(grad), self.clip_norm)
         rates, flat = active_trace().tick(self._clock), flat_cell.get()
         pieces = []
         for run in self._runs:
@@ -223,7 +221,7 @@ class Updater(recipes.HasRecipe):
             return values
         position = 2 * self._optimizers.index(optimizer)
         slots = [cell.get() for cell in run.slots.values()]
-        change, new_slots = optimizer._step(grad, slots, rates[position + 1])
+        change, new_slots = optimizer.step(grad, slots, rates[position + 1])
         if optimizer.weight_decay:
             spared = () if optimizer.decay_biases else ("_bias", "_gamma", "_beta")
             decays = self._mask(run, [not name.endswith(spared) for name in run.names])
@@ -247,16 +245,9 @@ class Updater(recipes.HasRecipe):
             "default": self._default,
             "rules": self._rules,
             "clip_gradient": self._clip_gradient,
-            "clip_norm": self._clip_norm,
+            "clip_norm": self.clip_norm,
         }
 
 
 def _limit(name: str, value: float | None) -> float | None:
     return None if value is None else checks.number(name, value, above=0)
-
-
-def _describe_rate(optimizer: Optimizer) -> Any:
-    try:
-        return recipes.describe(optimizer.learning_rate)
-    except recipes.NoRecipeError:
-        return None

@@ -1,7 +1,9 @@
-"""Every agent through every kind of space and environment, a checkpoint and an export."""
+"""What every agent must do, ours and a user's alike. Its workers are in tests/distributed."""
 
 import copy
 import functools
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -9,8 +11,8 @@ from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 import symrl
-from symrl import nests
-from tests.envs import SMALL, AnySpaces, small, weights
+from symrl.basics import nests
+from tests.envs import SMALL, AnySpaces, Bandit, Counter, is_off_policy, small, varied, weights
 from tests.runtimes import FORMATS, run_export
 
 OBSERVATIONS = {
@@ -43,10 +45,10 @@ LAYOUTS = ["single", "n_envs", *AutoresetMode]
 
 @pytest.mark.parametrize("observation", OBSERVATIONS)
 @pytest.mark.parametrize("name", SMALL)
-def test_conformance(name, observation, tmp_path):
+def test_it_trains_saves_and_exports_in_every_kind_of_space(name, observation, tmp_path):
     # Each agent meets every choice in each list; the shift varies which ones meet each other.
     turn = list(OBSERVATIONS).index(observation) + list(SMALL).index(name)
-    actions = BOUNDED if name in ("DDPG", "TD3", "SAC") else BOUNDED + OTHERS
+    actions = BOUNDED if is_off_policy(name) else BOUNDED + OTHERS
     action_space, layout = actions[turn % len(actions)], LAYOUTS[turn % len(LAYOUTS)]
     make = functools.partial(AnySpaces, OBSERVATIONS[observation], action_space)
     env = (
@@ -77,3 +79,53 @@ def test_conformance(name, observation, tmp_path):
         exported = run_export(path, format, nests.stack(rows[:count]))["action"]
         assert exported.shape == expected[:count].shape
         np.testing.assert_allclose(exported, expected[:count], atol=1e-5)
+
+
+@pytest.mark.parametrize("name", SMALL)
+def test_it_finds_the_best_action(name):
+    if is_off_policy(name):
+        options = {"hidden": (32, 32), "batch_size": 64, "warmup_steps": 200, "updates_per_step": 4}
+        options |= {"critic_lr": 3e-3} | (
+            {"temperature_lr": 0.01} if name in ("SAC", "REDQ") else {}
+        )
+        agent = small(name, Bandit(spaces.Box(0, 1, (1,)), 0.1), **options)
+        assert agent.train(700, progress=False).predict([1]) == pytest.approx([0.1], abs=0.04)
+    else:
+        options = {"episodes_per_update": 16} if name == "PGPE" else {"policy_lr": 0.02}
+        options = {} if name == "PenaltyPPO" else options
+        agent = small(name, Bandit(spaces.Discrete(3, start=2), 4), **options)
+        assert agent.train(640, progress=False).predict([1]) == 4
+        assert agent.policy.get_probs([[1]])[0, 2] > 0.7
+
+
+@pytest.mark.parametrize("name", SMALL)
+def test_the_seed_decides_and_a_loop_of_ones_own_equals_train(name):
+    trained, other = (small(name, Counter(5), seed=x).train(40, progress=False) for x in (1, 2))
+    env = Counter(5)
+    agent, (obs, _) = small(name, symrl.EnvSpec.from_env(env), seed=1), env.reset()
+    agent.prepare()
+    for _ in range(40):
+        action = agent.sample(obs)
+        next_obs, reward, terminated, truncated, _ = env.step(action)
+        agent.observe(obs, action, reward, next_obs, terminated, truncated)
+        agent.learn()
+        obs = env.reset()[0] if truncated else next_obs
+    assert agent.updates == trained.updates > 0 and agent.backend == "native"
+    assert weights(agent).tobytes() == weights(trained).tobytes() != weights(other).tobytes()
+
+
+def test_every_agent_resumes_bit_for_bit_in_a_new_process(tmp_path):
+    unbroken = {}
+    for name in SMALL:
+        agent = varied(name).train(47, progress=False)
+        agent.save(tmp_path / name)
+        unbroken[name] = weights(agent.train(54, progress=False))
+    code = """
+import sys, symrl
+for path in sys.argv[1:]:
+    symrl.load(path, allow_import=True).train(54, progress=False).save(path)
+"""
+    paths = [tmp_path / name for name in SMALL]
+    subprocess.run([sys.executable, "-W", "error::UserWarning", "-c", code, *paths], check=True)
+    for name, expected in unbroken.items():
+        assert weights(symrl.load(tmp_path / name)).tobytes() == expected.tobytes(), name

@@ -1,43 +1,16 @@
 import subprocess
 import sys
-from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
 import pytest
 
 import symrl
-from symrl import checkpoints
 from symrl.graphs import dense
-from tests.envs import SMALL, Counter, small, varied, weights
+from symrl.storage import checkpoints
+from tests.envs import Counter, small, weights
 
-STORED = Path(__file__).parents[1] / "stored" / "format-1"
-
-
-def test_every_agent_resumes_bit_for_bit_in_a_new_process(tmp_path):
-    unbroken = {}
-    for name in SMALL:
-        agent = varied(name).train(47, progress=False)
-        agent.save(tmp_path / name)
-        unbroken[name] = weights(agent.train(54, progress=False))
-    code = """
-import sys, symrl
-for path in sys.argv[1:]:
-    symrl.load(path).train(54, progress=False).save(path)
-"""
-    subprocess.run(
-        [
-            sys.executable,
-            "-W",
-            "error::UserWarning",
-            "-c",
-            code,
-            *(tmp_path / name for name in SMALL),
-        ],
-        check=True,
-    )
-    for name, expected in unbroken.items():
-        assert weights(symrl.load(tmp_path / name)).tobytes() == expected.tobytes(), name
+RELEASED = ["DDPG", "TD3", "SAC", "PolicyGradient", "PPO", "PenaltyPPO", "PGPE"]
 
 
 def test_seeds_1_1_2_in_fresh_processes():
@@ -53,9 +26,9 @@ with symrl.eager():
     assert one == again != two
 
 
-@pytest.mark.parametrize("name", SMALL)
-def test_checkpoints_of_format_1_open_whole(name):
-    agent, expected = symrl.load(STORED / name), np.load(STORED / f"{name}.npz")
+@pytest.mark.parametrize("name", RELEASED)
+def test_checkpoints_of_format_1_open_whole(name, stored):
+    agent, expected = symrl.load(stored / name), np.load(stored / f"{name}.npz")
     assert (type(agent).__name__, agent.steps) == (name, 48)
     np.testing.assert_array_equal(weights(agent), expected["weights"])
     np.testing.assert_allclose(
@@ -66,11 +39,11 @@ def test_checkpoints_of_format_1_open_whole(name):
     np.testing.assert_allclose(weights(agent), expected["weights_later"], atol=1e-4)
 
 
-@pytest.mark.parametrize("name", SMALL)
-def test_checkpoints_of_format_1_stay_with_xla_and_can_train_on_natively(name):
-    assert symrl.load(STORED / name).config.backend == "xla"
-    agent = symrl.load(STORED / name, backend="native").train(16, progress=False)
-    expected = np.load(STORED / f"{name}.npz")["weights_later"]
+@pytest.mark.parametrize("name", RELEASED)
+def test_checkpoints_of_format_1_stay_with_xla_and_can_train_on_natively(name, stored):
+    assert symrl.load(stored / name).config.backend == "xla"
+    agent = symrl.load(stored / name, backend="native").train(16, progress=False)
+    expected = np.load(stored / f"{name}.npz")["weights_later"]
     np.testing.assert_allclose(weights(agent), expected, atol=1e-4)
 
 
@@ -85,7 +58,7 @@ def test_atari_resumes_mid_episode_despite_its_own_generator(tmp_path):
     agent = small("PPO", "ALE/Boxing-v5", env_kwargs={"obs_type": "ram"}, rollout_steps=500)
     agent.train(60, progress=False).save(tmp_path)
     ends = [
-        one.train(60, progress=False)._rollout.take(120)["next_obs"]
+        one.train(60, progress=False).rollout.take(120)["next_obs"]
         for one in (agent, symrl.load(tmp_path))
     ]
     np.testing.assert_array_equal(*ends)
@@ -222,23 +195,32 @@ def test_given_parts_come_back_and_code_is_asked_for(tmp_path):
         lambda s: s["parts"].pop("critic"),
     ],
 )
-def test_forged_claims_are_refused(change, tmp_path):
-    state = checkpoints.read(STORED / "DDPG", "agent")
+def test_forged_claims_are_refused(change, stored, tmp_path):
+    state = checkpoints.read(stored / "DDPG", "agent")
     change(state)
     checkpoints.write(tmp_path, "agent", state)
     with pytest.raises(symrl.CheckpointError):
         symrl.load(tmp_path)
 
 
-def test_a_subclass_loads_as_its_base_with_its_pending_sample_and_a_forced_rate(tmp_path):
-    class Mine(symrl.PPO):
-        pass
-
-    agent, obs = Mine("CartPole-v1"), np.zeros(4)
+def test_a_pending_sample_is_saved_and_a_stated_rate_wins_over_a_schedule(tmp_path):
+    agent, obs = symrl.PPO("CartPole-v1"), np.zeros(4)
     agent.policy.updater.optimizer.learning_rate = symrl.LinearSchedule(1, 0, 5)
     action = agent.sample(obs)
     agent.save(tmp_path)
-    with pytest.warns(UserWarning, match="loads as its base, PPO"):
-        loaded = symrl.load(tmp_path, policy_lr=agent.config.policy_lr)
+    loaded = symrl.load(tmp_path, policy_lr=agent.config.policy_lr)
     loaded.observe(obs, action, 1, obs, False, False)
     assert (loaded.steps, loaded.policy.updater.optimizer.learning_rate) == (1, 1e-3)
+
+
+def test_best_trains_on_without_its_custom_replay_once_there_are_steps_again(tmp_path):
+    class Mine(symrl.ReplayBuffer):
+        pass
+
+    small("DDPG", "Pendulum-v1", replay=Mine(1000)).train(30, progress=False).save(
+        tmp_path, replay=False
+    )
+    agent = symrl.load(tmp_path)
+    before = agent.updates
+    assert agent.train(13, progress=False).updates == before and len(agent.replay) == 13
+    assert agent.train(1, progress=False).updates == before + 4

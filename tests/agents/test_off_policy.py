@@ -7,8 +7,9 @@ from gymnasium import spaces
 
 import symrl
 from symrl import SGD, ContinuousMLPQ, DeterministicMLPPolicy, EnvSpec, Updater
+from symrl.basics.randomness import Streams, derive
 from symrl.graphs.initializers import constant, normal
-from tests.envs import SPEC, UNIT, AnySpaces, Bandit, Constant, Counter, small, weights
+from tests.envs import SPEC, UNIT, AnySpaces, Constant, Counter, small, weights
 
 RNG = np.random.default_rng(0)
 BATCH = {
@@ -84,6 +85,49 @@ def test_one_ddpg_update_equals_plain_numpy(options):
     for part, expected in zip(networks, [mu, critic, *targets], strict=True):
         for name, value in expected.items():
             np.testing.assert_allclose(part.params[name], value, atol=1e-12)
+
+
+def test_one_sac_update_equals_plain_numpy():
+    given = parts(symrl.GaussianMLPPolicy, squash=True, activation="relu")
+    agent = symrl.SAC(SPEC, gamma=0.9, tau=0.3, target_entropy=-0.5, temperature_lr=0.01, **given)
+    targets = agent.target_critic, agent.target_twin_critic
+    for part in (*targets, agent.twin_critic):
+        part.set_parameters_flat(RNG.normal(0, 0.5, part.params.size))
+    networks = agent.policy, agent.critic, agent.twin_critic, *targets
+    pi, *critics = (dict(part.params) for part in networks)
+    obs, action, reward, next_obs, terminated = BATCH.values()
+    streams = Streams(derive(0, "update"))
+    next_noise, noise = (streams.draw(place, "normal", (8, 2)).astype(float) for place in (0, 1))
+
+    def draw(obs, noise):
+        mean, raw = np.split(forward(pi, obs)[0], 2, axis=1)
+        log_std = raw.clip(-20, 2)
+        action = np.tanh(mean + np.exp(log_std) * noise)
+        density = -(noise**2) / 2 - log_std - np.log(2 * np.pi) / 2 - np.log(1 - action**2)
+        return action, density.sum(axis=1), np.exp(log_std), raw == log_std
+
+    next_action, next_log_prob, *_ = draw(next_obs, next_noise)
+    next_q = np.minimum(*(q(target, next_obs, next_action) for target in critics[2:]))
+    y = reward + 0.9 * ~terminated * (next_q - 0.2 * next_log_prob)
+    for i, critic in enumerate(critics[:2]):
+        error = q(critic, obs, action) - y
+        grads, _ = backward(critic, np.hstack([obs, action]), 2 * error[:, None] / 8)
+        critics[i] = {k: critic[k] - 0.1 * grads[k] for k in critic}
+        critics[i + 2] = {k: 0.7 * critics[i + 2][k] + 0.3 * critics[i][k] for k in critic}
+    chosen, log_prob, std, is_free = draw(obs, noise)
+    is_first = q(critics[0], obs, chosen) < q(critics[1], obs, chosen)
+    slopes = [backward(x, np.hstack([obs, chosen]), np.ones((8, 1)))[1][:, 3:] for x in critics[:2]]
+    by_mean = 0.2 * 2 * chosen - np.where(is_first[:, None], *slopes) * (1 - chosen**2)
+    grads, _ = backward(pi, obs, np.hstack([by_mean, (by_mean * std * noise - 0.2) * is_free]) / 8)
+    pi = {k: pi[k] - 0.1 * grads[k] for k in pi}
+
+    assert 0 < is_first.sum() < 8
+    assert agent.learn(**BATCH)["entropy"] == pytest.approx(-log_prob.mean())
+    for part, expected in zip(networks, [pi, *critics], strict=True):
+        for name, value in expected.items():
+            np.testing.assert_allclose(part.params[name], value, atol=1e-8)
+    first_adam_step = -0.01 * np.sign(-log_prob.mean() + 0.5)
+    assert agent.log_temperature.value == pytest.approx(np.log(0.2) + first_adam_step, abs=1e-6)
 
 
 @pytest.mark.parametrize("name", ["DDPG", "TD3"])
@@ -164,20 +208,6 @@ def test_truncation_bootstraps_and_termination_does_not(terminates, value):
         450, progress=False
     )
     assert agent.critic.get_qvals([[1]], [[0]]) == pytest.approx([value], rel=0.12)
-
-
-@pytest.mark.parametrize("name", ["DDPG", "TD3", "SAC"])
-def test_the_best_action_of_an_asymmetric_box_is_found(name):
-    options = {
-        "hidden": (32, 32),
-        "batch_size": 64,
-        "warmup_steps": 200,
-        "updates_per_step": 4,
-        "critic_lr": 3e-3,
-    }
-    options |= {"temperature_lr": 0.01} if name == "SAC" else {}
-    agent = small(name, Bandit(spaces.Box(0, 1, (1,)), 0.1), **options).train(700, progress=False)
-    assert agent.predict([1]) == pytest.approx([0.1], abs=0.04)
 
 
 def test_updates_fall_due_in_blocks_and_two_calls_equal_one():

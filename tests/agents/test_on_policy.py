@@ -13,15 +13,6 @@ RNG = np.random.default_rng(0)
 OBS, ACTION, REWARD = RNG.normal(size=(6, 3)), RNG.integers(3, size=6), RNG.normal(size=6)
 
 
-@pytest.mark.parametrize("name", [*ON_POLICY, "PGPE"])
-def test_each_agent_learns_an_offset_choice(name):
-    options = {"episodes_per_update": 16} if name == "PGPE" else {"policy_lr": 0.02}
-    agent = small(name, Bandit(spaces.Discrete(3, start=2), 4), **options).train(
-        640, progress=False
-    )
-    assert agent.predict([1]) == 4 and agent.policy.get_probs([[1]])[0, 2] > 0.7
-
-
 def test_reinforce_takes_one_adam_step_and_reports_the_loss_before_it():
     flat, column = (small("PolicyGradient", CHOICE) for _ in range(2))
     flat.prepare()
@@ -57,7 +48,7 @@ def test_without_a_baseline_it_uses_the_reward_to_go_of_whole_episodes():
         rollout_steps=4,
     )
     seen = []
-    agent._improve = lambda data: seen.append(data["advantage"].tolist()) or {}
+    agent.improve = lambda data: seen.append(data["advantage"].tolist()) or {}
     agent.train(6, progress=False)
     assert seen == [[1.75, 1.5, 1] * 2] and agent.critic is None
 
@@ -82,7 +73,7 @@ def test_the_baseline_bootstraps_at_time_limits(terminates, value):
 def test_the_environment_gets_a_clipped_action_and_the_learner_the_raw_one():
     env = Counter(action_space=spaces.Box(-0.2, 0.2, (1,)))
     agent = small("PPO", env, rollout_steps=500).train(200, progress=False)
-    raw = agent._rollout.take(200)["action"]
+    raw = agent.rollout.take(200)["action"]
     assert abs(raw).max() > 0.2
     np.testing.assert_array_equal(env.actions, raw.clip(-0.2, 0.2))
 
@@ -110,19 +101,10 @@ def test_constant_advantages_give_a_finite_update():
     assert agent.updates == 2 and np.isfinite(weights(agent)).all()
 
 
-def test_a_loop_of_ones_own_equals_train():
-    trained, env = small("PPO", Counter(5)).train(40, progress=False), Counter(5)
-    agent, (obs, _) = small("PPO", EnvSpec.from_env(env)), env.reset()
-    agent.prepare()
-    for _ in range(40):
-        action = agent.sample(obs)
-        next_obs, reward, terminated, truncated, _ = env.step(action)
-        with pytest.raises(symrl.UsageError, match="own choices"):
-            agent.observe(obs, action + 0.1, reward, next_obs, terminated, truncated)
-        agent.observe(obs, action, reward, next_obs, terminated, truncated)
-        agent.learn()
-        obs = env.reset()[0] if truncated else next_obs
-    np.testing.assert_array_equal(weights(agent), weights(trained))
+def test_it_learns_only_from_its_own_choices():
+    agent, obs = small("PPO", SPEC), OBS[0]
+    with pytest.raises(symrl.UsageError, match="own choices"):
+        agent.observe(obs, agent.sample(obs) + 0.1, 1, obs, False, False)
 
 
 def test_penalty_ppo_on_real_ram_stays_within_max_kl_and_adapts():

@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 
 import symrl
-from symrl.cli import running
-from symrl.cli.saved import Launch
 from symrl.configs import CONFIGS, RunOptions
+from symrl.launching import running
+from symrl.launching.records import Launch
 from symrl.training.runs import RunDirectory
 
 TRAIN = "train ppo CartPole-v1 --out run"

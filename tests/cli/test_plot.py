@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 from xml.etree import ElementTree
 
-from symrl.cli import curves
+from symrl.plots import curves
 from symrl.training.logs import CsvLog
 from symrl.training.runs import RunDirectory
 

@@ -12,8 +12,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from symrl.cli import running
-from symrl.cli.sweeping import conducting, directory
+from symrl.launching import running
+from symrl.sweeps import conducting, directory
 from symrl.training.logs import read_metrics
 from symrl.training.runs import RunDirectory
 

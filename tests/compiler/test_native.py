@@ -188,7 +188,7 @@ def test_agents_fall_back_or_are_refused_at_construction():
 
 def test_a_step_for_another_device_goes_to_xla():
     scalar = LearnedScalar(3.0)
-    scalar.params._flat_cell.device = "/job:localhost/replica:0/task:0/device:CPU:0"
+    scalar.params.flat_cell.device = "/job:localhost/replica:0/task:0/device:CPU:0"
     step = symrl.compile(lambda ctx: 2 * scalar.value)
     assert step() == 6 and step.backend == "xla" and "task:0" in step.backend_reason
 
@@ -327,7 +327,7 @@ def test_a_dropped_agent_leaves_neither_code_nor_graphs():
 
 def test_acting_needs_no_tensorflow():
     policy = symrl.DeterministicMLPPolicy(SPEC, hidden=(4,))
-    job = pickle.dumps((policy._host().backend, policy._host().values(), OBS[0, :1]))
+    job = pickle.dumps((policy.actor().backend, policy.actor().values(), OBS[0, :1]))
     code = """
 import pickle, sys
 function, values, obs = pickle.load(sys.stdin.buffer)

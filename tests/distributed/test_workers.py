@@ -16,8 +16,9 @@ from gymnasium import spaces
 
 import symrl
 from symrl.graphs import dense
+from tests.agents.own import OffPolicyAuditor, OnPolicyAuditor
 from tests.distributed.nodes import two_nodes
-from tests.envs import Bandit, Constant, Counter, Witness, small, weights
+from tests.envs import SMALL, Bandit, Constant, Counter, Telling, Witness, small, weights
 
 
 @pytest.fixture(scope="module")
@@ -53,8 +54,23 @@ def is_gone(pid):
 
 def next_episodes(agent):
     ended = []
-    agent._trainer._open().collect(None, lambda steps, episodes: ended.extend(episodes.values()))
+    collector = agent._loop._collector or agent._loop._open(agent._trainee())
+    collector.collect(None, lambda steps, episodes: ended.extend(episodes.values()), agent.steps)
     return ended
+
+
+@pytest.mark.parametrize("name", SMALL)
+def test_every_agent_trains_with_a_worker(cluster, name):
+    with small(name, Counter, workers=1, n_envs=2) as agent:
+        before = weights(agent)
+        assert agent.train(64, progress=False).updates > 0 and (weights(agent) != before).any()
+
+
+@pytest.mark.parametrize("kind", [OffPolicyAuditor, OnPolicyAuditor])
+def test_extras_come_from_workers(cluster, kind):
+    options = SMALL["DDPG" if kind is OffPolicyAuditor else "PPO"] | {"workers": 1, "n_envs": 2}
+    with kind(Telling, **options) as agent:
+        assert agent.train(64, progress=False).updates > 0 and agent.worst.value == 0
 
 
 def test_ddpg_learns_on_both_nodes_without_tensorflow_in_the_workers(cluster):
@@ -82,7 +98,7 @@ def test_ppo_learns_and_only_from_its_present_policy(cluster, monkeypatch):
     with symrl.PPO("acrobot-v1", **options) as agent:
         for iteration in range(1, 7):
             agent.train(210, progress=False)
-            assert agent.updates == iteration and not agent._trainer._collector._waiting
+            assert agent.updates == iteration and not agent._loop._collector._waiting
         assert agent.policy([1], 3) > 0.8
 
 

@@ -6,8 +6,8 @@ import pytest
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 import symrl
-from symrl.experience.collecting import open_collector
-from symrl.experience.environments import EnvSource
+from symrl.experience.environments.collecting import open_collector
+from symrl.experience.environments.sources import EnvSource
 from tests.envs import Counter
 
 
@@ -17,13 +17,13 @@ def collect(env, rounds, count=1, transitions=None):
     transitions = [] if transitions is None else transitions
 
     def choose(leaves):
-        return (np.zeros((len(leaves[0]), 1), np.float32),) * 2
+        return *(np.zeros((len(leaves[0]), 1), np.float32),) * 2, {}
 
     def take(steps, episodes):
         transitions.extend((i, step, episodes.get(i)) for i, step in steps.each(collector.format))
 
     for _ in range(rounds):
-        collector.collect(choose, take)
+        collector.collect(choose, take, len(transitions))
     return transitions
 
 

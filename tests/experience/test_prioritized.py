@@ -3,10 +3,10 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from symrl import nests, recipes
+from symrl.basics import nests, recipes
 from symrl.errors import CheckpointError, InvalidInputError
-from symrl.experience.prioritized import PrioritizedReplayBuffer
-from symrl.experience.replay import ReplayBuffer
+from symrl.experience.replay.buffer import ReplayBuffer
+from symrl.experience.replay.prioritized import PrioritizedReplayBuffer
 
 
 def steps(start, stop):

@@ -8,9 +8,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from symrl import nests, recipes
+from symrl.basics import nests, recipes
 from symrl.errors import CheckpointError, InvalidInputError, UsageError
-from symrl.experience.replay import ReplayBuffer
+from symrl.experience.replay.buffer import ReplayBuffer
 
 
 def vector(t):

@@ -9,11 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.ndimage import gaussian_filter1d
 
-from symrl import nests, recipes
+from symrl.basics import nests, recipes
 from symrl.errors import CheckpointError, InvalidInputError, UsageError
-from symrl.experience.prioritized import PrioritizedReplayBuffer
-from symrl.experience.replay import ReplayBuffer
-from symrl.experience.smoothing import (
+from symrl.experience.replay.buffer import ReplayBuffer
+from symrl.experience.replay.prioritized import PrioritizedReplayBuffer
+from symrl.experience.replay.smoothing import (
     ExponentialSmoothing,
     GaussianSmoothing,
     UniformSmoothing,

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import tensorflow as tf
 
-from symrl import checks
+from symrl.basics import checks
 from symrl.compiler import banks
 from symrl.compiler.backends.calling import DirectCall
 from symrl.compiler.backends.packing import Packing

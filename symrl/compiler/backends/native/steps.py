@@ -7,7 +7,7 @@ import operator
 
 import numpy as np
 
-from symrl import checks
+from symrl.basics import checks
 from symrl.compiler import banks
 from symrl.compiler.backends.native import target
 from symrl.compiler.backends.native.helpers import Helpers, thread_count

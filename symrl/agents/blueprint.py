@@ -1,0 +1,96 @@
+"""What an agent is built from: its options, settled with the parts that the user gave."""
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from numbers import Real
+from typing import Any
+
+from symrl.agents.inventory import Inventory
+from symrl.basics.types import State
+from symrl.configs import AgentConfig
+from symrl.errors import InvalidInputError
+from symrl.experience.environments.sources import EnvSource
+from symrl.parts.observing import ObservingPart
+from symrl.policies import StochasticPolicy
+
+
+@dataclass
+class Blueprint:
+    source: EnvSource
+    config: AgentConfig
+    stated: set[str]
+    """The options that the user gave just now."""
+    parts: dict[str, Any] = field(default_factory=dict)
+    recipes: dict[str, State] = field(default_factory=dict)
+    """What a checkpoint knows of the parts that `build` did not make."""
+    inventory: Inventory = field(default_factory=Inventory)
+
+
+def settle(
+    kind: type[AgentConfig], options: Mapping[str, Any], source: EnvSource, parts: Mapping[str, Any]
+) -> AgentConfig:
+    """The config, in which the environment and the given parts fill in what the user left out."""
+    facts: dict[str, tuple[object, str]] = {}
+    if source.fixed_count is not None and not options.get("workers"):
+        facts["n_envs"] = source.fixed_count, "the environment (pass an id or a function for more)"
+    for name in ("critic", "policy"):
+        part = parts.get(name)
+        if not isinstance(part, ObservingPart):
+            continue
+        if part.hidden is not None and "hidden" in options:
+            facts[f"hidden of {name}"] = part.hidden, f"the {name}"
+        if name == "critic" and part.layer_norm is not None:
+            facts["layer_norm"] = part.layer_norm, "the critic"
+            if isinstance(part.activation, str) or "critic_activation" in options:
+                facts["critic_activation"] = part.activation, "the critic"
+        if part.normalizer is not None:
+            facts["normalize_observations"] = True, f"the {name}"
+        elif part.has_parameters:
+            facts.setdefault("normalize_observations", (False, f"the {name}"))
+        if isinstance(part, StochasticPolicy) and part.surrogate != "ratio":
+            facts["surrogate"] = part.surrogate, "the policy"
+        if part.updater is not None:
+            if name == "policy":
+                facts["max_grad_norm"] = part.updater.clip_norm, "the policy's updater"
+            rate = getattr(part.updater.optimizer, "learning_rate", None)
+            if isinstance(rate, float) or f"{name}_lr" in options:
+                facts[f"{name}_lr"] = rate, f"the {name}'s updater"
+    if "replay" in parts:
+        facts |= {k: (value, "the replay") for k, value in replay_options(parts["replay"]).items()}
+    if "noise" in parts and ("exploration_noise" in options or hasattr(parts["noise"], "sigma")):
+        facts["exploration_noise"] = getattr(parts["noise"], "sigma", None), "the noise"
+
+    known = kind.options()
+    implied = {name: value for name, (value, _) in facts.items() if name in known}
+    if "policy" in parts or "critic" in parts:  # their inputs change only on request
+        implied.setdefault("normalize_observations", False)
+    if "policy" in parts and "saturation_penalty" in known:  # it gets the critic's gradient alone
+        implied["saturation_penalty"] = 0
+    config = kind.from_keywords(implied | dict(options))
+    for key, (value, owner) in facts.items():
+        name = key.partition(" ")[0]
+        if name in options and getattr(config, name) != value:
+            raise InvalidInputError(
+                f"{name}={options[name]!r} contradicts {owner}, which has {value!r}. "
+                f"Leave {name} out."
+            )
+    return config
+
+
+def warn_of_a_changed_policy(blueprint: Blueprint) -> None:
+    config, parts, name = blueprint.config, blueprint.parts, "normalize_observations"
+    is_lost = config.options()[name].default and not config.normalize_observations
+    if is_lost and "critic" in parts and "policy" not in parts and name not in blueprint.stated:
+        warnings.warn(
+            "This critic has no normaliser, so the policy has none either, unlike by default. "
+            f"Pass {name}=True to give both one, or False if that is meant.",
+            stacklevel=3,
+        )
+
+
+def replay_options(replay: object) -> dict[str, object]:
+    """The options that a given replay settles. A foreign one may mean anything by these names."""
+    capacity, recency = (getattr(replay, name, None) for name in ("capacity", "recency"))
+    options: dict[str, object] = {"replay_recency": recency if isinstance(recency, Real) else 0.0}
+    return options | ({"replay_capacity": capacity} if isinstance(capacity, Real) else {})

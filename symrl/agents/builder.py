@@ -1,0 +1,238 @@
+"""`Builder`: makes an agent's networks and state, and so knows them all."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from symrl.agents.blueprint import Blueprint
+from symrl.basics import checks, recipes
+from symrl.basics.fields import Column
+from symrl.basics.randomness import derive
+from symrl.basics.schedules import Schedule
+from symrl.basics.spaces import ActionBounds, continuous_bounds
+from symrl.basics.types import State, Stateful
+from symrl.compiler.devices import find_device
+from symrl.compiler.tracing import Cell
+from symrl.errors import InvalidInputError, MissingCodeError
+from symrl.executors import Compiled
+from symrl.executors.methods import Array
+from symrl.experience import Explorer, GaussianNoise, NoiseProtocol, ReplayBuffer, ReplayProtocol
+from symrl.experience.environments.sources import require_spec
+from symrl.experience.exploration.explorers import NoisyExplorer
+from symrl.experience.protocols import require_methods
+from symrl.experience.steps import check_extra_names
+from symrl.parts import ObservationNormalizer, Part
+from symrl.parts.observing import ObservingPart
+from symrl.updaters import Adam, Updater
+
+P = TypeVar("P", bound=Part)
+Net = TypeVar("Net", bound=ObservingPart)
+T = TypeVar("T")
+S = TypeVar("S", bound=Stateful)
+
+
+class Builder:
+    """What `build` receives. All that it makes or keeps is seeded, saved and loaded.
+
+    Where a method takes a `rate`, that is the name of the option that holds a learning rate.
+    """
+
+    def __init__(self, agent: str, blueprint: Blueprint) -> None:
+        self._agent, self._inventory, self._given = agent, blueprint.inventory, blueprint.parts
+        self._config, self._spec = blueprint.config, blueprint.source.spec
+        self._recipes, self._device = blueprint.recipes, find_device(self._config.device)
+        self.stated = blueprint.stated
+        """The options that the user gave, as against defaults and those of a checkpoint."""
+        networks = {k: self._given[k] for k in ("policy", "critic") if k in self._given}
+        for name, part in networks.items():
+            self._check_given(name, part)
+        dtypes = {part.graph.dtype for part in networks.values()}
+        if len(dtypes) > 1:
+            raise InvalidInputError("The policy and the critic must have the same dtype.")
+        self.dtype: np.dtype = dtypes.pop() if dtypes else np.dtype(np.float32)
+        found = [part.normalizer for part in networks.values() if part.normalizer is not None]
+        self._normalizer = found[0] if found else None
+        if self._normalizer is None and self._config.normalize_observations:
+            self._normalizer = ObservationNormalizer(self._spec)
+        for name, part in networks.items():
+            if part.normalizer is not self._normalizer and (part.normalizer or part.has_parameters):
+                raise InvalidInputError(
+                    f"Policy and critic must share one normaliser: make the {name} with it."
+                )
+
+    def policy(self, kind: type[Net], *, accepts: type | None = None, **settings: Any) -> Net:
+        """The user's `policy=` if it is a `kind` or what `accepts` says, or else a new `kind`."""
+        return self._network("policy", kind, accepts, "policy_lr", settings)
+
+    def critic(self, kind: type[Net], *, accepts: type | None = None, **settings: Any) -> Net:
+        """As `policy`, for `critic=`. Further critics are its siblings."""
+        return self._network("critic", kind, accepts, "critic_lr", settings)
+
+    def network(self, name: str, kind: type[Net], *, rate: str, **settings: Any) -> Net:
+        """`kind(spec, **settings)`, by default with the agent's widths, normaliser and dtype."""
+        return self._network(name, kind, None, rate, settings)
+
+    def add(self, name: str, part: P, *, rate: str, clip_norm: float | None = None) -> P:
+        """Gives a part of your making whichever of parameters and Adam it lacks."""
+        recipe, updater = self._recipes.get(name, {}), Updater(Adam(), clip_norm=clip_norm)
+        if recipe.get("updater"):
+            is_new = name == "policy" and "max_grad_norm" in self.stated
+            updater = recipes.build(recipe["updater"], **{"clip_norm": clip_norm} if is_new else {})
+        grad_req = recipes.build(recipe.get("grad_req", "write"))
+        part.equip(updater, seed=self.seed(name), device=self._device, grad_req=grad_req)
+        assert part.updater is not None
+        self.follow_rate(part.updater, rate, at_once=part.updater is updater)
+        return self.keep(name, part)
+
+    def sibling(self, part: P, label: str | int) -> P:
+        """The same network and kind of updater, with other random weights."""
+        other = part.sibling(seed=self.seed(str(label)))
+        return self.keep(f"{label}_{self._name_of(part)}", other)
+
+    def target(self, part: P) -> P:
+        """A copy without an updater, for `sync_weights_to`."""
+        return self.keep(f"target_{self._name_of(part)}", part.clone())
+
+    def keep(self, name: str, thing: S) -> S:
+        """Saves and loads anything that has `get_state` and `set_state`."""
+        require_methods(name, thing, Stateful)
+        if self._inventory.kept.setdefault(name, thing) is not thing:
+            raise InvalidInputError(f"{self._agent} has two parts named {name!r}.")
+        return thing
+
+    def remember(self, *attributes: str) -> None:
+        """Saves and loads the agent's attributes: numbers, arrays, and lists and dicts of them."""
+        self._inventory.remembered += attributes
+
+    def compile(
+        self,
+        name: str,
+        function: Callable[..., object],
+        *,
+        repeat: bool = False,
+        shared: Sequence[str] = (),
+        seed: int | None = None,
+    ) -> Compiled:
+        """`symrl.compile` with the agent's back end and a seed of its own."""
+        config, seed = self._config, self.seed(name) if seed is None else seed
+        where: State = {"backend": config.backend, "threads": config.threads}
+        return self.keep(name, Compiled(function, repeat=repeat, shared=shared, seed=seed, **where))
+
+    def scheduled(self, option: str) -> Callable[[], Array]:
+        """A function for the present value of a `Scheduled` option; also inside `update`."""
+        value = self._option(option)
+        if not isinstance(value, Schedule):
+            return lambda: value
+        cell = Cell(option, np.array(value.start, self.dtype), self._device)
+        self._inventory.followers.append(lambda steps: cell.set(value(steps)))
+        return cell.get
+
+    def follow_rate(self, updater: Updater, rate: str, *, at_once: bool = True) -> None:
+        """Ties an updater to an option: to its schedule, and to a new value on loading."""
+        value, optimizer = self._option(rate), updater.optimizer
+        self._inventory.rates.append((rate, updater))
+        if optimizer is not None and isinstance(value, Schedule):
+            optimizer.learning_rate = value.start
+            self._inventory.followers.append(
+                lambda n: setattr(optimizer, "learning_rate", value(n))
+            )
+        elif optimizer is not None and at_once:
+            optimizer.learning_rate = value
+
+    def extra(self, name: str, shape: Sequence[int] = (), dtype: DTypeLike | None = None) -> None:
+        """Keeps `name` with each step for `update`: from the explorer, or else from `info`."""
+        check_extra_names([*(column.name for column in self._inventory.extras), name])
+        self._inventory.extras.append(
+            Column(name, checks.widths("shape", shape), dtype or self.dtype)
+        )
+
+    def explore(self, explorer: Explorer) -> None:
+        """Replaces the default: sampling for a stochastic policy, noise for a deterministic one."""
+        explorer.reseed(self.seed("explore"))
+        self.keep("explorer", explorer)
+
+    def noise(self, default: NoiseProtocol | None = None) -> NoiseProtocol:
+        """Explores with the user's `noise=`, with `default`, or as `exploration_noise` says."""
+        sigma = getattr(self._config, "exploration_noise", 0.1)
+        schedule = sigma if isinstance(sigma, Schedule) else None
+        noise = self._part(
+            "noise", lambda: default or GaussianNoise(schedule(0) if schedule else sigma)
+        )
+        require_methods("noise", noise, NoiseProtocol)
+        space, seed = self._spec.action_space, self.seed("explore")
+        self.keep("explorer", NoisyExplorer(space, seed, noise, self.dtype, schedule))
+        return noise
+
+    def replay(self, default: ReplayProtocol | None = None) -> ReplayProtocol:
+        """The user's `replay=`, or else `default`, or else one as the options say."""
+
+        def make() -> ReplayProtocol:
+            capacity, recency = self._option("replay_capacity"), self._option("replay_recency")
+            return ReplayBuffer(capacity, self.seed("replay"), recency=recency)
+
+        replay = self._part("replay", make if default is None else lambda: default)
+        require_methods("replay", replay, ReplayProtocol)
+        return replay
+
+    def action_bounds(self) -> ActionBounds:
+        """`low`, `high`, `center` and `radius`. Refuses any actions but those of a bounded Box."""
+        return continuous_bounds(self._agent, self._spec.action_space, self.dtype)
+
+    def seed(self, purpose: str) -> int:
+        return derive(self._config.seed, purpose)
+
+    def check_rows(self, what: str, rows: int) -> None:
+        """Refuses a number of rows whose activations cannot fit in memory."""
+        graphs = {part.graph for part in self._inventory.kept.values() if isinstance(part, Part)}
+        widths = sum(d.shape[-1] for graph in graphs for d in graph.parameters.values() if d.shape)
+        row_bytes = 8 * (4 * widths + 4 * self._spec.observation_dim + 100)
+        checks.fits_in_memory(f"{what} of {rows:,} rows", rows * row_bytes, "Make it smaller.")
+
+    def _part(self, name: str, make: Callable[[], T]) -> T:
+        is_made = name not in self._given
+        if is_made and name in self._recipes:
+            raise MissingCodeError(
+                f"its {name} was made with your own code, which a file cannot hold. Make it again "
+                f"and pass it as {name}=; or pass acting_only=True to predict and export."
+            )
+        part = make() if is_made else self._given[name]
+        self._inventory.asked[name] = part, is_made
+        return part
+
+    def _network(
+        self, name: str, kind: type[Net], accepts: type | None, rate: str, settings: dict[str, Any]
+    ) -> Net:
+        clip_norm = getattr(self._config, "max_grad_norm", None) if name == "policy" else None
+        usual: State = {"spec": self._spec, "hidden": self._config.hidden, "dtype": self.dtype}
+        usual["normalizer"] = self._normalizer
+        part = self._part(name, lambda: kind(**usual | settings))
+        if not issubclass(found := type(part), wanted := accepts or kind):
+            raise InvalidInputError(
+                f"{self._agent} needs a {wanted.__name__} as its {name}, got a {found.__name__}."
+            )
+        if name in self._given and part.normalizer is not self._normalizer:
+            part.use_normalizer(self._normalizer)
+        return self.add(name, part, rate=rate, clip_norm=clip_norm)
+
+    def _check_given(self, name: str, part: object) -> None:
+        if not isinstance(part, ObservingPart):
+            raise InvalidInputError(f"{name} must be one of symrl's parts, got {part!r:.80}.")
+        try:
+            require_spec(self._spec, part.spec, f"To fit the {name}, the environment")
+        except InvalidInputError as error:
+            raise InvalidInputError(f"{error}{part.observation_format.fields[0].hint}") from None
+        if part.has_parameters and part.params.device != self._device:
+            raise InvalidInputError(
+                f"device={self._config.device!r} contradicts the {name}, on {part.params.device}."
+            )
+
+    def _option(self, name: str) -> Any:
+        return getattr(self._config, checks.choice("option", name, self._config.options()))
+
+    def _name_of(self, part: Part) -> str:
+        for name, kept in self._inventory.kept.items():
+            if kept is part:
+                return name
+        raise InvalidInputError(f"Hand this {type(part).__name__} to builder.add first.")

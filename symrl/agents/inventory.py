@@ -1,0 +1,123 @@
+"""All the state of an agent, so that none is lost between a save and a load."""
+
+import copy
+import warnings
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from symrl.basics import recipes
+from symrl.basics.fields import Column
+from symrl.basics.types import State, Stateful
+from symrl.errors import CheckpointError, UsageError
+from symrl.executors import Compiled, Executor
+from symrl.parts import Part
+from symrl.updaters import Updater
+
+PARTS = ("policy", "critic", "replay", "noise")
+"""The keywords that take a part, and not an option."""
+
+
+@dataclass(eq=False)
+class Inventory:
+    """A builder fills it. Parts that were attached to the agent later are found when saving."""
+
+    kept: dict[str, Stateful] = field(default_factory=dict)
+    remembered: list[str] = field(default_factory=list)
+    """The names of attributes."""
+    rates: list[tuple[str, Updater]] = field(default_factory=list)
+    """Each updater, with the option that holds its learning rate."""
+    followers: list[Callable[[int], None]] = field(default_factory=list)
+    """Each brings something to its scheduled value, given the environment steps."""
+    extras: list[Column] = field(default_factory=list)
+    asked: dict[str, tuple[object, bool]] = field(default_factory=dict)
+    """Each part that the user could have given, and whether `build` made it instead."""
+    sampled: dict[int, list[Any]] = field(default_factory=dict)
+    """What `sample` last gave each environment: the action, what to store for it, and extras."""
+    refusal: str | None = None
+    """Why the agent is only a stand-in, which must neither learn nor be saved."""
+    _homeless: State = field(default_factory=dict)
+    """Saved parts for which the agent has no place. They go into its checkpoints as they came."""
+
+    @property
+    def steps(self) -> list[Compiled]:
+        return [step for step in self.kept.values() if isinstance(step, Compiled)]
+
+    def recipes(self, agent: object) -> dict[str, State]:
+        """How to make the parts again; None in the place of what holds the user's code."""
+        found: dict[str, State] = {}
+        for name in self.asked.keys() & PARTS:
+            asked, is_made = self.asked[name]
+            part = asked if getattr(agent, name, None) is None else getattr(agent, name)
+            pieces = {"part": part}
+            if isinstance(part, Part):
+                pieces |= {"updater": part.updater, "grad_req": part.executor.grad_req}
+            found[name] = {key: recipes.describe_if_plain(x) for key, x in pieces.items()}
+            found[name]["made"] = is_made and part is asked
+        return dict(sorted(found.items()))
+
+    def get_state(self, agent: object) -> State:
+        self.audit(agent)
+        attached = {name: part.get_state() for name, part in self._attached(agent).items()}
+        values = {name.lstrip("_"): getattr(agent, name) for name in self.remembered}
+        return {
+            "parts": {k: attached.pop(k, None) or x.get_state() for k, x in self.kept.items()},
+            "sampled": [[env, *choice] for env, choice in self.sampled.items()],
+            "attached": self._homeless | attached,
+            "progress": {
+                k: x.get_state() if isinstance(x, Stateful) else x for k, x in values.items()
+            },
+        }
+
+    def set_state(self, agent: object, state: State) -> None:
+        saved, others = dict(state["parts"]), dict(state.get("attached", {}))
+        if "attached" not in state:  # the first release told neither these apart, nor every step
+            others = {name: saved.pop(name) for name in saved.keys() - self.kept.keys()}
+            saved = {k: x.get_state() for k, x in self.kept.items() if x in self.steps} | saved
+        if differing := sorted(saved.keys() ^ self.kept.keys()):
+            raise CheckpointError(
+                f"only it or only this {type(agent).__name__} has {', '.join(differing)}. Neither "
+                "its class nor its options may change which parts an agent has."
+            )
+        places = self.kept | self._attached(agent)
+        for name, value in (saved | others).items():
+            if name in places:
+                places[name].set_state(value)
+        self._homeless = {k: copy.deepcopy(x) for k, x in others.items() if k not in places}
+        if self._homeless:
+            warnings.warn(
+                f"A new {type(agent).__name__} has no {', '.join(self._homeless)}, so that stays "
+                "in the checkpoints unused. Make it in the agent's build.",
+                stacklevel=2,
+            )
+        self.sampled = {env: copy.deepcopy(choice) for env, *choice in state["sampled"]}
+        for name in self.remembered:
+            if (key := name.lstrip("_")) in state["progress"]:
+                if isinstance(place := getattr(agent, name), Stateful):
+                    place.set_state(state["progress"][key])
+                else:
+                    setattr(agent, name, copy.deepcopy(state["progress"][key]))
+
+    def audit(self, agent: object) -> None:
+        """Refuses a step that trains a network which no checkpoint would hold."""
+        owners = [*self.kept.values(), *self._attached(agent).values()]
+        owners += [x for owner in owners for _, x in _parts_in(getattr(owner, "__dict__", {}), "")]
+        known = {x.params.flat_cell for x in owners if isinstance(x, Part | Executor)}
+        for step in self.steps:
+            if any(cell.name == "a parameter" for cell in step.written_cells - known):
+                raise UsageError(
+                    f"{step.__name__} changes a network that {type(agent).__name__} does not know "
+                    "and so could not save. Hand it to builder.add or builder.keep."
+                )
+
+    def _attached(self, agent: object) -> dict[str, Stateful]:
+        known = {id(thing) for thing in self.kept.values()}
+        return {name: x for name, x in _parts_in(vars(agent), "") if id(x) not in known}
+
+
+def _parts_in(value: object, path: str) -> Iterator[tuple[str, Stateful]]:
+    if isinstance(value, Part | Executor | Updater | Compiled):
+        yield path, value
+    elif isinstance(value, Mapping | list | tuple) and path.count("/") < 4:
+        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from _parts_in(item, f"{path}/{key}".lstrip("/"))

@@ -1,0 +1,1 @@
+"""Checks, nests, randomness and spaces: what every other package builds on."""

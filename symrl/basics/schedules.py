@@ -1,0 +1,87 @@
+"""Values that change during training."""
+
+import math
+import re
+from dataclasses import KW_ONLY, asdict, dataclass
+
+from symrl.basics import checks
+from symrl.basics.recipes import HasRecipe
+from symrl.errors import InvalidInputError
+
+
+@dataclass(unsafe_hash=True, repr=False)
+class Schedule(HasRecipe):
+    start: float
+    end: float
+    updates: int | None = None
+    _: KW_ONLY
+    steps: int | None = None
+
+    def __post_init__(self) -> None:
+        self.start = checks.number("start", self.start, at_least=0)
+        self.end = checks.number("end", self.end, at_least=0)
+        if self.steps is not None and self.updates is None:
+            self.steps = checks.integer("steps", self.steps)
+        elif self.steps is None and self.updates is not None:
+            self.updates = checks.integer("updates", self.updates)
+        else:
+            raise InvalidInputError(
+                "A schedule needs steps= (environment steps, for an agent's option) or updates= "
+                "(minibatches, for an optimiser), and not both."
+            )
+
+    def __call__(self, count: int) -> float:
+        weight = self._weight(min(count / (self.steps or self.updates or 1), 1.0))
+        return (1 - weight) * self.start + weight * self.end
+
+    def __repr__(self) -> str:
+        length = self.updates or f"steps={self.steps}"
+        return f"{type(self).__name__}({self.start}, {self.end}, {length})"
+
+    def _weight(self, progress: float) -> float:
+        return progress
+
+    def _recipe(self) -> dict[str, object]:
+        return {name: value for name, value in asdict(self).items() if value is not None}
+
+
+class LinearSchedule(Schedule):
+    """From `start` to `end` in a straight line, then `end`.
+
+    It lasts for environment `steps` as an agent's option, or for `updates` in an optimiser.
+    """
+
+
+class CosineSchedule(Schedule):
+    """As `LinearSchedule`, along half a cosine."""
+
+    def _weight(self, progress: float) -> float:
+        return (1 - math.cos(math.pi * progress)) / 2
+
+
+Scheduled = float | Schedule
+"""The type of an option that is a number, or changes with the environment steps."""
+_KINDS = {"linear": LinearSchedule, "cosine": CosineSchedule}
+
+
+def spell(schedule: Schedule) -> str:
+    """The text for flags and files."""
+    name = next(name for name, kind in _KINDS.items() if type(schedule) is kind)
+    return f"{name}:{schedule.start!r}:{schedule.end!r}:{schedule.steps}"
+
+
+def as_option(name: str, value: object) -> Schedule:
+    """A schedule in environment steps, given as one or as `spell` writes it."""
+    if isinstance(value, str):
+        kind, *words = re.findall(r"[^\s:(),]+", value.lower()) or [""]
+        try:
+            start, end, steps = map(float, words)
+            return _KINDS[kind](start, end, steps=checks.integer("steps", steps))
+        except (KeyError, ValueError):
+            pass
+    elif isinstance(value, Schedule) and type(value) in _KINDS.values() and value.steps:
+        return value
+    raise InvalidInputError(
+        f"{name} must be a number, or a schedule in environment steps such as "
+        f"LinearSchedule(1e-3, 0, steps=100_000) or linear:1e-3:0:1e5; got {value!r:.80}."
+    )

@@ -1,1 +1,0 @@
-"""The parts of `symrl sweep`. Only `trial` and `tuning` import Ray."""

@@ -1,0 +1,1 @@
+"""How agents try other actions than their best."""

@@ -1,0 +1,207 @@
+"""The ways in which agents turn a policy into exploring actions."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Protocol
+
+import gymnasium as gym
+import numpy as np
+from numpy.typing import ArrayLike
+
+from symrl.basics.fields import Field
+from symrl.basics.randomness import Stock, derive, generator_from
+from symrl.basics.schedules import Schedule
+from symrl.basics.types import State
+from symrl.errors import UsageError
+from symrl.search import SearchDistribution
+
+Choice = tuple[np.ndarray, Any, Mapping[str, ArrayLike]]
+"""The actions for the environments, what the learner stores for each of them, and extras."""
+
+
+class Actor(Protocol):
+    """A policy on the host, for a fixed number of rows."""
+
+    def __call__(self, *inputs: np.ndarray) -> Sequence[np.ndarray]: ...
+
+    def values(self) -> list[np.ndarray]:
+        """The flat parameters, then the state."""
+
+    def bind(self, *values: np.ndarray) -> Callable[..., Sequence[np.ndarray]]: ...
+
+
+class Explorer:
+    """Chooses the actions of training. Row `i` of each batch belongs to environment `i`.
+
+    Subclasses write `choose`. Each worker gets a pickled copy, so it should not hold the agent.
+    """
+
+    samples = False
+    """Whether its actor takes noise after the observations."""
+    acts_singly = False
+    """Whether its actor takes one row, however many environments there are."""
+
+    def __init__(self, space: gym.Space, seed: int = 0) -> None:
+        self._action, self._dtype = Field("action", space), space.dtype
+        self._stock = Stock(np.random.default_rng(seed))
+        self.random_steps = 0
+        """Until this step the actions are uniform, and `choose` is not asked."""
+        self.steps = 0
+        """The run's environment steps so far; on a worker, those at the start of its block."""
+
+    def __call__(self, actor: Actor, leaves: list[np.ndarray]) -> Choice:
+        stored: ArrayLike
+        if self.steps < self.random_steps:
+            actions = stored = self.uniform(len(leaves[0]))
+        else:
+            actions, stored = self.choose(actor, leaves)
+        return actions.astype(self._dtype, copy=False), stored, self.extras(leaves)
+
+    @property
+    def generator(self) -> np.random.Generator:
+        """Seeded by the agent, different on each worker, and saved."""
+        return self._stock.generator
+
+    def choose(self, actor: Actor, leaves: list[np.ndarray]) -> tuple[np.ndarray, ArrayLike]:
+        """The actions, and what to store as each. `actor(*leaves)[0]` are the greedy ones."""
+        raise UsageError("This policy has no way to explore; an agent gives one in its build.")
+
+    def extras(self, leaves: list[np.ndarray]) -> Mapping[str, ArrayLike]:
+        """Named values to keep with the steps just chosen, each with a row for each environment."""
+        return {}
+
+    def uniform(self, rows: int) -> np.ndarray:
+        """Actions from all over the space."""
+        field, shape = self._action, (rows, *self._action.shape)
+        if field.counts is None:
+            return self.generator.uniform(field.space.low, field.space.high, shape)
+        choices = self.generator.integers(field.counts, size=(rows, field.size))
+        return (field.start + choices).reshape(shape).astype(field.dtype)
+
+    def reset(self, env: int | None = None) -> None:
+        """Begins an episode in one environment, or in all."""
+
+    def reseed(self, seed: int) -> None:
+        self._stock = Stock(np.random.default_rng(seed))
+
+    def get_settings(self) -> State:
+        """What learning or the user may change, and a remote copy has to follow."""
+        return {"steps": self.steps}
+
+    def set_settings(self, settings: State) -> None:
+        """Takes any of them."""
+        self.steps = settings.get("steps", self.steps)
+
+    def get_state(self) -> State:
+        return {"generator": self.generator.bit_generator.state}
+
+    def set_state(self, state: State) -> None:
+        self._stock = Stock(generator_from(state["generator"]))
+
+
+class NoisyExplorer(Explorer):
+    """Gives a deterministic policy noise, which that adds to its actions before it clips them."""
+
+    samples = True
+
+    def __init__(
+        self, space: gym.Space, seed: int, noise: Any, dtype: np.dtype, schedule: Schedule | None
+    ) -> None:
+        super().__init__(space, seed)
+        self.noise, self._float, self._schedule = noise, dtype, schedule
+        if getattr(noise, "seed", None) is None:
+            self.reseed(seed)
+
+    def choose(self, actor: Actor, leaves: list[np.ndarray]) -> tuple[np.ndarray, ArrayLike]:
+        if self._schedule is not None:
+            self.noise.sigma = self._schedule(self.steps)
+        shape = (len(leaves[0]), *self._action.shape)
+        noise = np.asarray(self.noise.sample(shape), self._float)
+        (actions,) = actor(
+            *leaves, noise if noise.shape == shape else np.broadcast_to(noise, shape)
+        )
+        return actions, actions
+
+    def reset(self, env: int | None = None) -> None:
+        self.noise.reset(env)
+
+    def reseed(self, seed: int) -> None:
+        super().reseed(seed)
+        if hasattr(self.noise, "reseed"):
+            self.noise.reseed(derive(seed, "noise"))
+
+    def get_settings(self) -> State:
+        return super().get_settings() | {"sigma": getattr(self.noise, "sigma", None)}
+
+    def set_settings(self, settings: State) -> None:
+        super().set_settings(settings)
+        if "sigma" in settings:
+            self.noise.sigma = settings["sigma"]
+
+    def get_state(self) -> State:
+        noise = self.noise.get_state() if hasattr(self.noise, "get_state") else None
+        return super().get_state() | {"noise": noise}
+
+    def set_state(self, state: State) -> None:
+        super().set_state(state)
+        if state["noise"] is not None and hasattr(self.noise, "set_state"):
+            self.noise.set_state(state["noise"])
+
+
+class SamplingExplorer(Explorer):
+    """Samples a stochastic policy. The environment gets the clipped action, the learner the raw."""
+
+    samples = True
+
+    def __init__(self, space: gym.Space, kind: str, size: int) -> None:
+        super().__init__(space)
+        self._kind, self._size = kind, size
+
+    def choose(self, actor: Actor, leaves: list[np.ndarray]) -> tuple[np.ndarray, ArrayLike]:
+        actions, raw = actor(*leaves, self._stock.take(self._kind, (len(leaves[0]), self._size)))
+        return actions, raw
+
+
+class ParameterExplorer(Explorer):
+    """Acts greedily with parameters that are drawn anew for each episode, around the policy's.
+
+    The learner gets the score of the draw, so an episode that outlasts an update still counts
+    for the distribution that it came from.
+    """
+
+    acts_singly = True
+
+    def __init__(self, space: gym.Space, search: SearchDistribution) -> None:
+        super().__init__(space)
+        self.search = search
+        self._draws: dict[int, tuple[np.ndarray, np.ndarray]] = {}
+
+    def choose(self, actor: Actor, leaves: list[np.ndarray]) -> tuple[np.ndarray, ArrayLike]:
+        flat, *state = actor.values()
+        actions, scores = [], []
+        for env in range(len(leaves[0])):
+            if env not in self._draws:
+                self.search.mean = flat.astype(np.float64)
+                theta = self.search.sample(self.generator)
+                self._draws[env] = theta.astype(flat.dtype), self.search.diff_log(theta)
+            theta, score = self._draws[env]
+            actions.append(actor.bind(theta, *state)(*[x[env : env + 1] for x in leaves])[0][0])
+            scores.append(score)
+        return np.array(actions), scores
+
+    def reset(self, env: int | None = None) -> None:
+        self._draws = {i: draw for i, draw in self._draws.items() if env not in (None, i)}
+
+    def get_settings(self) -> State:
+        return super().get_settings() | {"search": self.search.get_parameters()}
+
+    def set_settings(self, settings: State) -> None:
+        super().set_settings(settings)
+        if "search" in settings:
+            self.search.set_parameters(settings["search"])
+
+    def get_state(self) -> State:
+        return super().get_state() | {"draws": [[i, *draw] for i, draw in self._draws.items()]}
+
+    def set_state(self, state: State) -> None:
+        super().set_state(state)
+        self._draws = {i: (np.array(theta), np.array(score)) for i, theta, score in state["draws"]}

@@ -1,0 +1,1 @@
+"""Replays: their storage, priorities and reward smoothing."""

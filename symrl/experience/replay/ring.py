@@ -1,0 +1,183 @@
+"""The ring of packed rows behind a replay buffer."""
+
+import struct
+import sys
+from typing import Any
+
+import numpy as np
+
+from symrl.basics import checks, nests
+from symrl.errors import InvalidInputError
+from symrl.experience.replay.layout import Layout
+
+# A row's link says how many rows later its episode goes on. Two values say that it does not:
+OPEN = 0  # Truncated, cut, or its worker's newest step: the value of next_obs counts.
+TERMINATED = -1
+
+# NumPy takes longer to convert a Python int than to compare it with a batch.
+_TERMINATED = np.array(TERMINATED, np.int32)
+
+
+class Ring:
+    """The newest `capacity` steps, one row each. Step number n lies in slot `n % capacity`.
+
+    A large observation is stored once: a row's next_obs is the obs of the row it links to.
+    Where that is not so, it is kept in `finals`, by slot.
+    """
+
+    def __init__(self, layout: Layout, capacity: int) -> None:
+        self.layout, self.capacity = layout, capacity
+        self.count = 0
+        self.finals: dict[int, bytes] = {}
+        obs_bytes = sum(leaf.nbytes for leaf in layout.obs)
+        self.shares = obs_bytes >= 1024 or any(
+            leaf.dtype == np.uint8 and len(leaf.shape) > 1 for leaf in layout.obs
+        )
+        next_bytes = 0 if self.shares else obs_bytes
+        action, reward = layout.action, layout.reward
+        action_bytes = sum(column.nbytes for column in (action, *layout.extras))
+        self._format = f"={obs_bytes}s{next_bytes}s{action_bytes}s{reward.dtype.char}i"
+        self.row_bytes = struct.calcsize(self._format)
+        check_capacity(capacity, self.row_bytes)
+        self._leaf_names = [str(i) for i in range(len(layout.obs))]
+        self._obs_type = np.dtype([(str(i), c.dtype, c.shape) for i, c in enumerate(layout.obs)])
+        fields: list[Any] = [("obs", self._obs_type)]
+        fields += [] if self.shares else [("next_obs", self._obs_type)]
+        fields += [(c.name, c.dtype, c.shape) for c in (action, *layout.extras, reward)]
+        fields += [("link", "i4")]
+        # The system hands out zeroed pages only as they are written.
+        self.rows: Any = np.zeros(capacity, fields)
+
+    def __len__(self) -> int:
+        return min(self.count, self.capacity)
+
+    @property
+    def nbytes(self) -> int:
+        apart = sys.getsizeof(self.finals) if self.shares else 0
+        return len(self) * self.row_bytes + apart + sum(map(sys.getsizeof, self.finals.values()))
+
+    def append(
+        self, values: tuple[bytes, bytes, bytes, float], link: int, previous: int | None
+    ) -> None:
+        """Stores what `Layout.one` gave, as the sequel of step number `previous`."""
+        obs, next_obs, action, reward = values
+        count, capacity, size = self.count, self.capacity, self.row_bytes
+        slot = count % capacity
+        # pack_into is several times quicker than NumPy's assignment to a row.
+        struct.pack_into(self._format, self.rows, slot * size, obs, next_obs, action, reward, link)
+        if self.shares:
+            self.finals[slot] = next_obs
+        self.count = count + 1
+        if previous is not None and count - previous < capacity:
+            slot = previous % capacity
+            struct.pack_into("=i", self.rows, slot * size + size - 4, count - previous)
+            if self.shares and self.finals[slot] == obs:
+                del self.finals[slot]
+
+    def extend(self, columns: dict[str, Any]) -> None:
+        """Stores checked columns, oldest step first; obs and next_obs are lists of leaves."""
+        total = len(columns["link"])
+        kept = np.arange(max(total - self.capacity, 0), total)
+        slots = (self.count + kept) % self.capacity
+        self.write(slots, columns, slice(total - len(kept), total))
+        self.count += total
+        if not self.shares:
+            return
+        obs, next_obs = columns["obs"], columns["next_obs"]
+        links = columns["link"][kept]
+        for row, slot, link in zip(kept.tolist(), slots.tolist(), links.tolist(), strict=True):
+            self.finals[slot] = row_bytes(next_obs, row)
+            if link > 0 and self.finals[slot] == row_bytes(obs, row + link):
+                del self.finals[slot]
+
+    def write(self, slots: Any, columns: dict[str, Any], source: slice) -> None:
+        """Copies the `source` rows of `columns` into `slots`."""
+        for name, views in self.columns(self.rows).items():
+            if isinstance(views, list):
+                for view, leaf in zip(views, columns[name], strict=True):
+                    view[slots] = leaf[source]
+            else:
+                views[slots] = columns[name][source]
+
+    def columns(self, rows: np.ndarray) -> dict[str, Any]:
+        """Views of each stored column of `rows`; obs and next_obs are lists of leaves."""
+        return {
+            name: self._leaves(rows[name]) if name in ("obs", "next_obs") else rows[name]
+            for name in rows.dtype.names or ()
+        }
+
+    def final_leaves(self) -> list[np.ndarray]:
+        """The leaves of the observations in `finals`, in its order."""
+        return self._leaves(np.frombuffer(b"".join(self.finals.values()), self._obs_type))
+
+    def gather(self, slots: np.ndarray, gamma: float, n_step: int) -> dict[str, Any]:
+        """The n-step transitions that start in `slots`, in fresh arrays."""
+        first = last = self.rows.take(slots)
+        reward, link = _aligned(first["reward"]), first["link"]
+        if n_step == 1:
+            discount = (link != _TERMINATED) * reward.dtype.type(gamma)
+        else:
+            slots, reward, discount = self._follow(slots, reward, link, gamma, n_step)
+            last = self.rows.take(slots)
+            link = last["link"]
+        batch = {
+            "obs": self._nest(first["obs"]),
+            "action": _aligned(first["action"]),
+            "reward": reward,
+            "next_obs": self._nest(self._next(slots, link) if self.shares else last["next_obs"]),
+            "discount": discount,
+        }
+        for column in self.layout.extras:
+            name = column.name
+            batch[name] = _aligned((last if name.startswith("next_") else first)[name])
+        return batch
+
+    def _follow(
+        self, slots: np.ndarray, reward: np.ndarray, link: np.ndarray, gamma: float, n_step: int
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The last slot of each return, its discounted sum, and the discount of what follows."""
+        rewards, links = self.rows["reward"], self.rows["link"]
+        total, discount = reward.astype(np.float64), np.full(slots.shape, gamma)
+        for _ in range(n_step - 1):
+            goes_on = link > 0
+            if not goes_on.any():
+                break
+            slots = (slots + link * goes_on) % self.capacity
+            total += discount * goes_on * rewards[slots]
+            discount[goes_on] *= gamma
+            link = links[slots]
+        discount[link == TERMINATED] = 0
+        return slots, total.astype(reward.dtype), discount.astype(reward.dtype)
+
+    def _next(self, slots: np.ndarray, link: np.ndarray) -> np.ndarray:
+        obs = self.rows.take(slots + link, mode="wrap")["obs"]
+        for place, slot in enumerate(slots.ravel().tolist()):
+            if slot in self.finals:
+                obs.flat[place] = np.frombuffer(self.finals[slot], self._obs_type)[0]
+        return obs
+
+    def _leaves(self, obs: np.ndarray) -> list[np.ndarray]:
+        return [obs[name] for name in self._leaf_names]
+
+    def _nest(self, obs: np.ndarray) -> Any:
+        if self.layout.template is None:
+            return _aligned(obs["0"])
+        return nests.rebuild(self.layout.template, map(_aligned, self._leaves(obs)))
+
+
+def check_capacity(capacity: int, row_bytes: int) -> None:
+    """Refuses a ring that could never be filled."""
+    what = f"A replay with capacity {capacity:,} and at least {row_bytes:,} bytes a step"
+    checks.fits_in_memory(what, float(capacity) * row_bytes, "Choose a smaller capacity.")
+    if max(capacity, row_bytes) >= 2**31:
+        raise InvalidInputError(f"{what} is too large: each must be below {2**31:,}.")
+
+
+def row_bytes(leaves: list[np.ndarray], row: int) -> bytes:
+    """One observation of a batch, as stored."""
+    return b"".join(leaf[row].tobytes() for leaf in leaves)
+
+
+def _aligned(view: np.ndarray) -> np.ndarray:
+    # Rows have no padding, and other libraries refuse arrays with odd strides.
+    return view if view.flags.aligned else view.copy()

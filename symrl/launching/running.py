@@ -1,0 +1,134 @@
+"""Starts and resumes runs."""
+
+import contextlib
+import dataclasses
+import shlex
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from symrl.basics import checks
+from symrl.basics.types import State
+from symrl.configs import RunOptions
+from symrl.errors import CheckpointError, UsageError
+from symrl.experience.environments.sources import EnvSource
+from symrl.launching import planning
+from symrl.launching.records import Launch
+from symrl.storage import checkpoints, files
+from symrl.storage.classes import names_a_module
+from symrl.training.runs import LOCK, RECORD, RunDirectory, find_checkpoint
+
+if TYPE_CHECKING:  # TensorFlow starts only once the run is recorded
+    from symrl.agents import Agent
+
+
+def start(path: files.PathLike, record: State) -> None:
+    """Writes the record before TensorFlow starts, so that a run killed at once still resumes."""
+    run = RunDirectory(path)
+    with files.writing(run.path):
+        made = [folder for folder in (run.path, *run.path.parents) if not folder.exists()]
+    run.create(**record)
+    launch, eval_env = Launch.of_record(run), record["eval_env"]
+    try:
+        for env in (launch.env, eval_env):
+            planning.permit_import(env, allowed=True)
+        with _construct(launch, record.get("origin"), {}) as agent:
+            _train(agent, run, record["target_steps"] - launch.steps, record["options"])
+    except Exception:
+        if not run.checkpoints():  # so that the corrected command can have the same directory
+            remove(run, made)
+        raise
+    except KeyboardInterrupt:
+        if not run.checkpoints():
+            imports = any(map(names_a_module, (launch.algo, launch.env, eval_env)))
+            command = f"symrl resume {shlex.quote(str(run.path))}" + " --allow-import" * imports
+            print(f"Stopped before the first step. Resume with: {command}", file=sys.stderr)
+        raise
+
+
+def resume(path: files.PathLike, more: int | None, allow_import: bool, **overrides: Any) -> None:
+    """Trains to the run's target, or `more` steps beyond its newest checkpoint."""
+    more = None if more is None else checks.integer("steps", more)
+    run = RunDirectory.existing(path)
+    with checkpoints.restoring(str(run.path / RECORD)):
+        target = checks.integer("target_steps", run.record["target_steps"], at_least=0)
+        settings = RunOptions.from_keywords(run.record["options"])
+    reached = max(run.checkpoints(), default=0)
+    if more is None and is_over(run):
+        state = "is finished" if reached >= target else "was stopped early"
+        print(f"The run in {run.path} {state}, at step {reached:,}. To train on, add --steps N.")
+        return
+
+    is_new = not run.checkpoints() and "launch" in run.record and "identity" not in run.record
+    launch = Launch.of_record(run) if is_new else Launch.of_checkpoint(find_checkpoint(run.path))
+    if launch.env is None or run.record.get("eval_env") is False:
+        raise UsageError(
+            f"The run in {run.path} was not given its environments as ids. Resume it in Python, "
+            "with symrl.load(path, env=...)."
+        )
+    for env in (launch.algo, launch.env, run.record.get("eval_env")):
+        planning.permit_import(env, allow_import)
+    goal = settings.target_return
+    if more is not None and goal is not None and run.record.get("best_return", goal - 1) >= goal:
+        print(f"The target return of {goal:g} was reached, and no longer stops the run.")
+        settings = dataclasses.replace(settings, target_return=None)
+    print(f"Resuming {run.path} from step {reached:,}.", flush=True)
+    if is_new:
+        agent = _construct(launch, run.record.get("origin"), overrides)
+    else:
+        from symrl.agents import load
+
+        agent = load(run.path, allow_import=allow_import, **overrides)
+    with agent:
+        _train(agent, run, more or target - launch.steps, settings.record())
+
+
+def is_over(run: RunDirectory) -> bool:
+    """Whether a checkpoint holds the run's target, or the step at which it was stopped early."""
+    with checkpoints.restoring(str(run.path / RECORD)):
+        end = run.record.get("stopped_at") or run.record["target_steps"]
+        return max(run.checkpoints(), default=0) >= end
+
+
+def load_for_acting(path: Path, allow_import: bool) -> "Agent":
+    """The agent without its replay, on the CPU whatever it was trained on."""
+    from symrl.agents import load
+
+    if allow_import:
+        planning.permit_import(Launch.of_checkpoint(path).algo, allowed=True)
+    placement: State = {"device": "cpu", "backend": "auto"}
+    return load(path, reset="replay", acting_only=True, allow_import=allow_import, **placement)
+
+
+def _construct(launch: Launch, origin: State | None, overrides: State) -> "Agent":
+    if planning.find_algorithm(launch.algo) != launch.algo:
+        raise CheckpointError(f"The run names {launch.algo!r}, which is no agent of this symrl.")
+    EnvSource(launch.env, launch.env_kwargs).close()  # a typo need not wait for TensorFlow
+    kind, task = planning.agent_class(launch.algo), {"env_kwargs": launch.env_kwargs} | overrides
+    if origin is not None:
+        options = {name: launch.config[name] for name in origin["options"]} | task
+        return kind.load(origin["path"], env=launch.env, reset=origin["reset"], **options)
+    usual = {name: option.default for name, option in kind.config_type.options().items()}
+    options = {k: x for k, x in launch.config.items() if k not in usual or x != usual[k]}
+    return kind(launch.env, **options | task)
+
+
+def _train(agent: "Agent", run: RunDirectory, steps: int, settings: State) -> None:
+    agent.train(steps, run_dir=run.path, eval_env=run.record.get("eval_env"), **settings)
+    record = RunDirectory(run.path).record
+    outcome = "Reached the target return" if record["stopped_at"] else "Finished"
+    print(f"{outcome} at step {agent.steps:,}. The run is in {run.path}.")
+    if "best_return" in record:
+        print(f"Best mean return: {record['best_return']:,.1f}, at step {record['best_steps']:,}.")
+
+
+def remove(run: RunDirectory, folders: list[Path]) -> None:
+    """Takes back a run that has no checkpoint, and then each of `folders` if it is empty."""
+    with contextlib.suppress(OSError):
+        (run.path / RECORD).unlink()
+        (run.path / LOCK).unlink(missing_ok=True)
+        with contextlib.suppress(OSError):  # a failed first save leaves these empty
+            run.checkpoint_path(0).rmdir()
+            run.checkpoint_path(0).parent.rmdir()
+        for folder in folders:
+            folder.rmdir()

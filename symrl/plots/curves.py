@@ -1,0 +1,152 @@
+"""Finds runs, groups those that differ only by seed, and averages each group's metrics."""
+
+import json
+import math
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from symrl.basics import checks
+from symrl.errors import CheckpointError, InvalidInputError, StorageError
+from symrl.launching.records import Launch
+from symrl.storage import files
+from symrl.training.logs import read_metrics
+from symrl.training.runs import RECORD, RunDirectory, find_checkpoint
+
+
+@dataclass(frozen=True)
+class Run:
+    """`settings` is all that sets this run apart from others of its agent, but for the seed."""
+
+    path: Path
+    algo: str
+    env: str
+    settings: dict[str, Any]
+    rows: list[dict[str, float]]
+
+    def points(self, metric: str, x: str) -> np.ndarray:
+        """The finite (x, value) pairs, of shape (n, 2)."""
+        pairs = [(row.get(x, math.nan), row.get(metric, math.nan)) for row in self.rows]
+        points = np.array(pairs, float).reshape(-1, 2)
+        return points[np.isfinite(points).all(axis=1)]
+
+
+@dataclass(frozen=True, eq=False)
+class Curve:
+    """The mean and standard deviation of a group, over the `count` runs that reach each `x`."""
+
+    env: str
+    label: str
+    paths: list[Path]
+    x: np.ndarray
+    mean: np.ndarray
+    std: np.ndarray
+    count: np.ndarray
+
+
+def find_runs(paths: Iterable[files.PathLike]) -> list[Run]:
+    """The runs at or below each path, each of them once."""
+    found: dict[Path, Path] = {}
+    for path in map(files.as_path, paths):
+        below = list(_run_paths(path))
+        if not below:
+            reason = (
+                f"there is no {RECORD} in or below it" if path.exists() else "it does not exist"
+            )
+            raise StorageError(f"{path} holds no run: {reason}.")
+        found |= {one.resolve(): one for one in below}
+    return [read_run(path) for path in found.values()]
+
+
+def _run_paths(top: Path) -> Iterator[Path]:
+    seen = set()
+    for folder, children, names in os.walk(top, followlinks=True):
+        real = os.path.realpath(folder)
+        children.sort()
+        if RECORD in names or real in seen:  # links may form a loop
+            children.clear()
+        if RECORD in names:
+            yield Path(folder)
+        seen.add(real)
+
+
+def read_run(path: Path) -> Run:
+    run = RunDirectory.existing(path)
+    try:
+        has_launch = "launch" in run.record
+        launch = (
+            Launch.of_record(run) if has_launch else Launch.of_checkpoint(find_checkpoint(path))
+        )
+    except CheckpointError:  # an agent of the user's own, which only its directory names
+        launch = Launch(str(path), None, {}, {})
+    settings = {
+        name: value for name, value in launch.config.items() if name not in ("seed", "threads")
+    }
+    settings |= {f"env.{name}": value for name, value in launch.env_kwargs.items()}
+    if run.record.get("eval_env"):
+        settings["eval_env"] = run.record["eval_env"]
+    return Run(path, launch.algo, launch.env or "", settings, read_metrics(run.metrics))
+
+
+def choose_metric(runs: Sequence[Run], name: str | None) -> str:
+    """The column that `name` means, or by default the best one that makes a curve of each run."""
+    started = [run for run in runs if run.rows]
+    if not started:
+        raise InvalidInputError("There is nothing to plot: no run has written metrics yet.")
+    columns = list(dict.fromkeys(key for run in started for row in run.rows for key in row))
+    if name is not None:
+        return name if name in columns else checks.choice("metric", name, columns)
+    evaluated = all(len(run.points("eval_return", "steps")) > 1 for run in started)
+    only_evaluated = "eval_return" in columns and "episode_return" not in columns
+    return "eval_return" if evaluated or only_evaluated else "episode_return"
+
+
+def group_runs(runs: Iterable[Run]) -> list[list[Run]]:
+    """The runs, with those together that differ only by seed."""
+    groups: dict[str, list[Run]] = {}
+    for run in runs:
+        key = json.dumps([run.algo, run.env.lower(), run.settings], sort_keys=True, default=str)
+        groups.setdefault(key, []).append(run)
+    return list(groups.values())
+
+
+def label(run: Run, runs: Iterable[Run]) -> str:
+    """Names the agent, and the settings in which other runs in the same environment differ."""
+    peers = [other for other in runs if other.env.lower() == run.env.lower()]
+    words = [run.algo]
+    for name, value in run.settings.items():
+        # Two algorithms differ in many defaults, which would drown what the user changed.
+        is_shared = name.startswith("env.") or name == "eval_env"
+        rivals = [other for other in peers if is_shared or other.algo == run.algo]
+        if any(other.settings.get(name) != value for other in rivals):
+            words.append(f"{name}={value}")
+    return ", ".join(words)
+
+
+def make_curves(runs: Iterable[Run], metric: str, x: str = "steps") -> list[Curve]:
+    """One curve for each group. Runs without the metric are left out."""
+    runs = [run for run in runs if len(run.points(metric, x))]
+    if not runs:
+        raise InvalidInputError(f"There is nothing to plot: no run has a value of {metric} yet.")
+    curves = []
+    for group in group_runs(runs):
+        series = [run.points(metric, x).T for run in group]
+        # Runs log at different places, above all in time. None is extended beyond its ends.
+        grid = np.unique(np.concatenate([xs for xs, _ in series]))
+        values = np.array([np.interp(grid, xs, ys, left=np.nan, right=np.nan) for xs, ys in series])
+        curves.append(
+            Curve(
+                env=group[0].env,
+                label=label(group[0], runs),
+                paths=[run.path for run in group],
+                x=grid,
+                mean=np.nanmean(values, axis=0),
+                std=np.nanstd(values, axis=0),
+                count=np.isfinite(values).sum(axis=0),
+            )
+        )
+    return curves

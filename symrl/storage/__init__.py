@@ -1,0 +1,1 @@
+"""Atomic files, checkpoints, and objects as records that hold no code."""

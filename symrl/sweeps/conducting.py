@@ -1,0 +1,107 @@
+"""A sweep from its last checks to its table and plot."""
+
+import json
+import sys
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+from symrl.basics import checks
+from symrl.basics.spaces import continuous_bounds
+from symrl.configs import CONFIGS, OffPolicyConfig
+from symrl.errors import UsageError
+from symrl.experience.environments.sources import EnvSource, require_spec
+from symrl.launching import running
+from symrl.launching.planning import permit_import
+from symrl.plots import curves, drawing
+from symrl.storage import files
+from symrl.storage.classes import names_a_module
+from symrl.sweeps import directory, summary
+from symrl.sweeps.grid import Sweep
+from symrl.training.runs import RunDirectory
+
+
+def conduct(sweep: Sweep, path: files.PathLike, parallel: int | None) -> list[summary.Row]:
+    """Trains what is not finished, and then reports on all that is."""
+    path = files.as_path(path)
+    parallel = None if parallel is None else checks.integer("parallel", parallel)
+    checks.optional_module("matplotlib", extra="plot")  # now, not after hours of training
+    _check_environments(sweep.trials.values())
+    with directory.claim(path, sweep) as runs:
+        if pending := _unfinished(runs):
+            done = f", of which {len(runs) - len(pending):,} finished" * (len(pending) < len(runs))
+            print(f"The sweep in {path} has {_trials(len(runs))}{done}.", file=sys.stderr)
+            try:
+                _train(sweep, path, pending, parallel)
+            except (KeyboardInterrupt, SystemExit):
+                print("Stopped. Run the same command again to go on.", file=sys.stderr)
+                raise
+        failed = _unfinished(runs)
+        finished = {
+            name: curves.read_run(run.path) for name, run in runs.items() if name not in failed
+        }
+        rows = _report(sweep, path, finished) if finished else []
+        if failed:
+            raise UsageError(
+                f"{len(failed):,} of {_trials(len(runs))} failed, for the reasons above. "
+                "The same command tries them again."
+            )
+    return rows
+
+
+def _check_environments(records: Iterable[Mapping[str, Any]]) -> None:
+    """Finds what can be found without TensorFlow, once for each variant of the environment."""
+    for record in {json.dumps(one["launch"]["env_kwargs"]): one for one in records}.values():
+        launch, eval_env = record["launch"], record["eval_env"]
+        spec = _spec(launch["env"], launch["env_kwargs"])
+        if issubclass(CONFIGS.get(launch["algo"], object), OffPolicyConfig):
+            continuous_bounds(launch["algo"], spec.action_space, float)
+        if eval_env not in (None, launch["env"]):
+            require_spec(_spec(eval_env, {}), spec, "The evaluation environment")
+
+
+def _spec(env: str, kwargs: Mapping[str, Any]) -> Any:
+    permit_import(env, allowed=True)
+    source = EnvSource(env, kwargs)
+    source.close()
+    return source.spec
+
+
+def _unfinished(runs: Mapping[str, RunDirectory]) -> dict[str, RunDirectory]:
+    return {name: run for name, run in runs.items() if not running.is_over(RunDirectory(run.path))}
+
+
+def _train(
+    sweep: Sweep, path: Path, runs: Mapping[str, RunDirectory], parallel: int | None
+) -> None:
+    checks.optional_module("ray.tune", extra="ray")
+    from symrl.sweeps import tuning
+
+    records = list(sweep.trials.values())
+    tuning.run(
+        path,
+        runs,
+        parallel=parallel,
+        gpu=any(record["launch"]["config"]["device"].startswith("gpu") for record in records),
+        # The command line vouches for a module, and a file in the directory does not.
+        allow_import=any(
+            names_a_module(sweep.identity[key]) for key in ("algo", "env", "eval_env")
+        ),
+        progress=records[0]["options"]["progress"],
+    )
+
+
+def _report(sweep: Sweep, path: Path, finished: Mapping[str, curves.Run]) -> list[summary.Row]:
+    table, picture = path / "summary.csv", path / "curves.png"
+    rows = summary.tabulate(sweep.settings, finished)
+    summary.show(rows)
+    summary.save(rows, table)
+    runs = [finished[name] for one in sweep.settings for name in one.trials if name in finished]
+    metric = curves.choose_metric(runs, None)
+    drawing.save(curves.make_curves(runs, metric), picture, metric=metric)
+    print(f"Wrote {table} and {picture}.")
+    return rows
+
+
+def _trials(count: int) -> str:
+    return f"{count:,} trial{'s' * (count > 1)}"

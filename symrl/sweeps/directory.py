@@ -1,0 +1,87 @@
+"""A sweep's directory: `sweep.json`, and a run directory for each trial."""
+
+import contextlib
+import json
+from collections.abc import Iterator
+from pathlib import Path
+
+import filelock
+
+from symrl.errors import StorageError
+from symrl.launching import running
+from symrl.storage import files
+from symrl.sweeps.grid import Sweep
+from symrl.training.runs import RunDirectory
+
+FORMAT, VERSION = "symrl-sweep", 1
+RECORD, LOCK, LOG = "sweep.json", "sweep.lock", "output.log"
+
+
+@contextlib.contextmanager
+def claim(path: Path, sweep: Sweep) -> Iterator[dict[str, RunDirectory]]:
+    """The runs of the sweep by name, which this makes where they are missing.
+
+    How far each has come is in the run alone, so no kill can leave the two at odds.
+    """
+    _check(path, sweep)  # before the lock's file is put into what may be someone else's directory
+    runs: dict[str, RunDirectory] = {}
+    with _locked(path):
+        _check(path, sweep)
+        files.write_json(
+            path / RECORD, {"format": FORMAT, "version": VERSION, "sweep": sweep.identity}
+        )
+        for name, record in sweep.trials.items():
+            runs[name] = run = RunDirectory(path / name)
+            if not run.record:
+                # A trial's own progress goes to its log, whatever the terminal is to show.
+                run.create(**record | {"options": record["options"] | {"progress": True}})
+        try:
+            yield runs
+        except Exception:
+            if not any(run.checkpoints() for run in runs.values()):
+                _take_back(path, runs)
+            raise
+
+
+def _check(path: Path, sweep: Sweep) -> None:
+    file = path / RECORD
+    with files.writing(path):
+        names = {entry.name for entry in path.iterdir()} if path.exists() else set()
+    if RECORD not in names:
+        if names - {LOCK, RECORD + files.PARTIAL}:
+            raise StorageError(f"{path} is not empty. Give the sweep a directory of its own.")
+        return
+    record = files.read_record(file, FORMAT, VERSION)
+    if not isinstance(record.get("sweep"), dict):
+        raise StorageError(f"{file} is damaged: it describes no sweep.")
+    # By the stored names, so that an option that symrl has gained since is no difference.
+    for name, value in record["sweep"].items():
+        old, new = (json.dumps(one, sort_keys=True) for one in (value, sweep.identity.get(name)))
+        if old != new:
+            raise StorageError(
+                f"{path} holds another sweep: its {name} is {old:.200}, not {new:.200}. "
+                "Repeat that sweep's command to go on with it, or choose a new directory."
+            )
+
+
+@contextlib.contextmanager
+def _locked(path: Path) -> Iterator[None]:
+    lock = filelock.FileLock(path / LOCK)
+    with files.writing(path):
+        path.mkdir(parents=True, exist_ok=True)
+    files.acquire(lock, f"Another process is running the sweep in {path}.")
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def _take_back(path: Path, runs: dict[str, RunDirectory]) -> None:
+    """Frees the directory of a sweep that never trained, for the corrected command."""
+    with contextlib.suppress(OSError):
+        for run in runs.values():
+            (run.path / LOG).unlink(missing_ok=True)
+            running.remove(run, [run.path, run.path.parent])
+        if {entry.name for entry in path.iterdir()} <= {RECORD, LOCK}:
+            (path / RECORD).unlink()
+            (path / LOCK).unlink()

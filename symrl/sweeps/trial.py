@@ -1,0 +1,71 @@
+"""A trial as a Ray actor sees it: `symrl resume` of a run, with its output in a file."""
+
+import _thread
+import contextlib
+import os
+import signal
+import threading
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from ray import tune
+
+from symrl.errors import SymrlError
+from symrl.launching import running
+from symrl.sweeps.directory import LOG
+
+
+class Trial(tune.Trainable):
+    """Trains in one step. Tune would run a function in a thread, where no signal can stop it.
+
+    The trial stops and saves, as on Ctrl-C, once the file `stop_file` is no longer empty.
+    """
+
+    def step(self) -> dict[str, Any]:
+        try:
+            with _interrupted_by(Path(self.config["stop_file"])):
+                self._train(Path(self.config["root"], self.config["name"]))
+        except KeyboardInterrupt:
+            return {"done": True, "outcome": "stopped"}
+        except Exception as error:
+            cause = str(error) if isinstance(error, SymrlError) else traceback.format_exc().strip()
+            return {"done": True, "outcome": "failed", "cause": cause}
+        return {"done": True, "outcome": "finished"}
+
+    def _train(self, path: Path) -> None:
+        with contextlib.suppress(OSError):  # relative paths and modules, where this node has them
+            os.chdir(self.config["cwd"])
+        with (
+            (path / LOG).open("a", 1, "utf-8", "backslashreplace") as log,
+            contextlib.redirect_stdout(log),
+            contextlib.redirect_stderr(log),
+        ):
+            try:
+                running.resume(path, None, self.config["allow_import"])
+            except Exception:
+                traceback.print_exc()
+                raise
+
+
+@contextlib.contextmanager
+def _interrupted_by(file: Path) -> Iterator[None]:
+    if file.read_bytes():
+        raise KeyboardInterrupt
+    is_over = threading.Event()
+
+    def watch() -> None:
+        while not is_over.wait(0.25):
+            with contextlib.suppress(OSError):
+                if file.read_bytes():
+                    return _thread.interrupt_main()
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    watcher = threading.Thread(target=watch, daemon=True)
+    watcher.start()
+    try:
+        yield
+    finally:
+        is_over.set()
+        watcher.join()

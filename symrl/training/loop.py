@@ -1,0 +1,207 @@
+"""The loop between an agent and its environments."""
+
+import collections
+import dataclasses
+import secrets
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from symrl.basics import checks
+from symrl.basics.randomness import check_seed
+from symrl.basics.types import State
+from symrl.configs import RunOptions
+from symrl.errors import DivergenceError, InvalidInputError, UsageError
+from symrl.experience.environments.collecting import Collector, Episode
+from symrl.experience.environments.sources import Environment, EnvSource, core, require_spec
+from symrl.experience.transitions import Transitions
+from symrl.storage import files
+from symrl.training import evaluation
+from symrl.training.interrupts import Interrupts
+from symrl.training.progress import Progress
+from symrl.training.protocol import Counts, Trainee
+from symrl.training.reporting import Callbacks, Reporter
+
+
+class Loop(Counts):
+    """Owns the environments, and the one count of the steps."""
+
+    def __init__(self, source: EnvSource, seed: int | None) -> None:
+        super().__init__()
+        self.source, self._seed = source, check_seed(seed)
+        self._collector: Collector | None = None
+        self._paused: Any = None
+        """Where the environments stood, until they are opened again."""
+        self._overshoot = 0
+        """Steps of the last vector step that lay beyond the target, and count towards the next."""
+        self._identity = secrets.token_hex(8)
+        self._recent: collections.deque[float] = collections.deque(maxlen=20)
+
+    @property
+    def credited_steps(self) -> int:
+        """Where the next run counts from."""
+        return self.steps - self._overshoot
+
+    def run(
+        self,
+        trainee: Trainee,
+        steps: int,
+        run_dir: files.PathLike | None,
+        eval_env: Environment | None,
+        callbacks: Callbacks,
+        options: Mapping[str, object],
+    ) -> None:
+        """What `train` does."""
+        target = self.credited_steps + checks.integer("steps", steps, at_least=0)
+        settings = RunOptions.from_keywords(options)
+        evaluates = eval_env is not None or settings.target_return is not None
+        if evaluates and settings.eval_every is None:
+            settings = dataclasses.replace(settings, eval_every=5000)
+        collector = self._open(trainee)
+        source = self._evaluation_source(eval_env) if settings.eval_every else None
+        if source is not None and source.instance is not None and collector.uses(source.instance):
+            raise InvalidInputError(
+                "eval_env must be another environment than the one that trains."
+            )
+
+        def evaluate() -> evaluation.Evaluation:
+            return self.assess(trainee, settings.eval_episodes, self._seed, source)
+
+        reporter = Reporter(trainee, self, settings, evaluate, callbacks, run_dir, eval_env, target)
+        self._overshoot = max(0, self.steps - target)
+        with Interrupts() as interrupts:
+            try:
+                reporter.begin(self._identity)
+                self._loop(trainee, collector, target, reporter, interrupts)
+                reporter.finish(interrupted=interrupts.received is not None and self.steps < target)
+            except (DivergenceError, KeyboardInterrupt, SystemExit):
+                raise  # diverged weights or half a step must not displace a good checkpoint
+            except Exception:
+                reporter.rescue()
+                raise
+            finally:
+                reporter.close()
+                if source is not None and source is not self.source:
+                    source.close()
+
+    def assess(
+        self, trainee: Trainee, episodes: int, seed: int | None, env: Environment | EnvSource | None
+    ) -> evaluation.Evaluation:
+        """What `evaluate` does."""
+        episodes, seed = checks.integer("episodes", episodes), check_seed(seed)
+        source = self._evaluation_source(env)
+        collector = evaluation.open_evaluation(source, seed)
+        first = collector.envs[0] if isinstance(collector.envs, list) else collector.envs
+        is_shared = self._collector is not None and self._collector.uses(core(first))
+        try:
+            return evaluation.play(trainee.predict, collector, episodes)
+        finally:
+            if is_shared:
+                self.abandon_episodes(trainee.end_episode)
+            else:
+                collector.close()
+
+    def abandon_episodes(self, end_episode: Callable[[int | None], None]) -> None:
+        """Ends the episodes under way, so that no return spans the gap."""
+        if self._collector is not None:
+            self._collector.abandon()
+        elif self._paused is not None:
+            self._paused = [saved | {"obs": None, "actions": None} for saved in self._paused]
+        end_episode(None)
+
+    def close(self) -> None:
+        """Closes the environments that symrl made. Training on would open new ones."""
+        if self._collector is not None:
+            self._paused = self._collector.get_state()
+            self._collector.close()
+            self._collector = None
+        self.source.close()
+
+    def get_state(self) -> State:
+        return {
+            "identity": self._identity,
+            "steps": self.steps,
+            "episodes": self.episodes,
+            "seconds": self.seconds,
+            "overshoot": self._overshoot,
+            "recent_returns": list(self._recent),
+            "environments": self._paused
+            if self._collector is None
+            else self._collector.get_state(),
+        }
+
+    def set_state(self, state: State) -> None:
+        counts = [
+            checks.integer(key, state[key], at_least=0)
+            for key in ("steps", "episodes", "overshoot")
+        ]
+        self.close()
+        self.steps, self.episodes, self._overshoot = counts
+        self._identity, self.seconds = str(state["identity"]), float(state["seconds"])
+        self._recent = collections.deque(map(float, state["recent_returns"]), self._recent.maxlen)
+        self._paused = state["environments"]
+
+    def _loop(
+        self,
+        trainee: Trainee,
+        collector: Collector,
+        target: int,
+        reporter: Reporter,
+        interrupts: Interrupts,
+    ) -> None:
+        name = type(trainee.agent).__name__
+        title = f"{name} on {self.source.id}" if self.source.id else name
+        progress = Progress(title, self.steps, target, reporter.options.progress)
+        choose, record, learn = trainee.choose, trainee.record, trainee.learn
+
+        def take(steps: Transitions, episodes: dict[int, Episode]) -> None:
+            for episode in episodes.values():
+                self.episodes += 1
+                self._recent.append(episode.total_reward)
+                reporter.note_episode(episode)
+            record(steps)
+
+        try:
+            while self.steps < target and interrupts.received is None and not reporter.wants_stop:
+                try:
+                    collector.collect(choose, take, self.steps)
+                except BaseException:
+                    self.abandon_episodes(trainee.end_episode)
+                    raise
+                if metrics := learn():
+                    reporter.metrics = metrics
+                self._overshoot = max(0, self.steps - target)
+                if self.steps >= reporter.due:
+                    reporter.report()
+                if time.monotonic() >= progress.due:
+                    progress.show(self.steps, self._scores(reporter))
+        finally:
+            progress.close(self.steps, self._scores(reporter))
+
+    def _scores(self, reporter: Reporter) -> dict[str, float]:
+        scores = {"return": float(np.mean(self._recent))} if self._recent else {}
+        return (
+            scores if reporter.evaluation is None else scores | {"eval": reporter.evaluation.mean}
+        )
+
+    def _open(self, trainee: Trainee) -> Collector:
+        if self._collector is None:
+            collector = trainee.open()
+            for env in collector.resume(self._paused or []):
+                trainee.end_episode(env)
+            self._collector, self._paused = collector, None
+        return self._collector
+
+    def _evaluation_source(self, env: Environment | EnvSource | None) -> EnvSource:
+        if env is None and self.source.instance is not None:
+            raise UsageError(
+                "symrl was handed an environment and cannot make a second one to evaluate in. "
+                "Pass one, as env= to evaluate or eval_env= to train."
+            )
+        if env is None or isinstance(env, EnvSource):
+            return env or self.source
+        source = EnvSource(env, self.source.kwargs if env == self.source.id else None)
+        require_spec(source.spec, self.source.spec, "The evaluation environment")
+        return source

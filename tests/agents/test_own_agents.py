@@ -1,0 +1,212 @@
+"""What a class of the user's gets: options, state, extras, and its place in checkpoints."""
+
+import dataclasses
+import inspect
+import shutil
+
+import numpy as np
+import pytest
+import tensorflow as tf
+
+import symrl
+from symrl.storage import checkpoints
+from tests.agents.own import REDQ, OffPolicyAuditor, OnPolicyAuditor, ThreeCritics
+from tests.envs import OFF_POLICY, ON_POLICY, SPEC, Counter, Telling, small, weights
+
+OBS = np.random.default_rng(0).normal(size=(4, 3))
+
+
+def rename(path, home):
+    checkpoints.write(path, "agent", checkpoints.read(path, "agent") | {"home": home})
+
+
+def test_a_field_describes_itself_to_checks_signatures_and_loading(tmp_path):
+    with pytest.raises(symrl.InvalidInputError, match=r"n_critics .* at least 2, got 1"):
+        REDQ(SPEC, n_critics=1)
+    with pytest.raises(symrl.InvalidInputError, match="Did you mean 'n_critics'"):
+        REDQ(SPEC, ncritics=3)
+    assert inspect.signature(REDQ).parameters["n_critics"].default == 10
+    small("REDQ", SPEC).save(tmp_path)
+    with pytest.raises(symrl.InvalidInputError, match="n_critics cannot change"):
+        REDQ.load(tmp_path, n_critics=4)
+    with pytest.raises(symrl.CheckpointError, match="REDQ, which is no SAC"):
+        symrl.SAC.load(tmp_path)
+
+
+def test_a_plain_field_needs_no_description_and_an_old_checkpoint_gets_its_former_value(tmp_path):
+    @dataclasses.dataclass(frozen=True, kw_only=True)
+    class Config(symrl.configs.DDPGConfig):
+        plain: int = 3
+        later: float = symrl.option(0.5, "Added since", formerly=0.0)
+
+    class Mine(symrl.DDPG):
+        config_type = Config
+
+    symrl.DDPG(SPEC, hidden=4).save(tmp_path)
+    config = Mine.load(tmp_path, plain=4).config
+    assert (config.plain, config.later, Mine(SPEC, hidden=4).config.later) == (4, 0, 0.5)
+
+
+def test_every_critic_of_a_list_is_saved_and_follows_a_new_rate(tmp_path):
+    agent = small("REDQ", "Pendulum-v1").train(20, progress=False)
+    agent.save(tmp_path)
+    loaded = symrl.load(tmp_path, critic_lr=0.5)
+    assert type(loaded) is REDQ
+    flats = [
+        [x.get_parameters_flat().tobytes() for x in one.critics + one.targets]
+        for one in (agent, loaded)
+    ]
+    assert flats[0] == flats[1] and len({*flats[0]}) == 6
+    assert [critic.updater.optimizer.learning_rate for critic in loaded.critics] == [0.5] * 3
+
+
+def test_a_network_that_no_checkpoint_would_hold_is_refused_at_the_first_update():
+    hidden = symrl.LearnedScalar().define_exe(symrl.Adam())
+
+    class Forgetful(symrl.DDPG):
+        def update(self, ctx, batch):
+            symrl.minimize(lambda: hidden.value, hidden)
+            return super().update(ctx, batch)
+
+    with pytest.raises(symrl.UsageError, match="could not save"):
+        Forgetful(Counter, **OFF_POLICY).train(20, progress=False)
+
+
+@pytest.mark.parametrize("name", ["REDQ", "ThreeCritics"])
+def test_without_its_class_an_agent_acts_and_exports_but_does_not_train(name, tmp_path):
+    agent = {"REDQ": REDQ, "ThreeCritics": ThreeCritics}[name]("Pendulum-v1", hidden=4)
+    agent.save(path := tmp_path / "agent")
+    rename(path, "absent_module:Gone")
+    with pytest.warns(UserWarning, match="absent_module:Gone can predict and export, but not"):
+        stand_in = symrl.load(path)
+    np.testing.assert_array_equal(stand_in.predict(OBS), agent.predict(OBS))
+    assert stand_in.export(tmp_path / "policy.onnx").exists()
+    for action in (lambda: stand_in.train(1), stand_in.learn, lambda: stand_in.save(path)):
+        with pytest.raises(symrl.UsageError, match="allow_import"):
+            action()
+    with pytest.raises(symrl.InvalidInputError, match="Cannot import absent_module"):
+        symrl.load(path, allow_import=True)
+    assert type(type(agent).load(path)) is type(agent)  # as after renaming the class
+
+
+def test_a_released_checkpoint_of_a_subclass_opens_whole(stored, tmp_path):
+    expected = np.load(stored / "ThreeCritics.npz")
+    symrl.load(stored / "ThreeCritics").save(tmp_path / "again")
+    for path in (stored / "ThreeCritics", tmp_path / "again"):
+        agent = symrl.load(path)
+        assert type(agent) is ThreeCritics
+        np.testing.assert_array_equal(agent.third_critic.get_parameters_flat(), expected["third"])
+    with symrl.eager():
+        agent.train(16, progress=False)
+    np.testing.assert_allclose(weights(agent), expected["weights_later"], atol=1e-4)
+
+    shutil.copytree(stored / "ThreeCritics", tmp_path / "orphan")
+    state = checkpoints.read(tmp_path / "orphan", "agent")
+    checkpoints.write(tmp_path / "orphan", "agent", state | {"class": "Gone"})
+    with pytest.warns(UserWarning, match="Gone can predict"):
+        orphan = symrl.load(tmp_path / "orphan")
+    np.testing.assert_allclose(orphan.predict(expected["obs"]), expected["action"], atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"),
+    [
+        (OnPolicyAuditor, lambda: ON_POLICY),
+        (OffPolicyAuditor, lambda: OFF_POLICY | {"n_step": 3, "replay_capacity": 20}),
+        (OffPolicyAuditor, lambda: OFF_POLICY | {"replay": symrl.PrioritizedReplayBuffer(1000)}),
+        (
+            OffPolicyAuditor,
+            lambda: OFF_POLICY | {"replay": symrl.GaussianSmoothing(symrl.ReplayBuffer(1000), 1)},
+        ),
+    ],
+    ids=["rollout", "n-step", "priorities", "smoothing"],
+)
+def test_extras_reach_the_update_with_their_steps_also_through_a_checkpoint(
+    kind, options, tmp_path
+):
+    rows = []
+    kind(lambda: Telling(7), n_envs=2, **options()).train(38, progress=False).save(tmp_path)
+    agent = symrl.load(tmp_path, env=lambda: Telling(7))
+    agent.train(40, progress=False, callbacks=lambda agent, row: rows.append(row))
+    assert agent.worst.value == 0 and 1 < rows[-1]["count"] <= 7
+
+
+def test_extras_in_a_loop_of_ones_own_and_their_faults():
+    agent = OffPolicyAuditor(symrl.EnvSpec.from_env(Counter()), **OFF_POLICY)
+    step = [1], agent.sample([1]), 0, [2], False, False
+    with pytest.raises(symrl.InvalidInputError, match=r"needs extras=\{'next_count'"):
+        agent.observe(*step)
+    with pytest.raises(symrl.InvalidInputError, match="'other' is no extra"):
+        agent.observe(*step, extras={"next_count": 2, "other": 1})
+    for _ in range(14):
+        agent.observe(*step, extras={"next_count": 5})
+    assert agent.learn()["count"] == 5 and agent.worst.value == 3
+    with pytest.raises(symrl.InvalidInputError, match=r"environment 0 .* extra 'next_count'"):
+        OffPolicyAuditor(Counter, **OFF_POLICY).train(1, progress=False)
+
+
+def test_a_network_of_any_purpose_trains_follows_and_is_saved(tmp_path):
+    class Dreaming(symrl.DDPG):
+        def build(self, builder):
+            super().build(builder)
+            shapes = {"action": self.spec.action_space.shape}
+            self.model = builder.network(
+                "model", symrl.Network, rate="critic_lr", inputs=shapes, outputs=1
+            )
+            self.slow_model = builder.target(self.model)
+
+        def update(self, ctx, batch):
+            def loss():
+                guess = self.model(batch["obs"], batch["action"])
+                return tf.reduce_mean(tf.square(guess - batch["next_obs"]))
+
+            symrl.minimize(loss, self.model)
+            self.model.sync_weights_to(self.slow_model, tau=0.1)
+
+    options = OFF_POLICY | {"hidden": 32, "critic_lr": "linear:1e-2:0:500", "batch_size": 32}
+    options |= {"updates_per_step": 4, "normalize_observations": False}
+    Dreaming(Counter, **options).train(500, progress=False).save(tmp_path)
+    guess = Dreaming.load(tmp_path).slow_model([[0], [1], [2]], [[0.5]] * 3)
+    np.testing.assert_allclose(guess, [[1], [2], [3]], atol=0.05)
+
+
+def test_a_network_on_its_own_takes_a_shape_and_may_give_a_nest():
+    def heads(params, x):
+        return {name: symrl.graphs.dense(params, name, x, 2) for name in ("mean", "spread")}
+
+    network = symrl.Network((3,), network=heads)
+    np.testing.assert_allclose(network(OBS)["mean"], OBS @ network.params["mean_weight"], atol=1e-6)
+    with pytest.raises(symrl.InvalidInputError, match="takes obs; got 2"):
+        network(OBS, OBS)
+
+
+def test_schedules_count_environment_steps_and_are_saved(tmp_path):
+    falling = symrl.LinearSchedule(0.4, 0, steps=40)
+    options = {"critic_lr": falling, "exploration_noise": "Linear:0.8:0:4e1", "updates_per_step": 3}
+    small("TD3", Counter, **options).train(12, progress=False).save(tmp_path)
+    agent = symrl.load(tmp_path, env=Counter).train(18, progress=False)
+    assert agent.config.critic_lr == falling
+    assert agent.twin_critic.updater.optimizer.learning_rate == pytest.approx(0.1)
+    assert agent.noise.sigma == pytest.approx(0.8 * (1 - 29 / 40))
+
+    rows = []
+    options = {"log_every": 16, "callbacks": lambda agent, row: rows.append(row["bonus"])}
+    small("A2C", Counter).train(32, progress=False, **options)
+    assert rows == pytest.approx([0.084, 0.068])
+    with pytest.raises(symrl.InvalidInputError, match="schedule in environment steps"):
+        symrl.PPO(SPEC, clip_range=symrl.LinearSchedule(0.2, 0.1, updates=5))
+    with pytest.raises(symrl.InvalidInputError, match="counts updates, not steps"):
+        symrl.Adam(falling)
+
+
+def test_surprises_are_spoken():
+    with pytest.warns(UserWarning, match="policy has none either"):
+        symrl.DDPG(SPEC, hidden=4, critic=symrl.ContinuousMLPQ(SPEC, hidden=4))
+    with pytest.warns(UserWarning, match="ignores policy_lr"):
+        symrl.PenaltyPPO(SPEC, policy_lr=0.1)
+    for kind, name, ours in [
+        (symrl.PPO, "n_steps", "rollout_steps"),
+        (symrl.SAC, "buffer_size", "replay_capacity"),
+    ]:
+        with pytest.raises(symrl.InvalidInputError, match=f"Did you mean '{ours}'"):
+            kind(SPEC, **{name: 5})

@@ -1,0 +1,88 @@
+"""Runs the code of the manual, with fewer steps, and looks at what it made."""
+
+import re
+import shlex
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import symrl
+from symrl.cli import main
+from symrl.sweeps import conducting
+
+ROOT = Path(__file__).parents[1]
+PAGES = {
+    page.name: page.read_text("utf-8") for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]
+}
+
+# What must hold after a page's Python, beyond its own assertions.
+OUTCOMES = {
+    "README.md": """
+assert symrl.load("pendulum").updates == agent.updates > 0
+assert Path("pendulum-model/saved_model.pb").exists()
+""",
+    "agents.md": """
+assert result.mean > 50
+assert (agent.steps, agent.updates) == (150, 48) and scheduled.config.clip_range(10**6) == 0.05
+""",
+    "backends.md": "assert agent.backend_reason is None",
+    "concepts.md": """
+assert updater.count == policy.updater.count == 1
+assert (policy.get_actions([[0, 0, 0]]) > actions).all()
+""",
+    "deployment.md": "np.testing.assert_allclose(action, agent.predict(obs), atol=1e-5)",
+    "own-agent.md": """
+assert ensemble.updates > 0 and ensemble.critics[3].updater.optimizer.learning_rate == 3e-4
+assert frugal.updates > 0 and (frugal.replay.sample(9)["reward_ctrl"] < 0).all()
+assert losses[-1] < losses[0] and update.count > 4000
+""",
+    "replay.md": 'assert batch["weight"].shape == (16, 64) and sum(episode["reward_raw"]) == 12',
+    "runs.md": """
+assert latest.steps >= agent.steps + 1000 and tuned.steps == best.steps
+assert tuned.policy.updater.count == 0 and tuned.config.n_envs == 4
+""",
+}
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", PAGES[page], re.DOTALL | re.MULTILINE)
+
+
+def commands(page):
+    """Its `symrl` commands. A shell loop stands for its first turn."""
+    text = "".join(blocks(page, "sh")).replace("\\\n", "").replace("$seed", "0").replace("-*", "-0")
+    text = re.sub(r"--steps \S+", "--steps 300", text).replace("--episodes 3", "--episodes 1")
+    text = re.sub(r"--workers \d+", "--workers 0", text)  # Ray has tests of its own
+    lines = (shlex.split(line, comments=True) for line in text.splitlines())
+    return [words[1:] for words in lines if words[:1] == ["symrl"]]
+
+
+@pytest.mark.parametrize("page", sorted(page for page in PAGES if blocks(page, "python")))
+def test_its_python(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    namespace = {"__name__": __name__}
+    for block in blocks(page, "python"):
+        exec(compile(re.sub(r"\.train\(\d+_000", ".train(5_100", block), page, "exec"), namespace)
+    exec(OUTCOMES[page], namespace | {"Path": Path, "np": np, "symrl": symrl})
+
+
+@pytest.mark.parametrize("page", sorted(filter(commands, PAGES)))
+def test_its_commands_and_config_files(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    planned, lines = [], commands(page)
+    monkeypatch.setattr(conducting, "conduct", lambda sweep, *rest: planned.append(sweep.trials))
+    for number, text in enumerate(blocks(page, "toml")):
+        Path(f"{number}.toml").write_text(text)
+        command = "sweep" if "[grid]" in text else "train"
+        lines.append(
+            f"{command} sac Pendulum-v1 --config {number}.toml --steps 9 --out {number}".split()
+        )
+    for words in lines:
+        assert main(words) == 0, words
+        if words[0] == "sweep":
+            assert len(planned.pop()) >= 10
+        elif "--out" in words:
+            assert Path(words[words.index("--out") + 1]).exists()
