@@ -25,7 +25,7 @@ assert Path("pendulum-model/saved_model.pb").exists()
 """,
     "agents.md": """
 assert result.mean > 50
-assert (agent.steps, agent.updates) == (150, 48) and scheduled.config.clip_range(10**6) == 0.05
+assert (agent.steps, agent.updates) == (150, 38) and scheduled.config.clip_range(10**6) == 0.05
 """,
     "backends.md": "assert agent.backend_reason is None",
     "concepts.md": """

@@ -68,7 +68,7 @@ def test_rollouts_of_any_length_take_the_step_of_their_own_rows():
     padded, plain = (small("PolicyGradient", baseline=False) for _ in range(2))
     data = {"obs": OBS[0, :29], "action": OBS[1, :29, :1], "advantage": TARGET[0, :29]}
     loss = plain.policy.update_params(*data.values())
-    assert padded._improve(data)["loss"] == pytest.approx(loss, rel=1e-5)
+    assert padded.improve(data)["loss"] == pytest.approx(loss, rel=1e-5)
     weights = (agent.policy.get_parameters_flat() for agent in (padded, plain))
     np.testing.assert_allclose(*weights, atol=1e-6)
 
