@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from numpy.typing import DTypeLike
 
 from symrl.basics import nests
 from symrl.compiler.devices import CPU
-from symrl.compiler.tracing import Cell, Clock, Trace
+from symrl.compiler.tracing import Cell, Clock, T, Trace
 from symrl.errors import UsageError
 from symrl.graphs.concrete import concrete_function
 from symrl.graphs.scope import Shape
@@ -39,7 +40,10 @@ class Stage(Trace):
     """
 
     def __init__(
-        self, function: Callable[..., Any], specs: Sequence[tf.TensorSpec], float_dtype: Any = None
+        self,
+        function: Callable[..., object],
+        specs: Sequence[tf.TensorSpec],
+        float_dtype: DTypeLike | None = None,
     ) -> None:
         super().__init__(float_dtype)
         self.function, self.specs = function, specs
@@ -80,7 +84,7 @@ class Stage(Trace):
         )
         return present(outputs) + [self.values[cell] for cell in self.written]
 
-    def _placeholder(self, shape: Shape, dtype: Any) -> tf.Tensor:
+    def _placeholder(self, shape: Shape, dtype: DTypeLike) -> tf.Tensor:
         with self._graph.as_default():  # the function may be inside a branch of its own
             return tf.compat.v1.placeholder(dtype, shape)
 
@@ -107,7 +111,7 @@ class Stage(Trace):
         self._counts = self._counts or [self._placeholder((), np.int64)]
         return self._counts[0]
 
-    def every(self, period: int, function: Callable[[], Any]) -> Any:
+    def every(self, period: int, function: Callable[[], T]) -> T:
         """A `Select` on a scalar is read as a branch, whose other side is not computed."""
         is_due = self.count() % period == 0
         select = functools.partial(tf.raw_ops.Select, condition=is_due)
@@ -152,17 +156,17 @@ class GraphTrace(Trace):
     def count(self) -> tf.Tensor:
         return self._count
 
-    def every(self, period: int, function: Callable[[], Any]) -> Any:
+    def every(self, period: int, function: Callable[[], T]) -> T:
         values = dict(self.values)
         changed: list[Cell] = []
-        outputs: list[Any] = []
+        outputs: list[T] = []
 
-        def run() -> list[Any]:
+        def run() -> list[list[tf.Tensor]]:
             outputs.append(as_tensors(function()))
             changed.extend(cell for cell in values if self.values[cell] is not values[cell])
             return [[self.values[cell] for cell in changed], present(outputs[0])]
 
-        def skip() -> list[Any]:  # tf.cond traces this second, when `changed` is known
+        def skip() -> list[list[tf.Tensor]]:  # tf.cond traces this second, when `changed` is known
             zeros = [tf.zeros(x.shape, x.dtype) for x in present(outputs[0])]
             return [[values[cell] for cell in changed], zeros]
 
@@ -171,23 +175,22 @@ class GraphTrace(Trace):
         return fill(outputs[0], results)
 
 
-def draw_dtype(kind: str) -> Any:
-    return np.int32 if kind == "permutation" else np.float32
+def draw_dtype(kind: str) -> np.dtype:
+    return np.dtype(np.int32 if kind == "permutation" else np.float32)
 
 
-def as_tensors(outputs: Any) -> Any:
+def as_tensors(outputs: object) -> Any:
     """What a function returned, as a nest of tensors and None."""
-    if isinstance(outputs, list):
-        outputs = tuple(outputs)
+    outputs = tuple(outputs) if isinstance(outputs, list) else outputs
     return nests.apply(lambda x: x if x is None else tf.convert_to_tensor(x), outputs)
 
 
-def present(outputs: Any) -> list[Any]:
+def present(outputs: object) -> list[tf.Tensor]:
     """The leaves that are not None."""
     return [leaf for _, leaf in nests.leaves(outputs) if leaf is not None]
 
 
-def fill(template: Any, values: Sequence[Any]) -> Any:
+def fill(template: object, values: Sequence[object]) -> Any:
     """The inverse of `present`."""
     remaining = iter(values)
     if type(template) is dict and {*map(type, template.values())} == {tf.TensorSpec}:

@@ -10,11 +10,12 @@ import itertools
 import os
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 import tensorflow as tf
+from numpy.typing import ArrayLike, DTypeLike
 
 from symrl.basics import checks, nests
 from symrl.basics.randomness import Streams
@@ -84,12 +85,12 @@ class Cell:
     def version(self) -> int:
         return self._forms.setdefault("version", next(_versions))
 
-    def get(self) -> Any:
+    def get(self) -> np.ndarray | tf.Tensor:
         """The value: a tensor in a trace, otherwise a read-only array."""
         trace = current()
         return self.array() if trace is None else trace.read(self)
 
-    def set(self, value: Any) -> None:
+    def set(self, value: ArrayLike | tf.Tensor) -> None:
         """Changes the value: at once, or in a trace when its call has succeeded."""
         trace = current()
         if trace is None:
@@ -124,7 +125,7 @@ class Cell:
             self._mirror.assign(self.array())
 
     def array(self) -> np.ndarray:
-        def make(forms: dict[str, Any]) -> np.ndarray:
+        def make(forms: dict[str, tf.Tensor]) -> np.ndarray:
             banks = self._banks
             return _read_only(banks.front.copy()) if banks else devices.view(forms["tensor"])
 
@@ -177,13 +178,13 @@ class NeedsFloat64(BaseException):
 class Trace(ABC):
     """The state of one run of a function: cells read and written, and the draws made."""
 
-    def __init__(self, float_dtype: Any = None) -> None:
+    def __init__(self, float_dtype: DTypeLike | None = None) -> None:
         self.float_dtype = float_dtype
         self.values: dict[Cell, tf.Tensor] = {}
         self.written: dict[Cell, None] = {}
-        self.training: list[Any] = []
+        self.training: list[object] = []
         """The parameters whose networks run in training mode."""
-        self.notes: dict[Any, Any] = {}
+        self.notes: dict[Hashable, Any] = {}
         """What executors remember between forward and backward."""
 
     @contextlib.contextmanager
@@ -222,18 +223,18 @@ class Trace(ABC):
         """How many times the function has run before, as int64."""
         raise NotImplementedError
 
-    def every(self, period: int, function: Callable[[], Any]) -> Any:
+    def every(self, period: int, function: Callable[[], T]) -> T:
         raise NotImplementedError
 
 
 class EagerTrace(Trace):
     """Runs a function on real tensors. `commit` stores its changes."""
 
-    def __init__(self, streams: Streams, count: int = 0, float_dtype: Any = None) -> None:
+    def __init__(
+        self, streams: Streams, count: int = 0, float_dtype: DTypeLike | None = None
+    ) -> None:
         super().__init__(float_dtype)
-        self._streams = streams
-        self._count = count
-        self._draws = 0
+        self._streams, self._count, self._draws = streams, count, 0
         self._ticks: dict[Clock, int] = {}
 
     def next_step(self) -> None:
@@ -256,7 +257,7 @@ class EagerTrace(Trace):
     def count(self) -> tf.Tensor:
         return tf.constant(self._count, tf.int64)
 
-    def every(self, period: int, function: Callable[[], Any]) -> Any:
+    def every(self, period: int, function: Callable[[], T]) -> T:
         if self._count % period == 0:
             return function()
         # Run it and forget it: that gives the zeros their shapes, and uses up the same draws
@@ -266,7 +267,7 @@ class EagerTrace(Trace):
         self.values, self.written, self._ticks = kept
         return nests.apply(lambda x: None if x is None else tf.zeros_like(x), outputs)
 
-    def commit(self, name: str, outputs: Any) -> None:
+    def commit(self, name: str, outputs: object) -> None:
         results = [(cell.name, self.values[cell]) for cell in self.written]
         results += [(nests.label(path), x) for path, x in nests.leaves(outputs, ("output",))]
         for what, value in results:

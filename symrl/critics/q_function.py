@@ -2,13 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import tensorflow as tf
 
 from symrl.basics.fields import Field
 from symrl.basics.spaces import ActionBounds, as_spec, continuous_bounds
-from symrl.executors.methods import Array, column, graph_method, same_rows
+from symrl.basics.types import Observation
+from symrl.executors.methods import Array, Operand, column, graph_method, same_rows
 from symrl.graphs import Scope
 from symrl.graphs.initializers import uniform
 from symrl.graphs.layers import flatten
@@ -30,15 +30,17 @@ class ContinuousMLPQ(ObservingPart):
         continuous_bounds("ContinuousMLPQ", as_spec(self.spec).action_space, float, bounded=False)
         super().__post_init__()
 
-    def get_qvals(self, obs: Any, action: Any) -> Any:
+    def get_qvals(self, obs: Observation, action: Operand) -> Array:
         """Q, `(B,)`."""
         return self._qvals(self._inputs(obs, action))
 
-    def action_gradient(self, obs: Any, action: Any) -> Any:
+    def action_gradient(self, obs: Observation, action: Operand) -> Array:
         """dQ/da for each row, shaped like the actions."""
         return self._action_gradient(self._inputs(obs, action))
 
-    def update_params(self, obs: Any, action: Any, target: Any, *, weight: Any = None) -> Any:
+    def update_params(
+        self, obs: Observation, action: Operand, target: Operand, *, weight: "Operand | None" = None
+    ) -> Array:
         """One step on mean(weight * (Q - target)²), which it returns as it was before the step."""
         inputs = self._inputs(obs, action)
         columns = {"target": target} if weight is None else {"target": target, "weight": weight}
@@ -55,7 +57,7 @@ class ContinuousMLPQ(ObservingPart):
     def _further_fields(self) -> list[Field]:
         return [self.action_field]
 
-    def _inputs(self, obs: Any, action: Any) -> tuple[Any, ...]:
+    def _inputs(self, obs: Observation, action: Operand) -> tuple[Array, ...]:
         leaves, action = self._observations(obs), batch_of(self.action_field, action)
         same_rows(obs=leaves[0], action=action)
         return (*leaves, action)
@@ -80,7 +82,9 @@ class ContinuousMLPQ(ObservingPart):
         return tape.gradient(qvals, inputs[-1], unconnected_gradients="zero")
 
     @graph_method
-    def _update_params(self, inputs: Any, target: tf.Tensor, weight: Any = 1.0) -> tf.Tensor:
+    def _update_params(
+        self, inputs: tuple[tf.Tensor, ...], target: tf.Tensor, weight: Operand = 1.0
+    ) -> tf.Tensor:
         return minimize(
             lambda: tf.reduce_mean(weight * tf.square(self._forward(*inputs) - target)), self
         )

@@ -1,10 +1,9 @@
 """V(s)."""
 
-from typing import Any
-
 import tensorflow as tf
 
-from symrl.executors.methods import column, graph_method, same_rows
+from symrl.basics.types import Observation
+from symrl.executors.methods import Array, Operand, column, graph_method, same_rows
 from symrl.graphs import Scope
 from symrl.graphs.initializers import orthogonal
 from symrl.parts import minimize
@@ -14,11 +13,11 @@ from symrl.parts.observing import ObservingPart
 class ValueMLP(ObservingPart):
     """The value of an observation. `network` is a function `(params, obs)` or a Keras model."""
 
-    def get_values(self, obs: Any) -> Any:
+    def get_values(self, obs: Observation) -> Array:
         """V, `(B,)`."""
         return self._values(self._observations(obs))
 
-    def update_params(self, obs: Any, target: Any) -> Any:
+    def update_params(self, obs: Observation, target: Operand) -> Array:
         """One step on mean((V - target)²), which it returns as it was before the step."""
         leaves, target = self._observations(obs), column("target", target, self.dtype)
         same_rows(obs=leaves[0], target=target)

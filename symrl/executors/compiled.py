@@ -3,17 +3,20 @@
 import functools
 import inspect
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from numpy.typing import DTypeLike
 
 from symrl.basics import checks, nests
 from symrl.basics.randomness import Streams
+from symrl.basics.types import State
 from symrl.compiler import tracing
 from symrl.compiler.plans import BlockPlan
 from symrl.compiler.staging import Stage, as_tensors, fill, present
+from symrl.compiler.tracing import T
 from symrl.configs import AgentConfig
 from symrl.errors import DivergenceError, InvalidInputError, UsageError
 from symrl.executors.methods import active_trace
@@ -27,7 +30,7 @@ _shape_and_dtype = operator.attrgetter("shape", "dtype")
 class Context:
     """The first argument of a compiled function: what Python would freeze at trace time."""
 
-    def __init__(self, dtype: Any) -> None:
+    def __init__(self, dtype: DTypeLike) -> None:
         self._dtype = dtype
 
     @property
@@ -35,7 +38,7 @@ class Context:
         """The number of steps before this one, over all calls; int64."""
         return active_trace().count()
 
-    def every(self, period: int, function: Callable[[], Any]) -> Any:
+    def every(self, period: int, function: Callable[[], T]) -> T:
         """Runs `function()` when `count` is a multiple of `period`; else its result is zeros."""
         period = checks.integer("period", period)
         return function() if period == 1 else active_trace().every(period, function)
@@ -54,7 +57,7 @@ class Context:
 
 
 def compile(
-    function: Callable[..., Any] | None = None,
+    function: Callable[..., object] | None = None,
     *,
     repeat: bool = False,
     shared: Sequence[str] = (),
@@ -84,7 +87,7 @@ class Compiled:
 
     def __init__(
         self,
-        function: Callable[..., Any],
+        function: Callable[..., object],
         *,
         repeat: bool,
         shared: Sequence[str],
@@ -92,26 +95,24 @@ class Compiled:
         backend: str = "auto",
         threads: int | None = None,
     ) -> None:
-        parameters = (
-            list(inspect.signature(function).parameters.values()) if callable(function) else []
-        )
-        if not parameters:
+        params = [*inspect.signature(function).parameters.values()] if callable(function) else []
+        if not params:
             raise InvalidInputError(f"compile needs a function (ctx, ...), got {function!r:.80}.")
-        self._signature = inspect.Signature(parameters[1:])
+        self._signature = inspect.Signature(params[1:])
         self._names = list(self._signature.parameters)
-        self._is_plain = all(p.kind is p.POSITIONAL_OR_KEYWORD for p in parameters)
+        self._is_plain = all(p.kind is p.POSITIONAL_OR_KEYWORD for p in params)
         shared = [shared] if isinstance(shared, str) else shared
         self._shared = [checks.choice("argument", name, self._names) for name in shared]
         self._function, self._repeat = function, checks.flag("repeat", repeat)
         self.__name__ = getattr(function, "__qualname__", "step").rpartition("<locals>.")[2]
         self.__doc__ = function.__doc__
         self.streams = Streams(seed)
-        self._float: Any = np.float32
+        self._float: DTypeLike = np.float32
         known = AgentConfig.options()
         self._options = known["backend"].checked(backend), known["threads"].checked(threads)
-        self._plans: dict[Any, BlockPlan] = {}
+        self._plans: dict[Hashable, BlockPlan] = {}
         self._latest: BlockPlan | None = None
-        self._repeat_of: tuple[Any, Any, int] = None, None, 0
+        self._repeat_of: tuple[object, Any, int] = None, None, 0
         """The form of the last call's arguments, with its plan and its number of steps."""
         self.count = 0
 
@@ -134,7 +135,7 @@ class Compiled:
         """All that its compiled shapes change."""
         return {cell for plan in self._plans.values() for cell in plan.written_cells}
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> Any:
         if tracing.is_eager() or tracing.current() is not None:  # `_bind` refuses the second
             call = self._bind(args, kwargs)
             outputs = self._with_float_type(lambda: self._run_eagerly(call))
@@ -158,20 +159,20 @@ class Compiled:
         self._bind(args, kwargs).check_finite(self._float)
         raise failure
 
-    def prepare(self, *args: Any, **kwargs: Any) -> None:
+    def prepare(self, *args: object, **kwargs: object) -> None:
         """Compiles now for arguments shaped like these, or with fewer blocks. Changes nothing."""
         if not tracing.is_eager():
             self._latest = self._plan(self._bind(args, kwargs))
 
-    def get_state(self) -> dict[str, Any]:
+    def get_state(self) -> State:
         return {"count": self.count, "streams": self.streams.get_state()}
 
-    def set_state(self, state: dict[str, Any]) -> None:
+    def set_state(self, state: State) -> None:
         count = checks.integer("count", state["count"], at_least=0)
         self.streams.set_state(state["streams"])
         self.count = count
 
-    def _bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "_Call":
+    def _bind(self, args: tuple[object, ...], kwargs: dict[str, object]) -> "_Call":
         if tracing.current() is not None:
             raise UsageError(f"{self.__name__} is compiled, so it cannot run inside another trace.")
         if self._is_plain and not kwargs and len(args) == len(self._names):
@@ -184,11 +185,11 @@ class Compiled:
             ) from None
         return _Call(dict(arguments), self._repeat, self._shared)
 
-    def _on_tensors(self, template: Any, *tensors: tf.Tensor) -> Any:
+    def _on_tensors(self, template: dict[str, object], *tensors: tf.Tensor) -> object:
         bound = inspect.BoundArguments(self._signature, fill(template, tensors))
         return self._function(Context(self._float), *bound.args, **bound.kwargs)
 
-    def _with_float_type(self, attempt: Callable[[], Any]) -> Any:
+    def _with_float_type(self, attempt: Callable[[], T]) -> T:
         streams = self.streams.get_state()
         try:
             return attempt()
@@ -211,7 +212,7 @@ class Compiled:
         self._plans[call.kind], self._repeat_of = plan, (None, None, 0)
         return plan
 
-    def _run_eagerly(self, call: "_Call") -> Any:
+    def _run_eagerly(self, call: "_Call") -> object:
         call.check_finite(self._float)
         trace = tracing.EagerTrace(self.streams, self.count, self._float)
         columns = list(zip(call.arrays, call.blocked, call.specs(self._float), strict=True))
@@ -230,10 +231,10 @@ class Compiled:
         return outputs
 
 
-def _flattened(args: tuple[Any, ...]) -> tuple[list[np.ndarray], list[Any] | None]:
+def _flattened(args: tuple[Any, ...]) -> tuple[list[np.ndarray], list[object] | None]:
     """The arrays, and their form: None unless each is a bare array or in a plain dict."""
-    arrays: list[Any] = []
-    form: list[Any] = []
+    arrays: list[np.ndarray] = []
+    form: list[list[str] | None] = []
     for argument in args:
         is_dict = type(argument) is dict
         arrays += argument.values() if is_dict else [argument]
@@ -246,7 +247,7 @@ def _flattened(args: tuple[Any, ...]) -> tuple[list[np.ndarray], list[Any] | Non
 class _Call:
     """The arguments of one call, flattened. `kind` is all that a plan depends on."""
 
-    def __init__(self, arguments: dict[str, Any], repeat: bool, shared: Sequence[str]) -> None:
+    def __init__(self, arguments: dict[str, object], repeat: bool, shared: Sequence[str]) -> None:
         self._arguments = arguments
         self.paths, self.arrays, self.blocked, kind = [], [], [], []
         lengths = set()
@@ -271,17 +272,17 @@ class _Call:
             )
         self.steps: int = lengths.pop()[0] if repeat else 1
 
-    def template(self) -> Any:
+    def template(self) -> dict[str, object]:
         """The structure of the arguments, without keeping their data alive."""
         return nests.apply(lambda leaf: None if leaf is None else 0, self._arguments)
 
-    def specs(self, float_dtype: Any) -> list[tf.TensorSpec]:
+    def specs(self, float_dtype: DTypeLike) -> list[tf.TensorSpec]:
         """What one step receives."""
         return [
             tf.TensorSpec(x.shape[blocked:], float_dtype if x.dtype.kind == "f" else x.dtype)
             for x, blocked in zip(self.arrays, self.blocked, strict=True)
         ]
 
-    def check_finite(self, float_dtype: Any) -> None:
+    def check_finite(self, float_dtype: DTypeLike) -> None:
         for path, array in zip(self.paths, self.arrays, strict=True):
             checks.finite(nests.label(path), array, float_dtype)

@@ -1,6 +1,6 @@
 """Running statistics of observations."""
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from symrl.basics import checks
 from symrl.basics.spaces import EnvSpec, ObservationFormat, as_spec
+from symrl.basics.types import Observation, State
 from symrl.compiler.tracing import Cell
 from symrl.errors import CheckpointError
 from symrl.executors.methods import same_rows
@@ -41,13 +42,13 @@ class ObservationNormalizer:
         self._waiting: list[np.ndarray] = []
         self._publish()
 
-    def update(self, obs: Any) -> None:
+    def update(self, obs: Observation) -> None:
         """Takes a batch of observations into the statistics."""
         leaves = tuple(self._format.split(self._format.batch(obs)))
         same_rows(obs=leaves)
         self._merge(self._features(leaves, len(leaves[0])))
 
-    def observe(self, obs: Any) -> None:
+    def observe(self, obs: Observation) -> None:
         """Takes one observation. For speed they enter the statistics in groups of up to 64."""
         self.observe_checked(self._format.one(obs))
 
@@ -67,16 +68,12 @@ class ObservationNormalizer:
         statistics = tf.cast(statistics, features.dtype)
         return tf.clip_by_value((features - statistics[:1]) * statistics[1:], -_CLIP, _CLIP)
 
-    def get_state(self) -> dict[str, Any]:
+    def get_state(self) -> State:
         waiting = np.array(self._waiting, np.float64).reshape(len(self._waiting), self.mean.size)
-        return {
-            "count": self.count,
-            "mean": self.mean,
-            "variance": self.variance,
-            "waiting": waiting,
-        }
+        statistics = {"count": self.count, "mean": self.mean, "variance": self.variance}
+        return {**statistics, "waiting": waiting}
 
-    def set_state(self, state: Mapping[str, Any]) -> None:
+    def set_state(self, state: State) -> None:
         mean, variance, waiting = (
             np.array(checks.finite(key, state[key]), float)
             for key in ("mean", "variance", "waiting")
@@ -89,7 +86,7 @@ class ObservationNormalizer:
         self.mean, self.variance, self._waiting = mean, variance, list(waiting)
         self._publish()
 
-    def _features(self, leaves: Any, rows: int) -> np.ndarray:
+    def _features(self, leaves: Sequence[np.ndarray], rows: int) -> np.ndarray:
         pairs = zip(self._format.fields, leaves, strict=True)
         boxes = [leaf.reshape(rows, -1) for field, leaf in pairs if field.counts is None]
         return np.concatenate(boxes or [np.zeros((rows, 0))], axis=1, dtype=np.float64)
