@@ -7,12 +7,14 @@ float64 where they allow it, and anything else that computes in float32 gets a f
 import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from types import EllipsisType
 
 import numpy as np
 import tensorflow as tf
+from numpy.typing import ArrayLike, DTypeLike
 
 from symrl.basics import checks, nests
+from symrl.basics.types import Observation
 from symrl.compiler.backends.calling import DirectCall
 from symrl.errors import InvalidInputError
 from symrl.executors import Executor, Parameters
@@ -29,11 +31,12 @@ __all__ = [
     "numerical_diff_policy",
 ]
 
+_Density = Callable[..., ArrayLike]
 _WIDER_STEPS = 1e-5 * 3.0 ** np.arange(9)
 
 
 def numerical_diff_function(
-    function: Callable[[np.ndarray], Any], params: Any, eps: float = 1e-6
+    function: Callable[[np.ndarray], ArrayLike], params: ArrayLike, eps: float = 1e-6
 ) -> np.ndarray:
     """The gradient of `function` at `params`, shaped `(*params.shape, *result.shape)`.
 
@@ -44,13 +47,13 @@ def numerical_diff_function(
     point = np.array(checks.finite("params", params), np.float64)
     scale = np.maximum(1, abs(point))
 
-    def value(index: Any, shift: Any) -> np.ndarray:
+    def value(index: tuple[int, ...] | EllipsisType, shift: float | np.ndarray) -> np.ndarray:
         moved = point.copy()
         moved[index] += shift
         with np.errstate(all="ignore"):  # a probe may leave the function's domain
             return checks.array("The function's value", function(moved)).astype(np.float64)
 
-    def slope(index: Any, step: float) -> np.ndarray:
+    def slope(index: tuple[int, ...], step: float) -> np.ndarray:
         return (value(index, step) - value(index, -step)) / (2 * step)
 
     # Over tiny steps a smooth float64 function is a parabola, and is not constant. The steps are
@@ -58,11 +61,8 @@ def numerical_diff_function(
     direction = 5e-6 * scale * np.random.default_rng(0).uniform(0.5, 1, point.shape)
     places = np.sqrt(np.arange(8) / 7)
     line = checks.finite("The function's value", [value(..., t * direction) for t in places])
-    size, powers, rise = (
-        abs(line[0]).max(initial=0),
-        np.vander(places, 3),
-        (line - line[0]).reshape(8, -1),
-    )
+    size = abs(line[0]).max(initial=0)
+    powers, rise = np.vander(places, 3), (line - line[0]).reshape(8, -1)
     noise = abs(rise - powers @ np.linalg.lstsq(powers, rise)[0]).max(initial=0)
     is_noisy = noise > 1e-11 * abs(line).max(initial=0) or (line == line[0]).all()
 
@@ -80,28 +80,26 @@ def numerical_diff_function(
     return checks.finite("The function near params", gradient)
 
 
-def numerical_diff_policy(policy: Any, state: Any, action: Any, eps: float = 1e-6) -> np.ndarray:
+def numerical_diff_policy(
+    policy: _Density, state: Observation, action: ArrayLike, eps: float = 1e-6
+) -> np.ndarray:
     """The gradient of the density `policy(state, action)` with respect to the flat parameters.
 
     `policy` is one of symrl's stochastic policies, or has `get_weights` and `set_weights`.
     """
     if isinstance(policy, StochasticPolicy):
-        leaves, actions = (
-            policy.observation_format.row(state),
-            policy.action_field.one(action)[None],
-        )
+        inputs = dict(zip(policy.graph.inputs, policy.observation_format.row(state), strict=True))
+        actions = policy.action_field.one(action)[None]
 
         def density(outputs: tf.Tensor) -> tf.Tensor:
             return tf.exp(policy.from_outputs(outputs).log_prob(actions))[0]
 
-        function = _FlatFunction(
-            policy.params, dict(zip(policy.graph.inputs, leaves, strict=True)), density
-        )
+        function = _FlatFunction(policy.params, inputs, density)
         return numerical_diff_function(function.value, function.point[: policy.params.size], eps)
     return _diff_object(policy, "weights", lambda: policy(state, action), eps)
 
 
-def numerical_diff_dist(dist: Any, theta: Any, eps: float = 1e-6) -> np.ndarray:
+def numerical_diff_dist(dist: _Density, theta: ArrayLike, eps: float = 1e-6) -> np.ndarray:
     """The gradient of the density `dist(theta)` with respect to the distribution's parameters.
 
     `dist` has `get_parameters` and `set_parameters`, as those in `symrl.search` do.
@@ -109,7 +107,9 @@ def numerical_diff_dist(dist: Any, theta: Any, eps: float = 1e-6) -> np.ndarray:
     return _diff_object(dist, "parameters", lambda: dist(theta), eps)
 
 
-def _diff_object(owner: Any, noun: str, density: Callable[[], Any], eps: float) -> np.ndarray:
+def _diff_object(
+    owner: object, noun: str, density: Callable[[], ArrayLike], eps: float
+) -> np.ndarray:
     if not (callable(owner) and hasattr(owner, f"get_{noun}") and hasattr(owner, f"set_{noun}")):
         raise InvalidInputError(
             f"Expected something that gives a density when called, and has get_{noun} and "
@@ -118,7 +118,7 @@ def _diff_object(owner: Any, noun: str, density: Callable[[], Any], eps: float) 
     write = getattr(owner, f"set_{noun}")
     original = np.array(getattr(owner, f"get_{noun}")())
 
-    def at(values: np.ndarray) -> Any:
+    def at(values: np.ndarray) -> np.ndarray:
         write(values.astype(original.dtype) if original.dtype.kind == "f" else values)
         return np.squeeze(density())
 
@@ -158,7 +158,7 @@ class GradientReport:
 
 def check_gradients(
     target: Graph | Executor | Part,
-    inputs: Mapping[str, Any] | None = None,
+    inputs: Mapping[str, ArrayLike] | None = None,
     *,
     eps: float = 1e-6,
     tolerance: float | None = None,
@@ -180,14 +180,13 @@ def check_gradients(
     samples, eps = checks.integer("samples", samples), checks.number("eps", eps, above=0)
     graph, generator = target.graph, np.random.default_rng(seed)
     executor = target.executor if isinstance(target, Part) else target
-    batches = executor.checked_inputs(
-        _random_inputs(target, generator) if inputs is None else inputs
-    )
+    inputs = _random_inputs(target, generator) if inputs is None else inputs
+    batches = executor.checked_inputs(inputs)
     batches_by_name = dict(zip(graph.inputs, map(np.asarray, batches), strict=True))
     if isinstance(target, StochasticPolicy):  # a clone, to leave the policy's own draws alone
         actions = target.clone().step(target.observation_format.join(list(batches)))["action"]
 
-    def projection(outputs: Any) -> tf.Tensor:
+    def projection(outputs: object) -> tf.Tensor:
         if isinstance(target, StochasticPolicy):
             distribution = target.from_outputs(outputs)
             outputs = outputs, distribution.log_prob(actions), distribution.entropy()
@@ -204,19 +203,19 @@ def check_gradients(
         along = functools.partial(function.value, where=chosen)
         # A kink, such as a ReLU's, may lie within a step; it will not within a smaller one too.
         steps = [eps, eps / 7] if function.is_precise else [eps]
-        numerical = np.array(
-            [numerical_diff_function(along, function.point[chosen], h) for h in steps]
-        )
-        floor = (1e-5 if function.is_precise else 1e-2) * (
-            1 + abs(float(function.value(function.point)))
-        )
+        start = function.point[chosen]
+        numerical = np.array([numerical_diff_function(along, start, h) for h in steps])
+        size = 1 + abs(float(function.value(function.point)))
+        floor = (1e-5 if function.is_precise else 1e-2) * size
         scale = max(abs(numerical).max(), abs(automatic[chosen]).max(), floor)
         error = abs(numerical - automatic[chosen]).min(axis=0).max() / scale
         errors[name] = float(error) if np.isfinite(error) else np.inf
     return GradientReport(errors, checks.number("tolerance", tolerance, above=0))
 
 
-def _random_inputs(target: Executor | Part, generator: np.random.Generator) -> dict[str, Any]:
+def _random_inputs(
+    target: Executor | Part, generator: np.random.Generator
+) -> dict[str, np.ndarray]:
     inputs = {
         name: generator.standard_normal((4, *spec.shape[1:])) * spec.dtype.is_floating
         for name, spec in target.graph.inputs.items()
@@ -230,7 +229,7 @@ class _FlatFunction:
     """`head(graph outputs)` as a function of one vector: the parameters, then the float inputs."""
 
     def __init__(
-        self, params: Parameters, inputs: Mapping[str, np.ndarray], head: Callable[[Any], tf.Tensor]
+        self, params: Parameters, inputs: dict[str, np.ndarray], head: Callable[[object], tf.Tensor]
     ) -> None:
         self._params, self._inputs, self._head = params, inputs, head
         arrays = {name: params[name] for name in params}
@@ -239,9 +238,7 @@ class _FlatFunction:
             raise InvalidInputError("The graph has no parameters or float inputs to check.")
         self._shapes = {name: x.shape for name, x in arrays.items()}
         ends = np.cumsum([x.size for x in arrays.values()]).tolist()
-        self.spans = {
-            k: slice(end - x.size, end) for (k, x), end in zip(arrays.items(), ends, strict=True)
-        }
+        self.spans = dict(zip(arrays, map(slice, [0, *ends], ends), strict=True))
         self.point = np.concatenate([x.ravel() for x in arrays.values()]).astype(np.float64)
         try:
             self._trace(np.float64)
@@ -251,7 +248,7 @@ class _FlatFunction:
         types = {x.dtype for op in operations if op.type != "Const" for x in op.outputs}
         self.is_precise = not types & {tf.float32, tf.float16, tf.bfloat16}
 
-    def value(self, values: np.ndarray, where: Any = None) -> np.ndarray:
+    def value(self, values: np.ndarray, where: np.ndarray | None = None) -> np.ndarray:
         """The value with the first elements of the vector, or those at `where`, replaced."""
         point = self.point.copy()
         point[slice(len(values)) if where is None else where] = values
@@ -265,17 +262,14 @@ class _FlatFunction:
             (value,) = self._compute(point)
         return np.asarray(tape.gradient(value, point, unconnected_gradients="zero"), np.float64)
 
-    def _trace(self, dtype: Any) -> None:
+    def _trace(self, dtype: DTypeLike) -> None:
         self._dtype = dtype
         self._call = DirectCall(self._compute, [tf.TensorSpec(self.point.shape, dtype)], jit=False)
 
     def _compute(self, point: tf.Tensor) -> list[tf.Tensor]:
-        values = {
-            name: tf.reshape(point[span], self._shapes[name]) for name, span in self.spans.items()
-        }
+        values = {k: tf.reshape(point[span], self._shapes[k]) for k, span in self.spans.items()}
         for name, cell in self._params.state_cells.items():
-            values[name] = tf.constant(
-                cell.array().astype(self._dtype if cell.dtype.kind == "f" else cell.dtype)
-            )
+            dtype = self._dtype if cell.dtype.kind == "f" else cell.dtype
+            values[name] = tf.constant(cell.array().astype(dtype))
         inputs = [values.pop(k) if k in values else tf.constant(x) for k, x in self._inputs.items()]
         return [self._head(self._params.graph.apply(values, inputs, dtype=self._dtype)[0])]

@@ -4,13 +4,13 @@ The parameters of each are its mean, then its spread, in a form in which every v
 """
 
 import math
-from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from symrl.basics import checks
 from symrl.basics.randomness import check_seed, generator_from
+from symrl.basics.types import State
 from symrl.errors import InvalidInputError
 
 __all__ = ["CholeskySearch", "DiagonalSearch", "FixedSearch", "SearchDistribution"]
@@ -19,7 +19,7 @@ __all__ = ["CholeskySearch", "DiagonalSearch", "FixedSearch", "SearchDistributio
 class SearchDistribution:
     """theta = mean + scale · N(0, I). `scale` is a vector, or a lower triangular matrix."""
 
-    def __init__(self, mean: Any, scale: np.ndarray, seed: int | None) -> None:
+    def __init__(self, mean: ArrayLike, scale: np.ndarray, seed: int | None) -> None:
         self.mean = _vector("mean", mean, len(scale))
         self._scale = scale
         self._generator = np.random.default_rng(check_seed(seed))
@@ -28,11 +28,11 @@ class SearchDistribution:
         z = (generator or self._generator).standard_normal(self.mean.size)
         return self.mean + (self._scale * z if self._scale.ndim == 1 else self._scale @ z)
 
-    def __call__(self, theta: Any) -> float:
+    def __call__(self, theta: ArrayLike) -> float:
         """The density at `theta`."""
         return math.exp(self.log_pdf(theta))
 
-    def log_pdf(self, theta: Any) -> float:
+    def log_pdf(self, theta: ArrayLike) -> float:
         z = self._whitened(theta)
         return float(0.5 * (z.size - z @ z) - self.entropy())
 
@@ -40,13 +40,13 @@ class SearchDistribution:
         diagonal = self._scale if self._scale.ndim == 1 else np.diag(self._scale)
         return float(np.log(diagonal).sum() + 0.5 * diagonal.size * math.log(2 * math.pi * math.e))
 
-    def diff_log(self, theta: Any) -> np.ndarray:
+    def diff_log(self, theta: ArrayLike) -> np.ndarray:
         """The gradient of `log_pdf(theta)` with respect to the parameters: the score."""
         z = self._whitened(theta)
         for_mean = self._solve(z, transposed=True)
         return np.concatenate([for_mean, self._spread_score(z, for_mean)])
 
-    def diff(self, theta: Any) -> np.ndarray:
+    def diff(self, theta: ArrayLike) -> np.ndarray:
         """The gradient of the density with respect to the parameters."""
         return self(theta) * self.diff_log(theta)
 
@@ -57,18 +57,16 @@ class SearchDistribution:
     def get_parameters(self) -> np.ndarray:
         return np.concatenate([self.mean, self._spread])
 
-    def set_parameters(self, values: Any) -> None:
+    def set_parameters(self, values: ArrayLike) -> None:
         values = _vector("The parameters", values, self.parameters_size)
         self.mean, self._spread = values[: self.mean.size], values[self.mean.size :]
         self._scale = self._scale_from_spread()
 
-    def get_state(self) -> dict[str, Any]:
-        return {
-            "parameters": self.get_parameters(),
-            "generator": self._generator.bit_generator.state,
-        }
+    def get_state(self) -> State:
+        generator = self._generator.bit_generator.state
+        return {"parameters": self.get_parameters(), "generator": generator}
 
-    def set_state(self, state: Mapping[str, Any]) -> None:
+    def set_state(self, state: State) -> None:
         self.set_parameters(state["parameters"])
         self._generator = generator_from(state["generator"])
 
@@ -80,7 +78,7 @@ class SearchDistribution:
     def _spread_score(self, z: np.ndarray, for_mean: np.ndarray) -> np.ndarray:
         return np.zeros(0)
 
-    def _whitened(self, theta: Any) -> np.ndarray:
+    def _whitened(self, theta: ArrayLike) -> np.ndarray:
         return self._solve(_vector("theta", theta, self.mean.size) - self.mean)
 
     def _solve(self, x: np.ndarray, transposed: bool = False) -> np.ndarray:
@@ -94,14 +92,14 @@ class SearchDistribution:
 class FixedSearch(SearchDistribution):
     """Only the mean is learned. `covariance` is a matrix, a vector of variances, or a number."""
 
-    def __init__(self, mean: Any, covariance: Any, *, seed: int | None = 0) -> None:
+    def __init__(self, mean: ArrayLike, covariance: ArrayLike, *, seed: int | None = 0) -> None:
         super().__init__(mean, _factor(covariance, np.size(mean)), seed)
 
 
 class DiagonalSearch(SearchDistribution):
     """The spread is the logarithm of each component's standard deviation."""
 
-    def __init__(self, mean: Any, std: Any, *, seed: int | None = 0) -> None:
+    def __init__(self, mean: ArrayLike, std: ArrayLike, *, seed: int | None = 0) -> None:
         self._spread = np.log(_positive("std", std, np.size(mean)))
         super().__init__(mean, self._scale_from_spread(), seed)
 
@@ -115,7 +113,7 @@ class DiagonalSearch(SearchDistribution):
 class CholeskySearch(SearchDistribution):
     """The spread is the lower Cholesky factor by rows, with the logarithm of its diagonal."""
 
-    def __init__(self, mean: Any, covariance: Any, *, seed: int | None = 0) -> None:
+    def __init__(self, mean: ArrayLike, covariance: ArrayLike, *, seed: int | None = 0) -> None:
         self._size = size = np.size(mean)
         way_out = "Use a diagonal covariance."
         checks.fits_in_memory(f"A full covariance of {size:,} parameters", 400 * size**2, way_out)
@@ -137,14 +135,14 @@ class CholeskySearch(SearchDistribution):
         return score[np.tril_indices(self._size)]
 
 
-def _vector(name: str, value: Any, size: int) -> np.ndarray:
+def _vector(name: str, value: ArrayLike, size: int) -> np.ndarray:
     vector = np.array(checks.finite(name, value), np.float64)
     if vector.shape != (size,) or not size:
         raise InvalidInputError(f"{name} must have shape ({size or 'n'},), got {vector.shape}.")
     return vector
 
 
-def _positive(name: str, value: Any, size: int) -> np.ndarray:
+def _positive(name: str, value: ArrayLike, size: int) -> np.ndarray:
     value = checks.finite(name, value)
     vector = _vector(name, np.full(size, value) if value.ndim == 0 else value, size)
     if (vector <= 0).any():
@@ -152,7 +150,7 @@ def _positive(name: str, value: Any, size: int) -> np.ndarray:
     return vector
 
 
-def _factor(covariance: Any, size: int) -> np.ndarray:
+def _factor(covariance: ArrayLike, size: int) -> np.ndarray:
     """The standard deviations, or the lower Cholesky factor of a matrix."""
     covariance = checks.finite("covariance", covariance, np.float64)
     if covariance.ndim < 2:

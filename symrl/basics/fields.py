@@ -27,7 +27,7 @@ class Column:
         is_short = len(shape) == 1 and self.size <= 32
         self.short_shape = shape if is_short else None  # such a vector has a quicker test
 
-    def one(self, value: Any) -> np.ndarray:
+    def one(self, value: object) -> np.ndarray:
         """A checked copy of one value."""
         if type(value) is not np.ndarray or value.dtype is not self.dtype:
             value = checks.array(self.name, value)
@@ -101,8 +101,7 @@ class Field(Column):
             counts = space.n if isinstance(space, spaces.Discrete) else space.nvec
             self.counts = np.array(counts, np.int64).ravel()
             self.start = np.array(space.start, np.int64).ravel()
-        if self.counts is not None:
-            self.short_shape = None
+        self.short_shape = self.short_shape if self.counts is None else None
         self.one_hot = isinstance(space, spaces.Discrete | spaces.MultiDiscrete)
         self.flat_dim = sum(self.counts.tolist()) if self.one_hot else self.size
         if self.one_hot:

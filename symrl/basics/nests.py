@@ -1,20 +1,22 @@
 """Dicts and tuples of arrays. Anything else, a list included, is a leaf."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-Path = tuple[Any, ...]
+from symrl.basics.types import Observation
+
+Path = tuple[Hashable, ...]
 _BRANCHES = (dict, tuple, Mapping)
 
 
-def leaves(nest: Any, path: Path = ()) -> list[tuple[Path, Any]]:
+def leaves(nest: object, path: Path = ()) -> list[tuple[Path, Any]]:
     """Every leaf with the keys and indices that lead to it, in the nest's own order."""
     if type(nest) is np.ndarray or not isinstance(nest, _BRANCHES):
         return [(path, nest)]
     items = nest.items() if isinstance(nest, (dict, Mapping)) else enumerate(nest)
-    found: list[tuple[Path, Any]] = []
+    found: list[tuple[Path, object]] = []
     for key, child in items:
         if type(child) is np.ndarray:
             found.append(((*path, key), child))
@@ -23,12 +25,12 @@ def leaves(nest: Any, path: Path = ()) -> list[tuple[Path, Any]]:
     return found
 
 
-def rebuild(template: Any, values: Iterable[Any]) -> Any:
+def rebuild(template: object, values: Iterable[object]) -> Any:
     """A nest shaped like `template` that holds `values`, taken in the order of `leaves`."""
     return _rebuild(template, iter(values))
 
 
-def _rebuild(template: Any, values: Iterator[Any]) -> Any:
+def _rebuild(template: object, values: Iterator[object]) -> object:
     if isinstance(template, tuple):
         return tuple([_rebuild(child, values) for child in template])
     if isinstance(template, (dict, Mapping)):
@@ -36,7 +38,7 @@ def _rebuild(template: Any, values: Iterator[Any]) -> Any:
     return next(values)
 
 
-def apply(function: Callable[[Any], Any], nest: Any) -> Any:
+def apply(function: Callable[[Any], object], nest: object) -> Any:
     """The nest with `function` applied to each leaf."""
     return rebuild(nest, [function(leaf) for _, leaf in leaves(nest)])
 
@@ -48,7 +50,7 @@ def pick(nest: Any, path: Path) -> Any:
     return nest
 
 
-def stack(rows: Sequence[Any]) -> Any:
+def stack(rows: Sequence[object]) -> Any:
     """Nests of one structure as a single nest whose leaves have a new first axis."""
     if type(rows[0]) is np.ndarray:
         return np.array(rows)
@@ -56,7 +58,7 @@ def stack(rows: Sequence[Any]) -> Any:
     return rebuild(rows[0], [np.array([pick(row, path) for row in rows]) for path in paths])
 
 
-def unstack(nest: Any) -> list[Any]:
+def unstack(nest: object) -> list[Observation]:
     """The inverse of `stack`."""
     if type(nest) is np.ndarray:
         return list(nest)

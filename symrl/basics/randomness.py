@@ -2,14 +2,14 @@
 
 import hashlib
 import math
-from typing import Any
 
 import numpy as np
 
 from symrl.basics import checks
+from symrl.basics.types import State
 
 
-def check_seed(seed: Any) -> int:
+def check_seed(seed: object) -> int:
     """A seed as a whole number; None picks a fresh one."""
     if seed is None:
         return int(np.random.SeedSequence().generate_state(1)[0])
@@ -22,7 +22,7 @@ def derive(seed: int, *purpose: int | str) -> int:
     return int.from_bytes(digest[:4], "little") >> 1  # some simulators take only 31 bits
 
 
-def generator_from(state: dict[str, Any]) -> np.random.Generator:
+def generator_from(state: State) -> np.random.Generator:
     """The generator whose `bit_generator.state` was `state`."""
     generator = np.random.default_rng(0)
     generator.bit_generator.state = state
@@ -87,7 +87,7 @@ class Streams:
     So a block of steps gets the same numbers as those steps run one at a time.
     """
 
-    def __init__(self, seed: Any) -> None:
+    def __init__(self, seed: int | None) -> None:
         self._seed = check_seed(seed)
         self._stocks: list[Stock] = []
 
@@ -102,10 +102,10 @@ class Streams:
         for stock in self._stocks[:places]:
             stock.put_back()
 
-    def get_state(self) -> dict[str, Any]:
+    def get_state(self) -> State:
         states = [stock.generator.bit_generator.state for stock in self._stocks]
         return {"seed": self._seed, "generators": states}
 
-    def set_state(self, state: dict[str, Any]) -> None:
+    def set_state(self, state: State) -> None:
         stocks = [Stock(generator_from(one)) for one in state["generators"]]
         self._seed, self._stocks = check_seed(state["seed"]), stocks

@@ -21,11 +21,11 @@ class HasRecipe:
         if cls.__module__.startswith("symrl."):
             _CLASSES[cls.__name__] = cls
 
-    def _recipe(self) -> dict[str, Any]:
+    def _recipe(self) -> dict[str, object]:
         raise NoRecipeError
 
 
-def describe(value: Any) -> Any:
+def describe(value: object) -> object:
     """`value` as JSON data. Raises `NoRecipeError` if data cannot hold it."""
     if value is None or isinstance(value, bool | int | float | str):
         return value
@@ -43,7 +43,7 @@ def describe(value: Any) -> Any:
     raise NoRecipeError
 
 
-def describe_if_plain(value: object) -> Any:
+def describe_if_plain(value: object) -> object:
     """As `describe`, but None for what holds code."""
     try:
         return describe(value)
@@ -51,7 +51,7 @@ def describe_if_plain(value: object) -> Any:
         return None
 
 
-def build(recipe: Any, **keywords: Any) -> Any:
+def build(recipe: object, **keywords: object) -> Any:
     """The object that `describe` described; `keywords` are added to those of the outermost one."""
     if isinstance(recipe, list):
         return [build(item) for item in recipe]
@@ -61,9 +61,7 @@ def build(recipe: Any, **keywords: Any) -> Any:
         return tuple(build(recipe["tuple"]))
     if "items" in recipe:
         return {build(key): build(item) for key, item in recipe["items"]}
-    if recipe["class"] not in _CLASSES:
-        raise CheckpointError(
-            f"The checkpoint names {recipe['class']!r}, which symrl does not have."
-        )
+    if (name := recipe["class"]) not in _CLASSES:
+        raise CheckpointError(f"The checkpoint names {name!r}, which symrl does not have.")
     stored = {key: build(item) for key, item in recipe["keywords"].items()}
-    return _CLASSES[recipe["class"]](**stored | keywords)
+    return _CLASSES[name](**stored | keywords)

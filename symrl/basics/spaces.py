@@ -1,11 +1,12 @@
 """Gymnasium spaces as symrl sees them: checked arrays in, valid actions out."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeGuard
 
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
+from numpy.typing import DTypeLike
 
 from symrl.basics import checks, nests
 from symrl.basics.fields import Field
@@ -19,11 +20,12 @@ _UNBOUNDED = 1e30
 class ObservationFormat:
     """Checks and converts observations, which have one `Field` for each leaf of their space."""
 
-    def __init__(self, space: Any, float_dtype: Any = np.float32, name: str = "obs") -> None:
+    def __init__(
+        self, space: gym.Space, float_dtype: DTypeLike = np.float32, name: str = "obs"
+    ) -> None:
         self._name = name
         self._template = _as_nest(space)
-        found = nests.leaves(self._template)
-        if not found:
+        if not (found := nests.leaves(self._template)):
             raise InvalidInputError(f"The observation space is empty: {space}.")
         self.paths = [path for path, _ in found]
         self.fields = [Field(nests.label((name, *path)), leaf, float_dtype) for path, leaf in found]
@@ -31,7 +33,7 @@ class ObservationFormat:
         self.flat_dim = sum(field.flat_dim for field in self.fields)
         self.nbytes = sum(field.size * field.dtype.itemsize for field in self.fields)
 
-    def split(self, obs: Any) -> list[Any]:
+    def split(self, obs: object) -> list[Any]:
         """The leaves of `obs` in the order of `fields`, matched by key and not yet checked."""
         if not self.is_nested:
             return [obs]
@@ -44,25 +46,23 @@ class ObservationFormat:
             "A batch has that same structure, with a first axis on each array."
         )
 
-    def join(self, leaves: list[Any]) -> Any:
+    def join(self, leaves: Sequence[Observation]) -> Observation:
         """The inverse of `split`."""
         return nests.rebuild(self._template, leaves) if self.is_nested else leaves[0]
 
-    def one(self, obs: Any) -> Any:
+    def one(self, obs: object) -> Observation:
         """A checked copy of one observation."""
         if not self.is_nested:
             return self.fields[0].one(obs)
-        return self.join(
-            [f.one(leaf) for f, leaf in zip(self.fields, self.split(obs), strict=True)]
-        )
+        return self.join([f.one(x) for f, x in zip(self.fields, self.split(obs), strict=True)])
 
-    def row(self, obs: Any) -> list[np.ndarray]:
+    def row(self, obs: object) -> list[np.ndarray]:
         """The checked leaves of one observation, as batches of one."""
         if not self.is_nested:
             return [self.fields[0].one(obs)[None]]
         return [leaf[None] for leaf in self.split(self.one(obs))]
 
-    def batch(self, obs: Any) -> Any:
+    def batch(self, obs: object) -> Observation:
         """A checked copy of a batch."""
         return self.join([f.batch(x) for f, x in zip(self.fields, self.split(obs), strict=True)])
 
@@ -78,25 +78,26 @@ class ObservationFormat:
             )
         return leaves
 
-    def put(self, leaves: list[np.ndarray], row: int, obs: Any) -> None:
+    def put(self, leaves: list[np.ndarray], row: int, obs: object) -> None:
         """Checks one observation, and writes it into a row of a batch's leaves."""
         for place, value in enumerate(self.split(self.one(obs))):
             leaves[place][row] = value
 
-    def rows(self, leaves: list[np.ndarray]) -> Any:
+    def rows(self, leaves: list[np.ndarray]) -> Sequence[Observation] | np.ndarray:
         """The leaves of a batch as a sequence of single observations."""
         return nests.unstack(self.join(leaves)) if self.is_nested else leaves[0]
 
-    def is_batch(self, obs: Any) -> bool:
+    def is_batch(self, obs: object) -> bool:
         """Whether `obs` has a batch axis."""
         field = self.fields[0]
         return checks.array(field.name, self.split(obs)[0]).ndim > len(field.shape)
 
 
-def _has_structure(value: Any, template: Any) -> bool:
+def _has_structure(value: object, template: object) -> bool:
     if isinstance(template, dict):
-        has_keys = isinstance(value, Mapping) and all(key in value for key in template)
-        return has_keys and all(_has_structure(value[k], child) for k, child in template.items())
+        if not isinstance(value, Mapping):
+            return False
+        return all(k in value and _has_structure(value[k], child) for k, child in template.items())
     if not isinstance(template, tuple):
         return True
     if not isinstance(value, tuple | list) or len(value) != len(template):
@@ -107,7 +108,7 @@ def _has_structure(value: Any, template: Any) -> bool:
     return all(map(_has_structure, value, template))
 
 
-def _as_nest(space: Any) -> Any:
+def _as_nest(space: object) -> object:
     if isinstance(space, spaces.Dict):
         # Spaces that differ only in the order of their keys are equal, and need one layout.
         return {key: _as_nest(space[key]) for key in sorted(space.spaces, key=str)}
@@ -120,7 +121,7 @@ def _as_nest(space: Any) -> Any:
 class ActionBounds:
     """The limits of a float Box in `dtype`, rounded inward so that they lie inside the space."""
 
-    def __init__(self, space: spaces.Box, dtype: Any) -> None:
+    def __init__(self, space: spaces.Box, dtype: DTypeLike) -> None:
         with np.errstate(over="ignore"):
             low, high = space.low.astype(dtype), space.high.astype(dtype)
             self.low = np.where(low < space.low, np.nextafter(low, high), low)
@@ -145,13 +146,12 @@ class EnvSpec:
     """
 
     def __init__(self, observation_space: gym.Space, action_space: gym.Space) -> None:
-        self.observation_space = observation_space
-        self.action_space = action_space
+        self.observation_space, self.action_space = observation_space, action_space
         self.observation_dim = ObservationFormat(observation_space).flat_dim
         self.action_dim = Field("action", action_space).flat_dim
 
     @classmethod
-    def from_env(cls, env: Any) -> "EnvSpec":
+    def from_env(cls, env: object) -> "EnvSpec":
         """The spec of an environment, or of one member of a vector environment."""
         if isinstance(env, gym.vector.VectorEnv):
             return cls(env.single_observation_space, env.single_action_space)
@@ -162,11 +162,8 @@ class EnvSpec:
         return cls(env.observation_space, env.action_space)
 
     def __eq__(self, other: object) -> bool:
-        return (
-            isinstance(other, EnvSpec)
-            and self.observation_space == other.observation_space
-            and self.action_space == other.action_space
-        )
+        own = self.observation_space, self.action_space
+        return isinstance(other, EnvSpec) and own == (other.observation_space, other.action_space)
 
     def __repr__(self) -> str:
         return f"EnvSpec({self.observation_space}, {self.action_space})"
@@ -176,7 +173,9 @@ def is_continuous(space: object) -> TypeGuard[spaces.Box]:
     return isinstance(space, spaces.Box) and space.dtype is not None and space.dtype.kind == "f"
 
 
-def continuous_bounds(user: str, space: Any, dtype: Any, *, bounded: bool = True) -> ActionBounds:
+def continuous_bounds(
+    user: str, space: object, dtype: DTypeLike, *, bounded: bool = True
+) -> ActionBounds:
     """The bounds of an action space that `user` needs to be a float Box."""
     if not is_continuous(space):
         raise InvalidInputError(
@@ -200,6 +199,6 @@ def old_gym_error(sign: str) -> InvalidInputError:
     )
 
 
-def as_spec(spec: Any) -> EnvSpec:
+def as_spec(spec: object) -> EnvSpec:
     """An `EnvSpec`, given as one or as an environment."""
     return spec if isinstance(spec, EnvSpec) else EnvSpec.from_env(spec)

@@ -1,20 +1,28 @@
 """`Executor`: forward and backward over batches."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from numpy.typing import ArrayLike
 
 from symrl.basics import checks, nests
 from symrl.basics.randomness import Streams, check_seed, derive
+from symrl.basics.types import State
 from symrl.compiler import tracing
+from symrl.compiler.plans import GraphPlan
 from symrl.compiler.tracing import Cell
 from symrl.errors import InvalidInputError, UsageError
-from symrl.executors.methods import active_trace, graph_method, operand, same_rows
+from symrl.executors.methods import Array, Operand, active_trace, graph_method, operand, same_rows
 from symrl.executors.parameters import Parameters, match
 from symrl.executors.single import SingleExecutor, by_name
 from symrl.graphs import Graph, inject_gradient
+from symrl.graphs.initializers import Initializer
+from symrl.graphs.scope import Shape
+
+_Tensors = tuple[tf.Tensor, ...]
+_Replay = tuple[_Tensors, dict[str, tf.Tensor]]
 
 
 class Executor:
@@ -31,7 +39,7 @@ class Executor:
         *,
         params: Parameters | None = None,
         seed: int | None = 0,
-        init: Any = None,
+        init: Initializer | Mapping[str, Initializer | ArrayLike] | None = None,
         device: str = "cpu",
         grad_req: str | Mapping[str, str] = "write",
     ) -> None:
@@ -42,26 +50,26 @@ class Executor:
         seed = check_seed(seed)
         self.graph = graph
         self.grad_req = _requests(graph, grad_req)
-        self.params = (
-            Parameters(graph, seed=seed, init=init, device=device) if params is None else params
-        )
+        if params is None:
+            params = Parameters(graph, seed=seed, init=init, device=device)
+        self.params = params
         self.streams = Streams(derive(seed, "draws"))
-        self._plans: dict[Any, Any] = {}
-        self._notes: dict[Any, Any] = {}
+        self._plans: dict[Hashable, GraphPlan] = {}
+        self._notes: dict[Hashable, Any] = {}
         self._sums = {
             name: Cell(f"the gradient of {name}", np.zeros(d.shape, d.dtype), self.params.device)
             for name, d in graph.parameters.items()
             if self.grad_req[name] == "add"
         }
 
-    def forward(self, inputs: Mapping[str, Any], *, training: bool = False) -> Any:
+    def forward(self, inputs: Mapping[str, Operand], *, training: bool = False) -> Any:
         """The outputs for batches `(B, ...)`. Training applies dropout and updates state."""
         batches = self.checked_inputs(inputs)
         outputs, replay = self._forward(batches, training=bool(training))
         self._memory()[self, "forward"] = batches, replay, outputs, bool(training)
         return outputs
 
-    def backward(self, out_grads: Any = None) -> dict[str, Any]:
+    def backward(self, out_grads: object = None) -> dict[str, Array]:
         """Fills and returns `grads`, given a loss's gradient for the last forward's outputs.
 
         `out_grads` is shaped like the outputs, and is all ones by default. Rows are summed.
@@ -79,7 +87,7 @@ class Executor:
         return grads
 
     @property
-    def grads(self) -> dict[str, Any]:
+    def grads(self) -> dict[str, Array]:
         """The gradients of the last backward by name, without those that are "null"."""
         return self._memory().get((self, "grads"), {})
 
@@ -89,7 +97,7 @@ class Executor:
         for cell in self._sums.values():
             cell.set(np.zeros(cell.shape, cell.dtype))
 
-    def requested(self, grads: Mapping[str, Any]) -> dict[str, Any]:
+    def requested(self, grads: Mapping[str, Array]) -> dict[str, Array]:
         """Applies `grad_req` to fresh gradients: drops the "null" and accumulates the "add"."""
         kept = {name: grad for name, grad in grads.items() if self.grad_req[name] != "null"}
         for name, cell in self._sums.items():
@@ -101,26 +109,23 @@ class Executor:
         """An executor for one example at a time, over the same parameters."""
         return SingleExecutor(self.params)
 
-    def get_state(self) -> dict[str, Any]:
+    def get_state(self) -> State:
         sums = {name: cell.array() for name, cell in self._sums.items()}
-        return {
-            "params": self.params.get_state(),
-            "streams": self.streams.get_state(),
-            "sums": sums,
-        }
+        params, streams = self.params.get_state(), self.streams.get_state()
+        return {"params": params, "streams": streams, "sums": sums}
 
-    def set_state(self, state: Mapping[str, Any]) -> None:
+    def set_state(self, state: State) -> None:
         self.params.set_state(state["params"])
         self.streams.set_state(state["streams"])
         for name in self._sums.keys() & state["sums"].keys():
             self._sums[name].set(np.reshape(state["sums"][name], self._sums[name].shape))
 
-    def _memory(self) -> dict[Any, Any]:
+    def _memory(self) -> dict[Hashable, Any]:
         """Where forward and backward leave results; symbolic ones must not outlive a trace."""
         trace = tracing.current()
         return self._notes if trace is None or isinstance(trace, tracing.BareTrace) else trace.notes
 
-    def checked_inputs(self, inputs: Mapping[str, Any]) -> tuple[Any, ...]:
+    def checked_inputs(self, inputs: Mapping[str, Operand]) -> tuple[Array, ...]:
         batches = {}
         for name, value in by_name(self.graph, inputs).items():
             batches[name] = operand(name, value, self.graph.inputs[name].dtype.name)
@@ -129,27 +134,29 @@ class Executor:
         return tuple(batches.values())
 
     @graph_method
-    def _forward(self, batches: tuple[tf.Tensor, ...], *, training: bool) -> tuple[Any, Any]:
+    def _forward(self, batches: _Tensors, *, training: bool) -> tuple[object, _Replay]:
         """The outputs, and the draws and state with which backward can repeat this pass."""
         trace = active_trace()
         state = {name: trace.read(cell) for name, cell in self.params.state_cells.items()}
         draws: list[tf.Tensor] = []
 
-        def draw(kind: str, shape: Any) -> tf.Tensor:
+        def draw(kind: str, shape: Shape) -> tf.Tensor:
             draws.append(trace.draw(kind, shape))
             return draws[-1]
 
         return self.params.forward(batches, trace, training, draw), (tuple(draws), state)
 
     @graph_method
-    def _backward(self, batches: Any, seeds: Any, replay: Any, *, training: bool) -> dict[str, Any]:
+    def _backward(
+        self, batches: _Tensors, seeds: _Tensors, replay: _Replay, *, training: bool
+    ) -> dict[str, Array]:
         draws, state = iter(replay[0]), replay[1]
         values = self.params.named(active_trace().read(self.params.flat_cell))
         wanted = dict(zip(self.graph.inputs, batches, strict=True)) | values
         wanted = {name: x for name, x in wanted.items() if self.grad_req[name] != "null"}
         values |= {name: tf.reshape(x, self.graph.state[name].shape) for name, x in state.items()}
 
-        def draw(kind: str, shape: Any) -> tf.Tensor:
+        def draw(kind: str, shape: Shape) -> tf.Tensor:
             return tf.ensure_shape(next(draws), shape)
 
         with tf.GradientTape() as tape:
@@ -167,16 +174,15 @@ def _requests(graph: Graph, grad_req: str | Mapping[str, str]) -> dict[str, str]
         requests |= match("grad_req", grad_req, requests)
     else:
         requests |= dict.fromkeys(graph.parameters, grad_req)
-    requests = {
-        k: checks.choice("grad_req", v, ("write", "add", "null")) for k, v in requests.items()
-    }
+    kinds = ("write", "add", "null")
+    requests = {name: checks.choice("grad_req", kind, kinds) for name, kind in requests.items()}
     for name, spec in graph.inputs.items():
         if requests[name] != "null" and not spec.dtype.is_floating:
             raise InvalidInputError(f"{name} is {spec.dtype.name}, so it has no gradient.")
     return requests
 
 
-def _seeds(outputs: Any, out_grads: Any) -> tuple[Any, ...]:
+def _seeds(outputs: object, out_grads: object) -> tuple[Array, ...]:
     """One checked gradient for each output."""
     seeds = []
     for path, output in nests.leaves(outputs):

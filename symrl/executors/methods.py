@@ -2,17 +2,18 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Hashable, Sequence
+from typing import Protocol, TypeAlias
 
 import numpy as np
 import tensorflow as tf
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, DTypeLike
 
 from symrl.basics import checks, nests
 from symrl.basics.randomness import Streams
 from symrl.compiler import tracing
 from symrl.compiler.plans import GraphPlan
+from symrl.compiler.tracing import T
 from symrl.errors import InvalidInputError
 
 Array: TypeAlias = "np.ndarray | tf.Tensor"
@@ -20,7 +21,12 @@ Array: TypeAlias = "np.ndarray | tf.Tensor"
 Operand: TypeAlias = "ArrayLike | tf.Tensor"
 
 
-def graph_method(method: Callable[..., Any]) -> Callable[..., Any]:
+class _Owner(Protocol):
+    _plans: dict[Hashable, GraphPlan]
+    streams: Streams
+
+
+def graph_method(method: Callable[..., T]) -> Callable[..., T]:
     """Makes `method(self, *tensors, **constants)` callable from anywhere.
 
     Inside a trace it adds to that trace. On arrays it runs a graph that is traced once for all
@@ -29,13 +35,12 @@ def graph_method(method: Callable[..., Any]) -> Callable[..., Any]:
     """
 
     @functools.wraps(method)
-    def call(self: Any, *arguments: Any, **constants: Any) -> Any:
+    def call(self: _Owner, *arguments: object, **constants: Hashable) -> T:
         leaves = [leaf for _, leaf in nests.leaves(arguments)]
 
-        def function(*values: Any) -> Any:
-            return method(
-                self, *nests.rebuild(arguments, map(tf.convert_to_tensor, values)), **constants
-            )
+        def function(*values: Operand) -> T:
+            tensors = nests.rebuild(arguments, map(tf.convert_to_tensor, values))
+            return method(self, *tensors, **constants)
 
         name = f"{type(self).__name__}.{method.__name__.lstrip('_')}"
         on_tensors = any(map(tf.is_tensor, leaves))
@@ -50,7 +55,7 @@ def graph_method(method: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-def run_now(name: str, function: Callable[[], Any], streams: Streams, *, as_arrays: bool) -> Any:
+def run_now(name: str, function: Callable[[], T], streams: Streams, *, as_arrays: bool) -> T:
     """Runs `function` in the current trace, or else eagerly in one of its own."""
     if (trace := tracing.current()) is not None:
         with trace.activated():
@@ -60,11 +65,9 @@ def run_now(name: str, function: Callable[[], Any], streams: Streams, *, as_arra
         outputs = function()
     if trace.written:
         trace.commit(name, outputs)
-    return (
-        nests.apply(lambda x: x.numpy() if tf.is_tensor(x) else x, outputs)
-        if as_arrays
-        else outputs
-    )
+    if as_arrays:
+        return nests.apply(lambda x: x.numpy() if tf.is_tensor(x) else x, outputs)
+    return outputs
 
 
 def active_trace() -> tracing.Trace:
@@ -74,7 +77,7 @@ def active_trace() -> tracing.Trace:
     return trace
 
 
-def operand(name: str, value: Any, dtype: Any) -> Any:
+def operand(name: str, value: object, dtype: DTypeLike) -> Array:
     """An argument for a graph method: a tensor stays one, anything else becomes a finite array."""
     if not tf.is_tensor(value):
         return checks.finite(name, value, dtype)
@@ -83,16 +86,15 @@ def operand(name: str, value: Any, dtype: Any) -> Any:
     return tf.cast(value, dtype)
 
 
-def column(name: str, value: Any, dtype: Any) -> Any:
+def column(name: str, value: object, dtype: DTypeLike) -> Array:
     """One number for each row, `(B,)`. `(B, 1)` is accepted, since it would broadcast wrongly."""
-    value = operand(name, value, dtype)
-    shape = tuple(value.shape)
+    shape = tuple((array := operand(name, value, dtype)).shape)
     if len(shape) not in (1, 2) or shape[1:] not in ((), (1,)):
         raise InvalidInputError(f"{name} must have shape (batch,) or (batch, 1), got {shape}.")
-    return value[:, 0] if len(shape) == 2 else value
+    return array[:, 0] if len(shape) == 2 else array
 
 
-def same_rows(**batches: Any) -> None:
+def same_rows(**batches: object) -> None:
     """Refuses batches that are empty or differ in length."""
     rows = {nests.label(path): leaf.shape[0] for path, leaf in nests.leaves(batches)}
     rows = {name: count for name, count in rows.items() if count is not None}
@@ -101,14 +103,14 @@ def same_rows(**batches: Any) -> None:
         raise InvalidInputError(f"Batches must have the same, nonzero number of rows: {lengths}.")
 
 
-def reshape(value: Any, shape: Sequence[int]) -> Any:
+def reshape(value: Array, shape: Sequence[int]) -> Array:
     """Reshapes an array or a tensor. An idle reshape would only slow tracing."""
     if not tf.is_tensor(value):
         return np.reshape(value, shape)
     return value if value.shape == shape else tf.reshape(value, shape)
 
 
-def concatenate(pieces: Sequence[Any]) -> Any:
+def concatenate(pieces: Sequence[Array]) -> Array:
     """Arrays or tensors as one flat vector."""
     flat = [reshape(piece, [math.prod(piece.shape)]) for piece in pieces]
     return tf.concat(flat, axis=0) if any(map(tf.is_tensor, flat)) else np.concatenate(flat)

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from numpy.typing import ArrayLike
 
 from symrl.basics import checks, nests
 from symrl.compiler import acting, tracing
@@ -76,17 +77,16 @@ class SingleExecutor:
     def __init__(self, params: Parameters) -> None:
         self.params = params
 
-        def head(outputs: Any) -> list[tf.Tensor]:
+        def head(outputs: object) -> list[tf.Tensor]:
             self._template = nests.apply(lambda output: None, outputs)
             return [leaf for _, leaf in nests.leaves(outputs)]
 
         self._function = HostFunction(params, 1, head)
-        self._inputs = {
-            k: (tuple(x.shape[1:]), x.dtype.name) for k, x in params.graph.inputs.items()
-        }
+        specs = params.graph.inputs
+        self._inputs = {name: (tuple(x.shape[1:]), x.dtype.name) for name, x in specs.items()}
         self.route = self._function.route
 
-    def forward(self, inputs: Mapping[str, Any]) -> Any:
+    def forward(self, inputs: Mapping[str, ArrayLike]) -> Any:
         """The outputs for one example. Neither inputs nor outputs have a batch axis."""
         rows = []
         for name, value in by_name(self.params.graph, inputs).items():
@@ -99,7 +99,7 @@ class SingleExecutor:
         return nests.rebuild(self._template, [x[0] if x.shape[:1] == (1,) else x for x in outputs])
 
 
-def by_name(graph: Graph, inputs: Mapping[str, Any]) -> dict[str, Any]:
+def by_name(graph: Graph, inputs: Mapping[str, tracing.T]) -> dict[str, tracing.T]:
     """The inputs in the graph's order."""
     if not isinstance(inputs, Mapping) or inputs.keys() != graph.inputs.keys():
         got = list(inputs) if isinstance(inputs, Mapping) else type(inputs).__name__

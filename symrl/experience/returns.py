@@ -1,23 +1,22 @@
 """Advantages and returns of a rollout."""
 
-from typing import Any
-
 import numpy as np
+from numpy.typing import ArrayLike
 
 from symrl.basics import checks
 from symrl.experience.steps import flags, length, series
 
 
 def generalized_advantages(
-    reward: Any,
-    value: Any,
-    next_value: Any,
-    terminated: Any,
-    is_last: Any,
+    reward: ArrayLike,
+    value: ArrayLike,
+    next_value: ArrayLike,
+    terminated: ArrayLike,
+    is_last: ArrayLike,
     *,
     gamma: float,
     gae_lambda: float,
-    worker: Any = None,
+    worker: ArrayLike | None = None,
 ) -> np.ndarray:
     """Generalised advantage estimates (Schulman et al. 2016), shaped `(T,)`.
 
@@ -36,7 +35,7 @@ def generalized_advantages(
     next_value = np.where(terminated, 0, series("next_value", next_value, count))
     errors = reward + gamma * checks.finite("next_value", next_value, np.float64) - value
 
-    order: Any = slice(None)
+    order: slice | np.ndarray = slice(None)
     if worker is not None:
         worker = checks.finite("worker", series("worker", worker, count))
         order = np.argsort(worker, kind="stable")

@@ -1,9 +1,7 @@
 """The steps that an on-policy agent has gathered since its last update."""
 
-from collections.abc import Mapping
-from typing import Any
-
 from symrl.basics.spaces import ObservationFormat
+from symrl.basics.types import Observation, State
 from symrl.experience.transitions import Transitions
 
 
@@ -33,7 +31,7 @@ class Rollout:
             if worker in (None, env):
                 part.is_last[row] = True
 
-    def take(self, size: int) -> dict[str, Any]:
+    def take(self, size: int) -> dict[str, Observation]:
         """The newest `size` steps, stacked. All are removed: after an update they are stale."""
         steps = Transitions.concatenate(self._parts)
         self._parts, self._size = [], 0
@@ -43,9 +41,9 @@ class Rollout:
         extras = columns.pop("extras")
         return columns | extras | {"obs": join(steps.obs), "next_obs": join(steps.next_obs)}
 
-    def get_state(self) -> dict[str, Any] | None:
+    def get_state(self) -> State | None:
         return Transitions.concatenate(self._parts).get_state() if self._parts else None
 
-    def set_state(self, state: Mapping[str, Any] | None) -> None:
+    def set_state(self, state: State | None) -> None:
         self._parts = [] if state is None else [Transitions.from_state(self._format, state)]
         self._size = sum(map(len, self._parts))

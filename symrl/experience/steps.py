@@ -18,7 +18,7 @@ _TAKEN = (
 )
 
 
-def require(step: Any, *keys: str) -> None:
+def require(step: object, *keys: str) -> None:
     """Refuses anything but a dict with these keys."""
     if not isinstance(step, Mapping):
         raise InvalidInputError(f"Expected a dict with {', '.join(keys)}; got {step!r:.80}.")
@@ -34,7 +34,7 @@ def check_extra_names(names: Sequence[str]) -> Sequence[str]:
     return names
 
 
-def worker_key(worker: Any) -> Worker:
+def worker_key(worker: object) -> Worker:
     """The worker as a plain int or str, which a checkpoint can hold."""
     if isinstance(worker, int | np.integer):
         return int(worker)
@@ -43,7 +43,7 @@ def worker_key(worker: Any) -> Worker:
     raise InvalidInputError(f"worker must be a whole number or a name, got {worker!r:.80}.")
 
 
-def flag(name: str, value: Any) -> bool:
+def flag(name: str, value: object) -> bool:
     """One flag: a bool, 0 or 1, or an array that holds one of them."""
     if value is False or value is np.False_:
         return False
@@ -55,7 +55,7 @@ def flag(name: str, value: Any) -> bool:
     return bool(array.item())
 
 
-def flags(name: str, value: Any, count: int) -> np.ndarray:
+def flags(name: str, value: object, count: int) -> np.ndarray:
     """`count` flags as a bool array."""
     array = series(name, value, count)
     if array.dtype != bool and not ((array == 0) | (array == 1)).all():
@@ -63,7 +63,7 @@ def flags(name: str, value: Any, count: int) -> np.ndarray:
     return array.astype(bool)
 
 
-def series(name: str, value: Any, count: int) -> np.ndarray:
+def series(name: str, value: object, count: int) -> np.ndarray:
     """One number for each of `count` steps, shaped `(count,)`."""
     array = checks.array(name, value)
     if array.shape not in ((count,), (count, 1)):
@@ -71,7 +71,7 @@ def series(name: str, value: Any, count: int) -> np.ndarray:
     return array.reshape(count)
 
 
-def length(name: str, value: Any) -> int:
+def length(name: str, value: object) -> int:
     """The number of steps in an array that has one row for each."""
     array = checks.array(name, value)
     if array.ndim == 0:

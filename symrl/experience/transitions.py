@@ -1,6 +1,5 @@
 """Checked transitions as columns: the form in which steps travel from environments to agents."""
 
-import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
@@ -10,8 +9,9 @@ import numpy as np
 from symrl.basics import checks
 from symrl.basics.fields import Column
 from symrl.basics.spaces import ObservationFormat
+from symrl.basics.types import State
 from symrl.errors import InvalidInputError
-from symrl.experience.steps import flag
+from symrl.experience.steps import Step, flag
 
 _OBSERVATIONS = ("obs", "next_obs")
 _SCALARS = ("reward", "terminated", "is_last", "worker")
@@ -45,7 +45,7 @@ class Transitions:
             extras={name: values[index] for name, values in self.extras.items()},
         )
 
-    def each(self, format: ObservationFormat) -> Iterator[tuple[int, dict[str, Any]]]:
+    def each(self, format: ObservationFormat) -> Iterator[tuple[int, Step]]:
         """The environment of each row, and its step as replays take it."""
         obs, next_obs = format.rows(self.obs), format.rows(self.next_obs)
         for row, worker in enumerate(self.worker):
@@ -61,35 +61,31 @@ class Transitions:
                 step[name] = values[row]
             yield worker, step
 
-    def get_state(self) -> dict[str, Any]:
+    def get_state(self) -> State:
         """The columns as arrays."""
         leaves = {key: getattr(self, key) for key in (*_OBSERVATIONS, "extras")}
         return leaves | {key: np.array(getattr(self, key)) for key in ("action", *_SCALARS)}
 
     @classmethod
-    def from_state(cls, format: ObservationFormat, state: Mapping[str, Any]) -> Self:
+    def from_state(cls, format: ObservationFormat, state: State) -> Self:
         """The inverse of `get_state`. It checks and copies the observations."""
         columns = {k: format.split(format.batch(format.join(state[k]))) for k in _OBSERVATIONS}
         columns |= {key: state[key].tolist() for key in _SCALARS}
         extras = {name: np.array(values) for name, values in state.get("extras", {}).items()}
         steps = cls(action=np.array(state["action"]), **columns, extras=extras)
-        every = [*steps.obs, *steps.next_obs, steps.action, *(columns[key] for key in _SCALARS)]
-        if len(set(map(len, [*every, *extras.values()]))) > 1:
+        every = steps.obs + steps.next_obs + [*extras.values()] + [state[key] for key in _SCALARS]
+        if {*map(len, every)} != {len(steps.action)}:
             raise ValueError("the columns of the steps differ in length.")
         return steps
 
     @classmethod
     def concatenate(cls, parts: Sequence["Transitions"]) -> Self:
-        def column(key: str) -> list[Any]:
-            return [getattr(part, key) for part in parts]
-
-        obs, next_obs = (
-            [np.concatenate(leaves) for leaves in zip(*column(key), strict=True)]
-            for key in _OBSERVATIONS
-        )
-        scalars = {key: list(itertools.chain.from_iterable(column(key))) for key in _SCALARS}
+        obs = [np.concatenate(x) for x in zip(*[part.obs for part in parts], strict=True)]
+        next_obs = [np.concatenate(x) for x in zip(*[part.next_obs for part in parts], strict=True)]
+        action = np.concatenate([part.action for part in parts])
+        scalars = {key: [x for part in parts for x in getattr(part, key)] for key in _SCALARS}
         extras = {k: np.concatenate([part.extras[k] for part in parts]) for k in parts[0].extras}
-        return cls(obs, np.concatenate(column("action")), next_obs, **scalars, extras=extras)
+        return cls(obs, action, next_obs, **scalars, extras=extras)
 
 
 def chosen_extras(
@@ -104,13 +100,15 @@ def chosen_extras(
     return extras
 
 
-def checked_outcome(reward: Any, terminated: Any, truncated: Any) -> tuple[float, bool, bool]:
+def checked_outcome(
+    reward: object, terminated: object, truncated: object
+) -> tuple[float, bool, bool]:
     """`reward`, `terminated` and `is_last`, from what an environment returned."""
     terminated, truncated = flag("terminated", terminated), flag("truncated", truncated)
     return checked_reward(reward), terminated, terminated or truncated
 
 
-def checked_reward(value: Any) -> float:
+def checked_reward(value: object) -> float:
     if not isinstance(value, _REALS):
         value = checks.array("reward", value)
         if value.size != 1:

@@ -1,12 +1,14 @@
 """Action distributions as graph functions. `log_prob`, `entropy` and `kl` have shape `(B,)`."""
 
+import functools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Self, TypeAlias
 
 import numpy as np
 import tensorflow as tf
+from numpy.typing import ArrayLike
 
 from symrl.errors import InvalidInputError, UsageError
 from symrl.graphs.layers import flatten
@@ -15,6 +17,7 @@ from symrl.graphs.scope import Draw
 # Stand-ins for log(0) and 0 that keep products such as p * log(p) finite in float32.
 _IMPOSSIBLE = -1e30
 _TINY = 1e-30
+_Values: TypeAlias = ArrayLike | tf.Tensor
 
 
 class Distribution(ABC):
@@ -25,7 +28,7 @@ class Distribution(ABC):
     draw: Draw | None = None
     """The source of noise for `sample()`. A policy sets it."""
 
-    def sample(self, noise: Any = None) -> tf.Tensor:
+    def sample(self, noise: _Values | None = None) -> tf.Tensor:
         """Actions, as a function of `noise`, so that gradients pass through continuous ones.
 
         `noise` has one draw of `noise_kind` for each logit, or for each component of the mean.
@@ -48,7 +51,7 @@ class Distribution(ABC):
         """The greedy actions."""
 
     @abstractmethod
-    def log_prob(self, action: Any) -> tf.Tensor: ...
+    def log_prob(self, action: _Values) -> tf.Tensor: ...
 
     @abstractmethod
     def entropy(self) -> tf.Tensor: ...
@@ -71,19 +74,21 @@ class Categorical(Distribution):
 
     noise_kind = "uniform"
 
-    def __init__(self, logits: Any, *, counts: Any = None, start: Any = 0) -> None:
+    def __init__(
+        self, logits: _Values, *, counts: ArrayLike | None = None, start: ArrayLike = 0
+    ) -> None:
         self._logits = tf.convert_to_tensor(logits)
         self._counts = np.asarray(self._logits.shape[-1] if counts is None else counts)
         self._start = np.broadcast_to(start, self._counts.shape).astype(np.int64).ravel()
 
     @classmethod
-    def from_probs(cls, probs: Any, **layout: Any) -> Self:
+    def from_probs(cls, probs: _Values, **layout: ArrayLike) -> Self:
         return cls(safe_log(tf.convert_to_tensor(probs)), **layout)
 
     def mode(self) -> tf.Tensor:
         return self._best(self._logits)
 
-    def log_prob(self, action: Any) -> tf.Tensor:
+    def log_prob(self, action: _Values) -> tf.Tensor:
         log_probs = self._log_probs()
         index = _rows(action, tf.int64, self._counts.size) - self._start
         is_valid = tf.reduce_all((index >= 0) & (index < self._counts.ravel()), axis=1)
@@ -129,11 +134,8 @@ class Categorical(Distribution):
         counts, widest = self._counts.ravel().tolist(), int(self._counts.max())
         if min(counts) < widest:
             pieces = zip(tf.split(scores, counts, axis=1), counts, strict=True)
-            padded = [
-                tf.pad(piece, [[0, 0], [0, widest - n]], constant_values=_IMPOSSIBLE)
-                for piece, n in pieces
-            ]
-            scores = tf.concat(padded, axis=1)
+            pad = functools.partial(tf.pad, constant_values=_IMPOSSIBLE)
+            scores = tf.concat([pad(x, [[0, 0], [0, widest - n]]) for x, n in pieces], axis=1)
         return tf.reshape(scores, [-1, len(counts), widest])
 
 
@@ -142,7 +144,7 @@ class DiagonalGaussian(Distribution):
 
     noise_kind = "normal"
 
-    def __init__(self, mean: Any, log_std: Any) -> None:
+    def __init__(self, mean: _Values, log_std: _Values) -> None:
         mean = tf.convert_to_tensor(mean)
         self._shape: Sequence[int] = mean.shape[1:]
         self._mean = flatten(mean)
@@ -151,11 +153,9 @@ class DiagonalGaussian(Distribution):
     def mode(self) -> tf.Tensor:
         return self._shaped(self._mean)
 
-    def log_prob(self, action: Any) -> tf.Tensor:
-        z = (_rows(action, self._mean.dtype, self._mean.shape[1]) - self._mean) * tf.exp(
-            -self._log_std
-        )
-        return self._log_prob_of_noise(z)
+    def log_prob(self, action: _Values) -> tf.Tensor:
+        shift = _rows(action, self._mean.dtype, self._mean.shape[1]) - self._mean
+        return self._log_prob_of_noise(shift * tf.exp(-self._log_std))
 
     def entropy(self) -> tf.Tensor:
         return tf.reduce_sum(self._log_std + 0.5 * math.log(2 * math.pi * math.e), axis=1)
@@ -187,7 +187,9 @@ class SquashedGaussian(DiagonalGaussian):
     Densities are in the units of the action. `kl` is that of the Gaussians, which tanh preserves.
     """
 
-    def __init__(self, mean: Any, log_std: Any, *, center: Any = 0.0, radius: Any = 1.0) -> None:
+    def __init__(
+        self, mean: _Values, log_std: _Values, *, center: ArrayLike = 0.0, radius: ArrayLike = 1.0
+    ) -> None:
         super().__init__(mean, log_std)
         dtype = self._mean.dtype.name
         self._center = np.broadcast_to(center, self._shape).astype(dtype).ravel()
@@ -199,7 +201,7 @@ class SquashedGaussian(DiagonalGaussian):
     def mode(self) -> tf.Tensor:
         return self._squashed(self._mean)
 
-    def log_prob(self, action: Any) -> tf.Tensor:
+    def log_prob(self, action: _Values) -> tf.Tensor:
         # A saturated tanh cannot be inverted, so our own samples are recognised instead.
         for sample, u, noise in self._samples:
             if sample is action:
@@ -237,7 +239,7 @@ def safe_log(x: tf.Tensor) -> tf.Tensor:
     return tf.math.log(tf.maximum(x, _TINY))
 
 
-def _rows(action: Any, dtype: tf.DType, size: int) -> tf.Tensor:
+def _rows(action: _Values, dtype: tf.DType, size: int) -> tf.Tensor:
     """A batch of actions as `(B, size)`; another width would broadcast silently."""
     action = _cast(action, dtype)
     if not action.shape.rank or action.shape[1:].num_elements() != size:
@@ -245,5 +247,5 @@ def _rows(action: Any, dtype: tf.DType, size: int) -> tf.Tensor:
     return flatten(action)
 
 
-def _cast(value: Any, dtype: tf.DType) -> tf.Tensor:
+def _cast(value: _Values, dtype: tf.DType) -> tf.Tensor:
     return tf.cast(value if tf.is_tensor(value) else np.asarray(value), dtype)

@@ -2,21 +2,21 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from symrl.basics import checks
 
 __all__ = ["constant", "fan_in_uniform", "glorot_uniform", "normal", "orthogonal", "uniform"]
 
-Initializer = Callable[[np.random.Generator, tuple[int, ...]], Any]
+Initializer = Callable[[np.random.Generator, tuple[int, ...]], ArrayLike]
 
 
-def constant(value: Any) -> Initializer:
+def constant(value: ArrayLike) -> Initializer:
     """A number to fill with, or a whole array."""
-    value = checks.finite("value", value)
-    return lambda generator, shape: np.full(shape, value) if value.ndim == 0 else value
+    array = checks.finite("value", value)
+    return lambda generator, shape: np.full(shape, array) if array.ndim == 0 else array
 
 
 def normal(std: float) -> Initializer:

@@ -4,11 +4,16 @@ import io
 import math
 import textwrap
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 from symrl.basics import checks
 from symrl.plots.curves import Curve
 from symrl.storage import files
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+    from matplotlib.lines import Line2D
 
 # The Okabe-Ito colours, which colour-blind readers can tell apart, without their faint yellow.
 _COLORS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#333333")
@@ -50,7 +55,7 @@ def save(curves: Sequence[Curve], path: files.PathLike, *, metric: str, x: str =
     files.replace(path, content.getvalue())
 
 
-def _figure(curves: Sequence[Curve], metric: str, x: str) -> Any:
+def _figure(curves: Sequence[Curve], metric: str, x: str) -> "Figure":
     from matplotlib.figure import Figure
     from matplotlib.ticker import EngFormatter
 
@@ -74,7 +79,7 @@ def _figure(curves: Sequence[Curve], metric: str, x: str) -> Any:
     return figure
 
 
-def _draw(axes: Any, curve: Curve, number: int) -> Any:
+def _draw(axes: "Axes", curve: Curve, number: int) -> "Line2D":
     lap, place = divmod(number, len(_COLORS))
     color, x, mean = _COLORS[place], curve.x, curve.mean
     is_whole = curve.count == len(curve.paths)
@@ -84,16 +89,8 @@ def _draw(axes: Any, curve: Curve, number: int) -> Any:
     if not is_whole.all():  # a mean over fewer runs must not pass for one over all
         axes.plot(x, mean, color=color, linewidth=1.2, linestyle=":")
     marker = _MARKERS[lap % len(_MARKERS)] or ("o" if is_whole.sum() == 1 else "")
-    (line,) = axes.plot(
-        x[is_whole],
-        mean[is_whole],
-        color=color,
-        linewidth=1.8,
-        marker=marker,
-        markersize=5,
-        markevery=max(1, int(is_whole.sum()) // 10),
-    )
-    return line
+    marks = {"marker": marker, "markersize": 5, "markevery": max(1, int(is_whole.sum()) // 10)}
+    return axes.plot(x[is_whole], mean[is_whole], color=color, linewidth=1.8, **marks)[0]
 
 
 def _legend(curve: Curve) -> str:

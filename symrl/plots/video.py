@@ -7,7 +7,7 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, SupportsFloat
 
 import gymnasium as gym
 import numpy as np
@@ -23,7 +23,7 @@ _MAX_GIF_FPS = 50  # browsers slow a faster one down
 
 
 @contextlib.contextmanager
-def recording(name: str, kwargs: Mapping[str, Any], path: files.PathLike) -> Iterator[gym.Env]:
+def recording(name: str, kwargs: Mapping[str, object], path: files.PathLike) -> Iterator[gym.Env]:
     """The environment `name`, of which every reset and step adds a frame to the video."""
     path = files.as_path(path)
     if path.suffix.lower() not in (".mp4", ".gif"):
@@ -44,12 +44,12 @@ class _Recorder(gym.Wrapper):
         super().__init__(env)
         self._write = write
 
-    def reset(self, **kwargs: Any) -> Any:
+    def reset(self, **kwargs: Any) -> tuple[object, dict[str, object]]:
         result = self.env.reset(**kwargs)
         self._write(_frame(self.env))
         return result
 
-    def step(self, action: Any) -> Any:
+    def step(self, action: object) -> tuple[object, SupportsFloat, bool, bool, dict[str, object]]:
         result = self.env.step(action)
         self._write(_frame(self.env))
         return result

@@ -1,24 +1,28 @@
 """What policies with a distribution over actions offer."""
 
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 import tensorflow as tf
+from numpy.typing import ArrayLike
 
 from symrl.basics import checks
 from symrl.basics.types import Observation
 from symrl.compiler import tracing
 from symrl.errors import InvalidInputError
-from symrl.executors.methods import Array, column, graph_method, operand, same_rows
+from symrl.executors.methods import Array, Operand, column, graph_method, operand, same_rows
 from symrl.executors.single import HostFunction
 from symrl.graphs.distributions import Distribution
+from symrl.graphs.scope import Shape
 from symrl.parts import minimize
 from symrl.parts.observing import batch_of
 from symrl.parts.part import gradients
 from symrl.policies.policy import Policy
 
 SURROGATES = ("ratio", "log")
+_Leaves = tuple[tf.Tensor, ...]
+_Pair = tuple[tf.Tensor, tf.Tensor]
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -40,7 +44,7 @@ class StochasticPolicy(Policy):
         self.surrogate = self._surrogate_kind(None)
         super().__post_init__()
 
-    def get_action(self, obs: Any, *, sample: bool = False) -> Any:
+    def get_action(self, obs: Observation, *, sample: bool = False) -> np.ndarray:
         """The greedy action for one observation, or a sampled one, clipped to the space."""
         if not sample:
             return super().get_action(obs)
@@ -48,7 +52,7 @@ class StochasticPolicy(Policy):
         noise = self.streams.draw(0, self.noise_kind, (1, self.noise_size))
         return self.actor(1, sampling=True)(*row, noise)[0][0]
 
-    def distribution(self, obs: Any) -> Distribution:
+    def distribution(self, obs: Observation) -> Distribution:
         """The distribution for a batch. Its methods return tensors."""
         distribution = self.from_outputs(tf.convert_to_tensor(self._raw(self._observations(obs))))
         distribution.draw = self._draw
@@ -58,31 +62,37 @@ class StochasticPolicy(Policy):
         """The parameters of each row's distribution, `(B, P)`."""
         return self._outputs(self._observations(obs))["pdist"]
 
-    def step(self, obs: Any) -> dict[str, Any]:
+    def step(self, obs: Observation) -> dict[str, Array]:
         """A sampled `action`, not clipped, and the `pdist` that it came from, for each row."""
         return self._step(self._observations(obs))
 
-    def update_params(self, obs: Any, action: Any, advantage: Any) -> Any:
+    def update_params(self, obs: Observation, action: Operand, advantage: Operand) -> Array:
         """One step on mean(-log π · advantage), which it returns as it was before the step."""
         return self._update_params(*self._experience(obs, action, advantage))
 
     def compute_surr_kl(
-        self, pdist: Any, obs: Any, action: Any, advantage: Any, *, surrogate: str | None = None
-    ) -> tuple[Any, Any]:
+        self,
+        pdist: Operand,
+        obs: Observation,
+        action: Operand,
+        advantage: Operand,
+        *,
+        surrogate: str | None = None,
+    ) -> tuple[Array, Array]:
         """The surrogate, and the mean KL from the distributions `pdist` to the present ones."""
         batch = self._batch(pdist, obs, action, advantage)
         return self._surr_kl(*batch, surrogate=self._surrogate_kind(surrogate))
 
     def compute_gradient(
         self,
-        pdist: Any,
-        obs: Any,
-        action: Any,
-        advantage: Any,
+        pdist: Operand,
+        obs: Observation,
+        action: Operand,
+        advantage: Operand,
         *,
         surrogate: str | None = None,
         training: bool = False,
-    ) -> Any:
+    ) -> Array:
         """The surrogate's gradient with respect to the flat parameters."""
         return self.compute_grad_lagrangian(
             0.0, pdist, obs, action, advantage, surrogate=surrogate, training=training
@@ -90,15 +100,15 @@ class StochasticPolicy(Policy):
 
     def compute_grad_lagrangian(
         self,
-        lam: Any,
-        pdist: Any,
-        obs: Any,
-        action: Any,
-        advantage: Any,
+        lam: Operand,
+        pdist: Operand,
+        obs: Observation,
+        action: Operand,
+        advantage: Operand,
         *,
         surrogate: str | None = None,
         training: bool = False,
-    ) -> Any:
+    ) -> Array:
         """The flat gradient of surrogate - lam · KL."""
         return self.compute_lagrangian(
             lam, pdist, obs, action, advantage, surrogate=surrogate, training=training
@@ -106,34 +116,34 @@ class StochasticPolicy(Policy):
 
     def compute_lagrangian(
         self,
-        lam: Any,
-        pdist: Any,
-        obs: Any,
-        action: Any,
-        advantage: Any,
+        lam: Operand,
+        pdist: Operand,
+        obs: Observation,
+        action: Operand,
+        advantage: Operand,
         *,
         surrogate: str | None = None,
         training: bool = False,
-    ) -> tuple[Any, Any]:
+    ) -> tuple[Array, Array]:
         """surrogate - lam · KL and its flat gradient, from one pass."""
         lam = operand("lam", lam if tf.is_tensor(lam) else checks.number("lam", lam), self.dtype)
         batch = self._batch(pdist, obs, action, advantage)
         kind = self._surrogate_kind(surrogate)
         return self._lagrangian(*batch, lam, surrogate=kind, training=bool(training))
 
-    def compute_entropy(self, pdist: Any) -> Any:
+    def compute_entropy(self, pdist: Operand) -> Array:
         """The entropy of each row, `(B,)`."""
         return self._entropy(self._pdist(pdist))
 
-    def __call__(self, state: Any, action: Any) -> float:
+    def __call__(self, state: Observation, action: ArrayLike) -> float:
         """The probability, or the density, of one action after one observation."""
         return float(np.exp(self._score(*self._pair(state, action))[0]))
 
-    def diff_log(self, state: Any, action: Any) -> np.ndarray:
+    def diff_log(self, state: Observation, action: ArrayLike) -> np.ndarray:
         """The flat gradient of the logarithm of `policy(state, action)`."""
         return self._score(*self._pair(state, action))[1]
 
-    def diff(self, state: Any, action: Any) -> np.ndarray:
+    def diff(self, state: Observation, action: ArrayLike) -> np.ndarray:
         """The flat gradient of `policy(state, action)`."""
         log_density, gradient = self._score(*self._pair(state, action))
         return np.exp(log_density) * gradient
@@ -169,28 +179,32 @@ class StochasticPolicy(Policy):
         noise = tf.TensorSpec([rows, self.noise_size])
         return HostFunction(self.params, rows, head, [noise], self._wanted_backend)
 
-    def _draw(self, kind: str, shape: Any) -> Any:
+    def _draw(self, kind: str, shape: Shape) -> Array:
         trace = tracing.current()
         return self.streams.draw(0, kind, shape) if trace is None else trace.draw(kind, shape)
 
     def _surrogate_kind(self, surrogate: str | None) -> str:
         return checks.choice("surrogate", surrogate or self.surrogate, SURROGATES)
 
-    def _pair(self, state: Any, action: Any) -> tuple[Any, Any]:
+    def _pair(self, state: Observation, action: ArrayLike) -> tuple[_Leaves, np.ndarray]:
         return tuple(self.observation_format.row(state)), self.action_field.one(action)[None]
 
-    def _experience(self, obs: Any, action: Any, advantage: Any) -> tuple[Any, Any, Any]:
+    def _experience(
+        self, obs: Observation, action: Operand, advantage: Operand
+    ) -> tuple[_Leaves, Array, Array]:
         leaves, action = self._observations(obs), batch_of(self.action_field, action)
         advantage = column("advantage", advantage, self.dtype)
         same_rows(obs=leaves[0], action=action, advantage=advantage)
         return leaves, action, advantage
 
-    def _batch(self, pdist: Any, obs: Any, action: Any, advantage: Any) -> tuple[Any, ...]:
+    def _batch(
+        self, pdist: Operand, obs: Observation, action: Operand, advantage: Operand
+    ) -> tuple[Array, _Leaves, Array, Array]:
         pdist, experience = self._pdist(pdist), self._experience(obs, action, advantage)
         same_rows(pdist=pdist, action=experience[1])
         return pdist, *experience
 
-    def _pdist(self, pdist: Any) -> Any:
+    def _pdist(self, pdist: Operand) -> Array:
         pdist = operand("pdist", pdist, self.dtype)
         if tuple(pdist.shape[1:]) != (self.pdist_size,):
             raise InvalidInputError(
@@ -201,24 +215,24 @@ class StochasticPolicy(Policy):
         return pdist
 
     @graph_method
-    def _raw(self, leaves: Any) -> tf.Tensor:
+    def _raw(self, leaves: _Leaves) -> tf.Tensor:
         return self._forward(*leaves)
 
     @graph_method
-    def _step(self, leaves: Any) -> dict[str, tf.Tensor]:
+    def _step(self, leaves: _Leaves) -> dict[str, tf.Tensor]:
         outputs = self._forward(*leaves)
         noise = self._draw(self.noise_kind, (leaves[0].shape[0], self.noise_size))
         action = tf.cast(self._sampled(outputs, noise), self.action_field.dtype)
         return {"action": action, "pdist": self.from_outputs(outputs).pdist()}
 
     @graph_method
-    def _update_params(self, leaves: Any, action: tf.Tensor, advantage: tf.Tensor) -> tf.Tensor:
+    def _update_params(self, leaves: _Leaves, action: tf.Tensor, advantage: tf.Tensor) -> tf.Tensor:
         return minimize(lambda: -tf.reduce_mean(self._log_prob(leaves, action) * advantage), self)
 
     @graph_method
     def _surr_kl(
-        self, pdist: Any, leaves: Any, action: Any, advantage: Any, *, surrogate: str
-    ) -> Any:
+        self, pdist: Array, leaves: _Leaves, action: Array, advantage: Array, *, surrogate: str
+    ) -> _Pair:
         old, new = self.from_pdist(pdist), self.from_outputs(self._forward(*leaves))
         weight = new.log_prob(action)
         if surrogate == "ratio":
@@ -226,7 +240,7 @@ class StochasticPolicy(Policy):
         return tf.reduce_mean(weight * advantage), tf.reduce_mean(old.kl(new))
 
     @graph_method
-    def _lagrangian(self, *batch_and_lam: Any, surrogate: str, training: bool) -> Any:
+    def _lagrangian(self, *batch_and_lam: tf.Tensor, surrogate: str, training: bool) -> _Pair:
         def lagrangian() -> tf.Tensor:
             gain, kl = self._surr_kl(*batch_and_lam[:-1], surrogate=surrogate)
             return gain - batch_and_lam[-1] * kl
@@ -239,11 +253,9 @@ class StochasticPolicy(Policy):
         return self.from_pdist(pdist).entropy()
 
     @graph_method
-    def _score(self, leaves: Any, action: tf.Tensor) -> Any:
-        value, (gradient,) = gradients(
-            lambda: self._log_prob(leaves, action)[0], (self,), training=False
-        )
-        return value, gradient
+    def _score(self, leaves: _Leaves, action: tf.Tensor) -> _Pair:
+        value, flat = gradients(lambda: self._log_prob(leaves, action)[0], (self,), training=False)
+        return value, flat[0]
 
-    def _log_prob(self, leaves: Any, action: tf.Tensor) -> tf.Tensor:
+    def _log_prob(self, leaves: _Leaves, action: tf.Tensor) -> tf.Tensor:
         return self.from_outputs(self._forward(*leaves)).log_prob(action)

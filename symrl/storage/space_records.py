@@ -1,15 +1,14 @@
 """Gymnasium spaces as plain data, for checkpoints and for the descriptions of exports."""
 
-from typing import Any
-
 import numpy as np
 from gymnasium import spaces
 
 from symrl.basics import checks
+from symrl.basics.types import State
 from symrl.errors import CheckpointError
 
 
-def space_to_record(space: Any) -> dict[str, Any]:
+def space_to_record(space: spaces.Space) -> State:
     """A nest of JSON values and arrays."""
     if isinstance(space, spaces.Dict):
         items = [[key, space_to_record(child)] for key, child in space.spaces.items()]
@@ -21,13 +20,14 @@ def space_to_record(space: Any) -> dict[str, Any]:
     if isinstance(space, spaces.MultiBinary):
         return {"type": "MultiBinary", "n": np.array(space.n).tolist()}
     if isinstance(space, spaces.Discrete):
-        record: dict[str, Any] = {"type": "Discrete", "n": int(space.n), "start": int(space.start)}
+        record: State = {"type": "Discrete", "n": int(space.n), "start": int(space.start)}
     else:
+        assert isinstance(space, spaces.MultiDiscrete)  # an EnvSpec admits no other kind
         record = {"type": "MultiDiscrete", "nvec": space.nvec, "start": space.start}
     return record | {"dtype": np.dtype(space.dtype).name}
 
 
-def space_from_record(record: dict[str, Any]) -> Any:
+def space_from_record(record: State) -> spaces.Space:
     match record["type"]:
         case "Dict":
             return spaces.Dict([(key, space_from_record(child)) for key, child in record["items"]])
@@ -37,9 +37,8 @@ def space_from_record(record: dict[str, Any]) -> Any:
             low, high = np.array(record["low"]), np.array(record["high"])
             return spaces.Box(low, high, low.shape, record["dtype"])
         case "MultiBinary":
-            checks.integer(
-                "The size of a MultiBinary", np.prod(record["n"], dtype=float), at_most=2**24
-            )
+            size = np.prod(record["n"], dtype=float)
+            checks.integer("The size of a MultiBinary", size, at_most=2**24)
             return spaces.MultiBinary(record["n"])
         case "Discrete":
             # Older Gymnasium has no dtype argument, and only int64.

@@ -4,10 +4,10 @@ import json
 import sys
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
 
 from symrl.basics import checks
-from symrl.basics.spaces import continuous_bounds
+from symrl.basics.spaces import EnvSpec, continuous_bounds
+from symrl.basics.types import State
 from symrl.configs import CONFIGS, OffPolicyConfig
 from symrl.errors import UsageError
 from symrl.experience.environments.sources import EnvSource, require_spec
@@ -37,9 +37,7 @@ def conduct(sweep: Sweep, path: files.PathLike, parallel: int | None) -> list[su
                 print("Stopped. Run the same command again to go on.", file=sys.stderr)
                 raise
         failed = _unfinished(runs)
-        finished = {
-            name: curves.read_run(run.path) for name, run in runs.items() if name not in failed
-        }
+        finished = {name: curves.read_run(runs[name].path) for name in runs if name not in failed}
         rows = _report(sweep, path, finished) if finished else []
         if failed:
             raise UsageError(
@@ -49,7 +47,7 @@ def conduct(sweep: Sweep, path: files.PathLike, parallel: int | None) -> list[su
     return rows
 
 
-def _check_environments(records: Iterable[Mapping[str, Any]]) -> None:
+def _check_environments(records: Iterable[State]) -> None:
     """Finds what can be found without TensorFlow, once for each variant of the environment."""
     for record in {json.dumps(one["launch"]["env_kwargs"]): one for one in records}.values():
         launch, eval_env = record["launch"], record["eval_env"]
@@ -60,7 +58,7 @@ def _check_environments(records: Iterable[Mapping[str, Any]]) -> None:
             require_spec(_spec(eval_env, {}), spec, "The evaluation environment")
 
 
-def _spec(env: str, kwargs: Mapping[str, Any]) -> Any:
+def _spec(env: str, kwargs: Mapping[str, object]) -> EnvSpec:
     permit_import(env, allowed=True)
     source = EnvSource(env, kwargs)
     source.close()

@@ -4,9 +4,8 @@ import itertools
 import json
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from symrl.basics import checks
 from symrl.basics.types import State
@@ -81,7 +80,7 @@ def spell(value: object) -> str:
     return "none" if value is None else json.dumps(value)
 
 
-def checked_axes(axes: list[tuple[str, Any]], algorithm: str) -> dict[str, list[object]]:
+def checked_axes(axes: Sequence[tuple[str, object]], algorithm: str) -> dict[str, list[object]]:
     """The values of each option or env.KEY. Text stands for what it would as a flag."""
     found: dict[str, list[object]] = {}
     for key, values in axes:

@@ -6,7 +6,6 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from rich import box
@@ -23,13 +22,13 @@ from symrl.sweeps.grid import Setting, spell
 class Row:
     """`margin` is half the width of the 95% interval. What too few seeds cannot give is NaN."""
 
-    values: dict[str, Any]
+    values: dict[str, object]
     mean: float
     margin: float
     n: int
 
     @classmethod
-    def of(cls, values: dict[str, Any], scores: Sequence[float]) -> "Row":
+    def of(cls, values: dict[str, object], scores: Sequence[float]) -> "Row":
         n, margin = len(scores), math.nan
         if n > 1:  # Student's t, because the spread is estimated from a few seeds
             margin = float(special.stdtrit(n - 1, 0.975) * np.std(scores, ddof=1) / math.sqrt(n))
@@ -80,7 +79,7 @@ def save(rows: Sequence[Row], path: Path) -> None:
     files.replace(path, text.getvalue().encode(errors="backslashreplace"))
 
 
-def _cell(value: Any) -> str:
+def _cell(value: object) -> str:
     """A spreadsheet would run text that begins like a formula."""
     is_risky = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
     return "'" * is_risky + spell(value)

@@ -2,7 +2,9 @@
 
 import signal
 import threading
-from typing import Any, Self
+from collections.abc import Callable
+from types import FrameType
+from typing import Self
 
 
 class Interrupts:
@@ -13,7 +15,7 @@ class Interrupts:
 
     def __init__(self) -> None:
         self.received: int | None = None
-        self._previous: dict[int, Any] = {}
+        self._previous: dict[int, Callable[[int, FrameType | None], object] | int | None] = {}
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
@@ -22,18 +24,18 @@ class Interrupts:
                     self._previous[number] = signal.signal(number, self._note)
         return self
 
-    def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
+    def __exit__(self, kind: type[BaseException] | None, error: object, traceback: object) -> None:
         for number, handler in self._previous.items():
             signal.signal(number, handler)
         if self.received is not None and kind is None:
             self._deliver(self.received, None)
 
-    def _note(self, number: int, frame: Any) -> None:
+    def _note(self, number: int, frame: FrameType | None) -> None:
         if self.received is not None:
             self._deliver(number, frame)
         self.received = number
 
-    def _deliver(self, number: int, frame: Any) -> None:
+    def _deliver(self, number: int, frame: FrameType | None) -> None:
         handler = self._previous[number]
         if not callable(handler):
             raise SystemExit(128 + number)  # as the default would end us, but with clean-up

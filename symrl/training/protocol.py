@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol, runtime_checkable
+from typing import Protocol, runtime_checkable
 
 from numpy.typing import ArrayLike
 
@@ -20,15 +20,15 @@ class AgentProtocol(Protocol):
     has `save(path)`, runs keep checkpoints and the best policy.
     """
 
-    def sample(self, obs: Any) -> Any:
+    def sample(self, obs: Observation) -> ArrayLike:
         """Exploring actions for a batch that has one row for each environment."""
 
     def observe(
         self,
-        obs: Any,
-        action: Any,
+        obs: Observation,
+        action: ArrayLike,
         reward: float,
-        next_obs: Any,
+        next_obs: Observation,
         terminated: bool,
         truncated: bool,
         *,
@@ -39,7 +39,7 @@ class AgentProtocol(Protocol):
     def learn(self) -> Mapping[str, float] | None:
         """Makes the updates that are due, if any, and returns their metrics."""
 
-    def predict(self, obs: Any) -> Any:
+    def predict(self, obs: Observation) -> ArrayLike:
         """The greedy action for one observation."""
 
 

@@ -2,7 +2,6 @@
 
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import tensorflow as tf
 
@@ -36,7 +35,9 @@ class DirectCall:
             return self._call(tensors)
 
 
-def _unmatched_call(concrete: Any) -> Callable[[list[tf.Tensor]], Sequence[tf.Tensor]]:
+def _unmatched_call(
+    concrete: tf.types.experimental.ConcreteFunction,
+) -> Callable[[list[tf.Tensor]], Sequence[tf.Tensor]]:
     """What a concrete function does once it has matched its arguments.
 
     That is not public, so the concrete function itself stands in if a release changes it.

@@ -2,16 +2,16 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from numpy.typing import DTypeLike
 
 
 class Packing:
     """The layout of arrays, given as (shape, dtype), in one flat buffer for each dtype."""
 
-    def __init__(self, arrays: Sequence[tuple[tuple[int, ...], Any]]) -> None:
+    def __init__(self, arrays: Sequence[tuple[tuple[int, ...], DTypeLike]]) -> None:
         self.sizes: dict[np.dtype, int] = {}
         self._places = []
         for shape, dtype in arrays:

@@ -1,13 +1,13 @@
 """Exploration noise, in units of half the action range."""
 
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
 from symrl.basics import checks
 from symrl.basics.randomness import check_seed, generator_from
 from symrl.basics.recipes import HasRecipe
+from symrl.basics.types import State
 
 
 class Noise(HasRecipe):
@@ -21,20 +21,20 @@ class Noise(HasRecipe):
     def reseed(self, seed: int) -> None:
         self._generator = np.random.default_rng(seed)
 
-    def sample(self, shape: Any) -> np.ndarray:
+    def sample(self, shape: int | Sequence[int]) -> np.ndarray:
         """The next values, for one action or, as `(environments, *action_shape)`, for several."""
         raise NotImplementedError
 
     def reset(self, worker: int | None = None) -> None:
         """Begins an episode in one environment, or in all."""
 
-    def get_state(self) -> dict[str, Any]:
+    def get_state(self) -> State:
         return {"generator": self._generator.bit_generator.state}
 
-    def set_state(self, state: Mapping[str, Any]) -> None:
+    def set_state(self, state: State) -> None:
         self._generator = generator_from(state["generator"])
 
-    def _recipe(self) -> dict[str, Any]:
+    def _recipe(self) -> dict[str, object]:
         return {"sigma": self.sigma, "seed": self.seed}
 
 
@@ -44,7 +44,7 @@ class GaussianNoise(Noise):
     def __init__(self, sigma: float = 0.1, *, seed: int | None = None) -> None:
         super().__init__(sigma, seed)
 
-    def sample(self, shape: Any) -> np.ndarray:
+    def sample(self, shape: int | Sequence[int]) -> np.ndarray:
         return self._generator.normal(0.0, self.sigma, shape)
 
 
@@ -59,7 +59,7 @@ class OrnsteinUhlenbeckNoise(Noise):
         self.mu = checks.number("mu", mu)
         self._x: np.ndarray | None = None
 
-    def sample(self, shape: Any) -> np.ndarray:
+    def sample(self, shape: int | Sequence[int]) -> np.ndarray:
         kick = self._generator.normal(0.0, self.sigma, shape)
         x = self.mu if self._x is None or self._x.shape != kick.shape else self._x
         self._x = np.asarray(x + self.theta * (self.mu - x) + kick)
@@ -71,12 +71,12 @@ class OrnsteinUhlenbeckNoise(Noise):
         elif self._x is not None:
             self._x[worker : worker + 1] = self.mu
 
-    def get_state(self) -> dict[str, Any]:
+    def get_state(self) -> State:
         return super().get_state() | {"x": None if self._x is None else self._x.copy()}
 
-    def set_state(self, state: Mapping[str, Any]) -> None:
+    def set_state(self, state: State) -> None:
         super().set_state(state)
         self._x = None if state.get("x") is None else np.array(checks.finite("x", state["x"]))
 
-    def _recipe(self) -> dict[str, Any]:
+    def _recipe(self) -> dict[str, object]:
         return super()._recipe() | {"theta": self.theta, "mu": self.mu}

@@ -1,6 +1,6 @@
 """The replay buffer, with n-step returns that are summed when a batch is drawn."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -8,6 +8,7 @@ import numpy as np
 from symrl.basics import checks
 from symrl.basics.randomness import Stock
 from symrl.basics.recipes import HasRecipe
+from symrl.basics.types import State
 from symrl.errors import InvalidInputError, UsageError
 from symrl.experience.replay import states
 from symrl.experience.replay.layout import Layout
@@ -97,23 +98,16 @@ class ReplayBuffer(HasRecipe):
         count = length("reward", steps["reward"])
         if count == 0 and length("action", steps["action"]) == 0:
             return
-        ring = self._ring
-        if ring is None:
+        if (ring := self._ring) is None:
             ring = Ring(Layout.like(steps, batched=True), self._capacity)
         layout = ring.layout
         require(steps, *(column.name for column in layout.extras))
         link = np.where(episode_ends(steps, count), OPEN, 1)
         link[flags("terminated", steps["terminated"], count)] = TERMINATED
-        ring.extend(
-            {
-                "obs": layout.observations("obs", steps["obs"], count),
-                "next_obs": layout.observations("next_obs", steps["next_obs"], count),
-                "action": layout.action.batch(steps["action"], count),
-                "reward": layout.reward.batch(steps["reward"], count),
-                "link": link,
-            }
-            | {column.name: column.batch(steps[column.name], count) for column in layout.extras}
-        )
+        leaves = {key: layout.observations(key, steps[key], count) for key in ("obs", "next_obs")}
+        columns = (layout.action, layout.reward, *layout.extras)
+        arrays = {column.name: column.batch(steps[column.name], count) for column in columns}
+        ring.extend({**leaves, **arrays, "link": link})
         self._ring = ring
 
     def reserve(self, example_step: Step, *, extras: Sequence[str] = ()) -> None:
@@ -126,8 +120,7 @@ class ReplayBuffer(HasRecipe):
         require(example_step, "obs", "action")
         rest = {"next_obs": example_step["obs"], "reward": 0.0, "terminated": False}
         step = {**rest, "is_last": False, **example_step}
-        ring = self._ring
-        if ring is None:
+        if (ring := self._ring) is None:
             ring = Ring(Layout.like(step, extras=check_extra_names(extras)), self._capacity)
         if missing := set(extras).difference(column.name for column in ring.layout.extras):
             raise InvalidInputError(f"The replay was begun without the extras {sorted(missing)}.")
@@ -178,7 +171,7 @@ class ReplayBuffer(HasRecipe):
         slots, remarks = self._draw(ring, (batch_size,) if blocks is None else (blocks, batch_size))
         return ring.gather(slots, gamma, n_step) | remarks
 
-    def _draw(self, ring: Ring, shape: tuple[int, ...]) -> tuple[np.ndarray, dict[str, Any]]:
+    def _draw(self, ring: Ring, shape: tuple[int, ...]) -> tuple[np.ndarray, dict[str, np.ndarray]]:
         """Slots, and what a batch has to say about them."""
         # Quicker than `integers`, and a block draws the same slots as single batches do.
         fractions = self._stock.take("fraction", shape)
@@ -187,7 +180,7 @@ class ReplayBuffer(HasRecipe):
         ages = (1 - (1 - fractions) ** (1 / (1 + self._recency))) * float(len(ring))
         return (ring.count - 1 - ages.astype(np.intp)) % ring.capacity, {}
 
-    def get_state(self) -> dict[str, Any]:
+    def get_state(self) -> State:
         """The steps, open episodes and generator. Its arrays are views that `add` overwrites."""
         return {
             "steps": None if self._ring is None else states.save_ring(self._ring),
@@ -195,7 +188,7 @@ class ReplayBuffer(HasRecipe):
             "generator": self._stock.generator.bit_generator.state,
         }
 
-    def set_state(self, state: Mapping[str, Any]) -> None:
+    def set_state(self, state: State) -> None:
         """Restores a copy of what `get_state` gave. A smaller capacity keeps the newest steps."""
         with states.reading(self):
             rng = np.random.Generator(np.random.PCG64(0))
@@ -216,11 +209,11 @@ class ReplayBuffer(HasRecipe):
         self._ring = ring
         return ring
 
-    def _recipe(self) -> dict[str, Any]:
+    def _recipe(self) -> dict[str, object]:
         return {"capacity": self._capacity, "seed": self._seed, "recency": self._recency}
 
 
-def _open_episodes(state: Mapping[str, Any], ring: Ring) -> dict[Worker, int]:
+def _open_episodes(state: State, ring: Ring) -> dict[Worker, int]:
     count = int(state["steps"]["count"])
     newest: dict[Worker, int] = {}
     for worker, saved in state["open_episodes"]:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
 
@@ -12,13 +12,14 @@ from symrl.errors import InvalidInputError
 from symrl.experience.steps import Step, require
 
 _FLOATS = (float, np.float32)
+Template: TypeAlias = "dict[str | int, Template] | tuple[Template, ...] | None"
 
 
 class Layout:
     """The columns of a step. `template` is the observation's nest, with None for each leaf."""
 
     def __init__(
-        self, template: Any, obs: list[Column], action: Column, extras: Sequence[Column] = ()
+        self, template: Template, obs: list[Column], action: Column, extras: Sequence[Column] = ()
     ) -> None:
         self.template, self.obs, self.action, self.extras = template, obs, action, extras
         self.paths = [path for path, _ in nests.leaves(template)]
@@ -31,11 +32,8 @@ class Layout:
         self.reward = Column("reward", (), np.float64 if is_double else np.float32)
         self._largest_reward = float(np.finfo(self.reward.dtype).max)
         self._short_vectors = None
-        if (
-            template is None
-            and not extras
-            and all(len(c.shape) == 1 and c.size <= 64 for c in (*obs, action))
-        ):
+        are_short = all(len(c.shape) == 1 and c.size <= 64 for c in (*obs, action))
+        if template is None and not extras and are_short:
             self._short_vectors = (obs[0].dtype, obs[0].shape) * 2 + (action.dtype, action.shape)
 
     @classmethod
@@ -79,7 +77,7 @@ class Layout:
             reward,
         )
 
-    def observations(self, name: str, obs: Any, count: int) -> list[np.ndarray]:
+    def observations(self, name: str, obs: object, count: int) -> list[np.ndarray]:
         """The checked leaves of `count` observations; `name` is "obs" or "next_obs"."""
         columns = self.obs if name == "obs" else self.next_obs
         leaves = _split(name, obs, self.template)
@@ -94,7 +92,7 @@ def _packed(columns: Sequence[Column], values: Sequence[object]) -> bytes:
     return b"".join(map(np.ndarray.tobytes, map(Column.one, columns, values)))
 
 
-def _template(obs: Any) -> Any:
+def _template(obs: object) -> Template:
     if isinstance(obs, Mapping):
         return {key: _template(child) for key, child in obs.items()}
     if not isinstance(obs, tuple):
@@ -105,7 +103,7 @@ def _template(obs: Any) -> Any:
     return tuple(_template(child) for child in obs)
 
 
-def _split(name: str, obs: Any, template: Any) -> list[Any]:
+def _split(name: str, obs: object, template: Template) -> list[object]:
     """The leaves of `obs` in the order of `template`, matched by key."""
     if template is None:
         return [obs]
@@ -113,15 +111,13 @@ def _split(name: str, obs: Any, template: Any) -> list[Any]:
         if not isinstance(obs, dict | Mapping) or obs.keys() != template.keys():
             got = list(obs) if isinstance(obs, Mapping) else f"{obs!r:.80}"
             raise InvalidInputError(f"{name} must be a dict with keys {list(template)}, got {got}.")
-        children: Any = template.items()
-    else:
-        if not isinstance(obs, tuple | list) or len(obs) != len(template):
-            raise InvalidInputError(f"{name} must be a tuple of {len(template)}, got {obs!r:.80}.")
-        children = enumerate(template)
-    return [leaf for key, child in children for leaf in _split(f"{name}/{key}", obs[key], child)]
+        return [x for k, part in template.items() for x in _split(f"{name}/{k}", obs[k], part)]
+    if not isinstance(obs, tuple | list) or len(obs) != len(template):
+        raise InvalidInputError(f"{name} must be a tuple of {len(template)}, got {obs!r:.80}.")
+    return [x for i, part in enumerate(template) for x in _split(f"{name}/{i}", obs[i], part)]
 
 
-def _column_like(name: str, values: list[Any], batched: bool = False) -> Column:
+def _column_like(name: str, values: list[object], batched: bool = False) -> Column:
     """The column for these examples, of which the first gives the shape."""
     arrays = [checks.array(name, value) for value in values]
     shape = arrays[0].shape[batched:]

@@ -1,12 +1,12 @@
 """Prioritised replay (Schaul et al. 2016), in its proportional form."""
 
 import itertools
-from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from symrl.basics import checks
+from symrl.basics.types import State
 from symrl.errors import InvalidInputError
 from symrl.experience.replay import states
 from symrl.experience.replay.buffer import ReplayBuffer
@@ -56,7 +56,7 @@ class PrioritizedReplayBuffer(ReplayBuffer):
     def nbytes(self) -> int:
         return super().nbytes + self._tree.nbytes * len(self) // self._capacity
 
-    def update_priorities(self, index: Any, td_error: Any) -> None:
+    def update_priorities(self, index: ArrayLike, td_error: ArrayLike) -> None:
         """Sets the priorities of the steps that `sample` gave as `index`.
 
         The two arrays have one shape, such as `(blocks, batch_size)`. Where an index repeats,
@@ -84,12 +84,12 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         super().clear()
         self._reset_priorities()
 
-    def get_state(self) -> dict[str, Any]:
+    def get_state(self) -> State:
         self._catch_up()
         priorities = {"values": self._tree.leaves[: len(self)], "highest": self._highest}
         return super().get_state() | {"priorities": priorities}
 
-    def set_state(self, state: Mapping[str, Any]) -> None:
+    def set_state(self, state: State) -> None:
         """As for `ReplayBuffer`, whose state fits too: its steps all get the same priority."""
         with states.reading(self):
             saved = state.get("priorities") if state["steps"] is not None else None
@@ -107,8 +107,7 @@ class PrioritizedReplayBuffer(ReplayBuffer):
 
     def _reset_priorities(self) -> None:
         self._tree = _SumTree(self._capacity)
-        self._highest = 1.0
-        self._counted = 0
+        self._highest, self._counted = 1.0, 0
 
     def _catch_up(self) -> None:
         """Enters all new steps in the tree at once, so that `add` costs nothing extra."""
@@ -118,16 +117,16 @@ class PrioritizedReplayBuffer(ReplayBuffer):
             self._tree.set(new % self._capacity, self._highest)
             self._counted = count
 
-    def _draw(self, ring: Ring, shape: tuple[int, ...]) -> tuple[np.ndarray, dict[str, Any]]:
+    def _draw(self, ring: Ring, shape: tuple[int, ...]) -> tuple[np.ndarray, dict[str, np.ndarray]]:
         self._catch_up()
         slots = self._tree.draw(self._stock.generator, shape)
         priorities = self._tree.leaves.take(slots).astype(np.float64)
         weight = (priorities.min(axis=-1, keepdims=True) / priorities) ** self._beta
         return slots, {"index": slots, "weight": weight.astype(np.float32)}
 
-    def _recipe(self) -> dict[str, Any]:
+    def _recipe(self) -> dict[str, object]:
         options = {"alpha": self._alpha, "beta": self._beta, "epsilon": self._epsilon}
-        return {"capacity": self._capacity, "seed": self._seed} | options
+        return {"capacity": self._capacity, "seed": self._seed, **options}
 
 
 class _SumTree:
@@ -153,7 +152,7 @@ class _SumTree:
     def nbytes(self) -> int:
         return sum(level.nbytes for level in (*self._levels, self._top))
 
-    def set(self, nodes: np.ndarray, values: Any) -> None:
+    def set(self, nodes: np.ndarray, values: np.ndarray | float) -> None:
         """Sets leaves. Sums are formed anew, not adjusted, so rounding never builds up."""
         for level in self._levels:
             level.put(nodes, values)

@@ -2,11 +2,13 @@
 
 import struct
 import sys
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from symrl.basics import checks, nests
+from symrl.basics.types import Observation
 from symrl.errors import InvalidInputError
 from symrl.experience.replay.layout import Layout
 
@@ -16,6 +18,7 @@ TERMINATED = -1
 
 # NumPy takes longer to convert a Python int than to compare it with a batch.
 _TERMINATED = np.array(TERMINATED, np.int32)
+Stored = np.ndarray | list[np.ndarray]
 
 
 class Ring:
@@ -26,13 +29,11 @@ class Ring:
     """
 
     def __init__(self, layout: Layout, capacity: int) -> None:
-        self.layout, self.capacity = layout, capacity
-        self.count = 0
+        self.layout, self.capacity, self.count = layout, capacity, 0
         self.finals: dict[int, bytes] = {}
         obs_bytes = sum(leaf.nbytes for leaf in layout.obs)
-        self.shares = obs_bytes >= 1024 or any(
-            leaf.dtype == np.uint8 and len(leaf.shape) > 1 for leaf in layout.obs
-        )
+        has_image = any(leaf.dtype == np.uint8 and len(leaf.shape) > 1 for leaf in layout.obs)
+        self.shares = obs_bytes >= 1024 or has_image
         next_bytes = 0 if self.shares else obs_bytes
         action, reward = layout.action, layout.reward
         action_bytes = sum(column.nbytes for column in (action, *layout.extras))
@@ -41,12 +42,11 @@ class Ring:
         check_capacity(capacity, self.row_bytes)
         self._leaf_names = [str(i) for i in range(len(layout.obs))]
         self._obs_type = np.dtype([(str(i), c.dtype, c.shape) for i, c in enumerate(layout.obs)])
-        fields: list[Any] = [("obs", self._obs_type)]
+        fields: list[tuple[object, ...]] = [("obs", self._obs_type)]
         fields += [] if self.shares else [("next_obs", self._obs_type)]
         fields += [(c.name, c.dtype, c.shape) for c in (action, *layout.extras, reward)]
-        fields += [("link", "i4")]
         # The system hands out zeroed pages only as they are written.
-        self.rows: Any = np.zeros(capacity, fields)
+        self.rows: Any = np.zeros(capacity, [*fields, ("link", "i4")])
 
     def __len__(self) -> int:
         return min(self.count, self.capacity)
@@ -74,7 +74,7 @@ class Ring:
             if self.shares and self.finals[slot] == obs:
                 del self.finals[slot]
 
-    def extend(self, columns: dict[str, Any]) -> None:
+    def extend(self, columns: Mapping[str, Stored]) -> None:
         """Stores checked columns, oldest step first; obs and next_obs are lists of leaves."""
         total = len(columns["link"])
         kept = np.arange(max(total - self.capacity, 0), total)
@@ -84,13 +84,13 @@ class Ring:
         if not self.shares:
             return
         obs, next_obs = columns["obs"], columns["next_obs"]
-        links = columns["link"][kept]
+        links = np.take(columns["link"], kept)
         for row, slot, link in zip(kept.tolist(), slots.tolist(), links.tolist(), strict=True):
             self.finals[slot] = row_bytes(next_obs, row)
             if link > 0 and self.finals[slot] == row_bytes(obs, row + link):
                 del self.finals[slot]
 
-    def write(self, slots: Any, columns: dict[str, Any], source: slice) -> None:
+    def write(self, slots: np.ndarray, columns: Mapping[str, Stored], source: slice) -> None:
         """Copies the `source` rows of `columns` into `slots`."""
         for name, views in self.columns(self.rows).items():
             if isinstance(views, list):
@@ -99,7 +99,7 @@ class Ring:
             else:
                 views[slots] = columns[name][source]
 
-    def columns(self, rows: np.ndarray) -> dict[str, Any]:
+    def columns(self, rows: np.ndarray) -> dict[str, Stored]:
         """Views of each stored column of `rows`; obs and next_obs are lists of leaves."""
         return {
             name: self._leaves(rows[name]) if name in ("obs", "next_obs") else rows[name]
@@ -110,7 +110,7 @@ class Ring:
         """The leaves of the observations in `finals`, in its order."""
         return self._leaves(np.frombuffer(b"".join(self.finals.values()), self._obs_type))
 
-    def gather(self, slots: np.ndarray, gamma: float, n_step: int) -> dict[str, Any]:
+    def gather(self, slots: np.ndarray, gamma: float, n_step: int) -> dict[str, Observation]:
         """The n-step transitions that start in `slots`, in fresh arrays."""
         first = last = self.rows.take(slots)
         reward, link = _aligned(first["reward"]), first["link"]
@@ -159,7 +159,7 @@ class Ring:
     def _leaves(self, obs: np.ndarray) -> list[np.ndarray]:
         return [obs[name] for name in self._leaf_names]
 
-    def _nest(self, obs: np.ndarray) -> Any:
+    def _nest(self, obs: np.ndarray) -> Observation:
         if self.layout.template is None:
             return _aligned(obs["0"])
         return nests.rebuild(self.layout.template, map(_aligned, self._leaves(obs)))
@@ -173,7 +173,7 @@ def check_capacity(capacity: int, row_bytes: int) -> None:
         raise InvalidInputError(f"{what} is too large: each must be below {2**31:,}.")
 
 
-def row_bytes(leaves: list[np.ndarray], row: int) -> bytes:
+def row_bytes(leaves: Stored, row: int) -> bytes:
     """One observation of a batch, as stored."""
     return b"".join(leaf[row].tobytes() for leaf in leaves)
 

@@ -4,16 +4,17 @@ Every later release must open what is written here, so add keys but never change
 """
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from symrl.basics import checks, nests
 from symrl.basics.fields import Column
+from symrl.basics.types import State
 from symrl.errors import CheckpointError
 from symrl.experience.replay.layout import Layout
-from symrl.experience.replay.ring import TERMINATED, Ring, row_bytes
+from symrl.experience.replay.ring import TERMINATED, Ring, Stored, row_bytes
 from symrl.experience.steps import length, series
 
 
@@ -27,9 +28,9 @@ def reading(owner: object) -> Iterator[None]:
         raise CheckpointError(f"The state does not fit {type(owner).__name__}: {cause}") from error
 
 
-def save_ring(ring: Ring) -> dict[str, Any]:
+def save_ring(ring: Ring) -> State:
     """The filled rows as views, one array for each column, in the order of their slots."""
-    state = ring.columns(ring.rows[: len(ring)])
+    state: State = ring.columns(ring.rows[: len(ring)])
     state["extras"] = {column.name: state.pop(column.name) for column in ring.layout.extras}
     state |= {"count": ring.count, "structure": save_values([ring.layout.template])}
     if ring.shares:
@@ -38,7 +39,7 @@ def save_ring(ring: Ring) -> dict[str, Any]:
     return state
 
 
-def load_ring(state: Mapping[str, Any], capacity: int, expected: Layout | None) -> Ring:
+def load_ring(state: State, capacity: int, expected: Layout | None) -> Ring:
     """The inverse of `save_ring`. Steps keep their numbers unless `renumbering` says otherwise."""
     layout = _load_layout(state)
     if expected is not None and expected.summary() != layout.summary():
@@ -49,12 +50,13 @@ def load_ring(state: Mapping[str, Any], capacity: int, expected: Layout | None) 
     steps_after = (count - 1 - np.arange(size)) % max(size, 1)
     if ((link < TERMINATED) | (link > steps_after)).any():
         raise ValueError("a step links to one that is not stored.")
-    columns = {
+    columns: dict[str, Stored] = {
         "obs": _leaves(layout, state["obs"], size),
         "action": layout.action.batch(state["action"], size),
         "reward": layout.reward.batch(state["reward"], size),
         "link": link,
-    } | {x.name: x.batch(state["extras"][x.name], size) for x in layout.extras}
+        **{x.name: x.batch(state["extras"][x.name], size) for x in layout.extras},
+    }
     ring = Ring(layout, capacity)
     finals = _load_finals(state, layout, link) if ring.shares else {}
     if not ring.shares:
@@ -82,8 +84,8 @@ def moved_slots(count: int, size: int, capacity: int) -> np.ndarray:
     return np.where(steps_after < capacity, (newest - steps_after) % capacity, -1)
 
 
-def _load_layout(state: Mapping[str, Any]) -> Layout:
-    def column(name: str, value: Any) -> Column:
+def _load_layout(state: State) -> Layout:
+    def column(name: str, value: object) -> Column:
         array = checks.array(name, value)
         return Column(name, array.shape[1:], array.dtype)
 
@@ -95,7 +97,7 @@ def _load_layout(state: Mapping[str, Any]) -> Layout:
     return Layout(template, obs, column("action", state["action"]), extras)
 
 
-def _load_finals(state: Mapping[str, Any], layout: Layout, link: np.ndarray) -> dict[int, bytes]:
+def _load_finals(state: State, layout: Layout, link: np.ndarray) -> dict[int, bytes]:
     count = length("final_slots", state["final_slots"])
     slots = _whole("final_slots", state["final_slots"], count)
     leaves = _leaves(layout, state["final_obs"], count)
@@ -105,15 +107,15 @@ def _load_finals(state: Mapping[str, Any], layout: Layout, link: np.ndarray) -> 
     return {slot: row_bytes(leaves, row) for row, slot in enumerate(slots.tolist())}
 
 
-def _leaves(layout: Layout, leaves: Any, count: int) -> list[np.ndarray]:
+def _leaves(layout: Layout, leaves: Sequence[object], count: int) -> list[np.ndarray]:
     return [column.batch(leaf, count) for column, leaf in zip(layout.obs, leaves, strict=True)]
 
 
-def _whole(name: str, value: Any, count: int) -> np.ndarray:
+def _whole(name: str, value: object, count: int) -> np.ndarray:
     return series(name, value, count).astype(np.int64, casting="safe")
 
 
-def save_values(values: list[Any]) -> dict[str, Any]:
+def save_values(values: list[Any]) -> State:
     """Any nests, such as held steps. Like ones are stacked, so that they make few arrays."""
     first = values[0]
     if any(_form(value) != _form(first) for value in values):
@@ -135,7 +137,7 @@ def save_values(values: list[Any]) -> dict[str, Any]:
     return {"scalars" if isinstance(first, np.generic) else "arrays": array}
 
 
-def _form(value: Any) -> Any:
+def _form(value: object) -> object:
     if isinstance(value, Mapping):
         return set(value)
     if isinstance(value, tuple | list):
@@ -143,7 +145,7 @@ def _form(value: Any) -> Any:
     return type(value), getattr(value, "shape", None), getattr(value, "dtype", None)
 
 
-def load_values(state: Mapping[str, Any], count: int) -> list[Any]:
+def load_values(state: State, count: int) -> list[Any]:
     """The `count` values that `save_values` was given, as copies."""
     [(kind, content)] = state.items()
     if kind == "dict":
