@@ -2,6 +2,7 @@
 
 Each attempt is forked from a process that has imported TensorFlow but not started it, which saves
 the import. Most kills fall just after a checkpoint, where the next save is under way. POSIX only.
+Further flags go to `symrl train`.
 """
 
 import argparse
@@ -42,10 +43,11 @@ def is_mid_save(run):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=50)
-    kills, generator = parser.parse_args().kills, random.Random(0)
+    arguments, more = parser.parse_known_args()
+    kills, generator = arguments.kills, random.Random(0)
     with tempfile.TemporaryDirectory() as folder:
         broken, unbroken = Path(folder, "broken"), Path(folder, "unbroken")
-        train = [*TRAIN.split(), "--steps", 100 * kills]
+        train = [*TRAIN.split(), *more, "--steps", 100 * kills]
         process, mid_save = start(*train, "--out", broken, "--checkpoint-every", 14), 0
         while not (broken / "run.json").exists():
             time.sleep(0.001)

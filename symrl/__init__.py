@@ -21,9 +21,9 @@ _HOMES = {
     "basics.schedules": "CosineSchedule LinearSchedule Scheduled",
     "basics.spaces": "EnvSpec",
     "compiler.tracing": "eager",
-    "critics": "ContinuousMLPQ ValueMLP",
-    "errors": "CheckpointError DivergenceError InvalidInputError MissingCodeError "
-    "MissingExtraError StorageError SymrlError UsageError WorkerError",
+    "critics": "CategoricalQ ContinuousMLPQ ValueMLP",
+    "errors": "CheckpointError DamagedCheckpointError DivergenceError InvalidInputError "
+    "MissingCodeError MissingExtraError StorageError SymrlError UsageError WorkerError",
     "executors.compiled": "compile",
     "experience": "Explorer ExponentialSmoothing GaussianNoise GaussianSmoothing NoiseProtocol "
     "OrnsteinUhlenbeckNoise PrioritizedReplayBuffer ReplayBuffer ReplayProtocol UniformSmoothing",
@@ -32,7 +32,7 @@ _HOMES = {
     "Policy StochasticPolicy",
     "storage.checkpoints": "restore_state save_state",
     "training": "AgentProtocol Evaluation Trainer evaluate",
-    "updaters": "SGD Adam RMSProp Updater",
+    "updaters": "SGD Adam RMSProp UnitLength Updater",
 }
 _MODULE_OF = {name: module for module, names in _HOMES.items() for name in names.split()}
 _SUBMODULES = (

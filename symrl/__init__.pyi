@@ -6,6 +6,7 @@ from typing import Self, TypedDict, Unpack
 from symrl import configs, errors, executors, experience, gradcheck, graphs, plots, search, sweeps
 from symrl import agents as _agents
 from symrl.experience.environments.sources import Environment
+from symrl.experience.environments.wrappers import Wrapper
 from symrl.storage.files import PathLike
 from symrl.training.reporting import Callbacks
 from symrl.agents import Agent, OffPolicyAgent, OnPolicyAgent, Builder, Batch, load  # fmt: skip
@@ -13,21 +14,22 @@ from symrl.basics.options import option  # fmt: skip
 from symrl.basics.schedules import CosineSchedule, LinearSchedule, Scheduled  # fmt: skip
 from symrl.basics.spaces import EnvSpec  # fmt: skip
 from symrl.compiler.tracing import eager  # fmt: skip
-from symrl.critics import ContinuousMLPQ, ValueMLP  # fmt: skip
-from symrl.errors import CheckpointError, DivergenceError, InvalidInputError, MissingCodeError, MissingExtraError, StorageError, SymrlError, UsageError, WorkerError  # fmt: skip
+from symrl.critics import CategoricalQ, ContinuousMLPQ, ValueMLP  # fmt: skip
+from symrl.errors import CheckpointError, DamagedCheckpointError, DivergenceError, InvalidInputError, MissingCodeError, MissingExtraError, StorageError, SymrlError, UsageError, WorkerError  # fmt: skip
 from symrl.executors.compiled import compile  # fmt: skip
 from symrl.experience import Explorer, ExponentialSmoothing, GaussianNoise, GaussianSmoothing, NoiseProtocol, OrnsteinUhlenbeckNoise, PrioritizedReplayBuffer, ReplayBuffer, ReplayProtocol, UniformSmoothing  # fmt: skip
 from symrl.parts import LearnedScalar, Network, ObservationNormalizer, minimize  # fmt: skip
 from symrl.policies import AtariRAMPolicy, CategoricalMLPPolicy, DeterministicMLPPolicy, GaussianMLPPolicy, Policy, StochasticPolicy  # fmt: skip
 from symrl.storage.checkpoints import restore_state, save_state  # fmt: skip
 from symrl.training import AgentProtocol, Evaluation, Trainer, evaluate  # fmt: skip
-from symrl.updaters import SGD, Adam, RMSProp, Updater  # fmt: skip
+from symrl.updaters import SGD, Adam, RMSProp, UnitLength, Updater  # fmt: skip
 
 __version__: str
-__all__ = ['Adam', 'Agent', 'AgentProtocol', 'AtariRAMPolicy', 'Batch', 'Builder', 'CategoricalMLPPolicy', 'CheckpointError', 'ContinuousMLPQ', 'CosineSchedule', 'DDPG', 'DeterministicMLPPolicy', 'DivergenceError', 'EnvSpec', 'Evaluation', 'Explorer', 'ExponentialSmoothing', 'GaussianMLPPolicy', 'GaussianNoise', 'GaussianSmoothing', 'InvalidInputError', 'LearnedScalar', 'LinearSchedule', 'MissingCodeError', 'MissingExtraError', 'Network', 'NoiseProtocol', 'ObservationNormalizer', 'OffPolicyAgent', 'OnPolicyAgent', 'OrnsteinUhlenbeckNoise', 'PGPE', 'PPO', 'PenaltyPPO', 'Policy', 'PolicyGradient', 'PrioritizedReplayBuffer', 'RMSProp', 'ReplayBuffer', 'ReplayProtocol', 'SAC', 'SGD', 'Scheduled', 'StochasticPolicy', 'StorageError', 'SymrlError', 'TD3', 'Trainer', 'UniformSmoothing', 'Updater', 'UsageError', 'ValueMLP', 'WorkerError', 'compile', 'eager', 'evaluate', 'load', 'minimize', 'option', 'restore_state', 'save_state', 'configs', 'errors', 'executors', 'experience', 'gradcheck', 'graphs', 'plots', 'search', 'sweeps']  # fmt: skip
+__all__ = ['Adam', 'Agent', 'AgentProtocol', 'AtariRAMPolicy', 'Batch', 'Builder', 'CategoricalMLPPolicy', 'CategoricalQ', 'CheckpointError', 'ContinuousMLPQ', 'CosineSchedule', 'DDPG', 'DamagedCheckpointError', 'DeterministicMLPPolicy', 'DivergenceError', 'EnvSpec', 'Evaluation', 'Explorer', 'ExponentialSmoothing', 'GaussianMLPPolicy', 'GaussianNoise', 'GaussianSmoothing', 'InvalidInputError', 'LearnedScalar', 'LinearSchedule', 'MissingCodeError', 'MissingExtraError', 'Network', 'NoiseProtocol', 'ObservationNormalizer', 'OffPolicyAgent', 'OnPolicyAgent', 'OrnsteinUhlenbeckNoise', 'PGPE', 'PPO', 'PenaltyPPO', 'Policy', 'PolicyGradient', 'PrioritizedReplayBuffer', 'RMSProp', 'ReplayBuffer', 'ReplayProtocol', 'SAC', 'SGD', 'Scheduled', 'StochasticPolicy', 'StorageError', 'SymrlError', 'TD3', 'Trainer', 'UniformSmoothing', 'UnitLength', 'Updater', 'UsageError', 'ValueMLP', 'WorkerError', 'compile', 'eager', 'evaluate', 'load', 'minimize', 'option', 'restore_state', 'save_state', 'configs', 'errors', 'executors', 'experience', 'gradcheck', 'graphs', 'plots', 'search', 'sweeps']  # fmt: skip
 
 class _Making(TypedDict, total=False):
     env_kwargs: Mapping[str, object] | None
+    wrappers: Iterable[Wrapper] | None
     policy: Policy | None
     critic: ContinuousMLPQ | ValueMLP | None
     replay: ReplayProtocol | None
@@ -57,7 +59,9 @@ class _AgentConfig(_Making, total=False):
     policy_lr: Scheduled | str
     n_envs: int
     workers: int
+    worker_timeout: float | None
     normalize_observations: bool
+    normalize_rewards: bool
     device: str
     backend: str
     threads: int | None

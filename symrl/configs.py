@@ -55,8 +55,17 @@ class AgentConfig(Options):
     workers: int = option(
         0, "Ray actors that share the environments; 0 steps them here", at_least=0, at_most=4096
     )
+    worker_timeout: float | None = option(
+        1800.0,
+        "Seconds for a worker's block of steps, after which it is replaced",
+        above=0,
+        formerly=None,
+    )
     normalize_observations: bool = option(
         False, "Standardise observations by running statistics, inside the policy", fixed=True
+    )
+    normalize_rewards: bool = option(
+        False, "Learn from rewards divided by the deviation of the discounted return", fixed=True
     )
     device: str = option(
         "cpu",

@@ -25,6 +25,10 @@ class CheckpointError(StorageError, ValueError):
     """A checkpoint is missing, damaged, foreign or too new, or does not fit its new home."""
 
 
+class DamagedCheckpointError(CheckpointError):
+    """A checkpoint's files are not those that were written."""
+
+
 class MissingCodeError(CheckpointError):
     """A checkpoint needs a network or a class of the user's, which a file cannot hold."""
 

@@ -33,6 +33,12 @@ assert updater.count == policy.updater.count == 1
 assert (policy.get_actions([[0, 0, 0]]) > actions).all()
 """,
     "deployment.md": "np.testing.assert_allclose(action, agent.predict(obs), atol=1e-5)",
+    "environments.md": "assert stacked.predict(np.zeros((4, 3))).shape == (1,)",
+    "keras.md": """
+o, a = np.ones((1, 3)), np.zeros((1, 1))
+np.testing.assert_allclose(agent.critic.get_qvals(o, a), model([a, o])[:, 0], atol=1e-5)
+""",
+    "workers.md": "assert agent.updates == 4",
     "own-agent.md": """
 assert ensemble.updates > 0 and ensemble.critics[3].updater.optimizer.learning_rate == 3e-4
 assert frugal.updates > 0 and (frugal.replay.sample(9)["reward_ctrl"] < 0).all()
@@ -64,6 +70,7 @@ def test_its_python(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     namespace = {"__name__": __name__}
     for block in blocks(page, "python"):
+        block = re.sub(r"workers=\d+", "workers=0", block)
         exec(compile(re.sub(r"\.train\(\d+_000", ".train(5_100", block), page, "exec"), namespace)
     exec(OUTCOMES[page], namespace | {"Path": Path, "np": np, "symrl": symrl})
 

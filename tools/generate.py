@@ -29,6 +29,7 @@ from typing import Self, TypedDict, Unpack
 from symrl import {submodules}
 from symrl import agents as _agents
 from symrl.experience.environments.sources import Environment
+from symrl.experience.environments.wrappers import Wrapper
 from symrl.storage.files import PathLike
 from symrl.training.reporting import Callbacks
 {imports}
@@ -38,6 +39,7 @@ __all__ = {names}  # fmt: skip
 
 class _Making(TypedDict, total=False):
     env_kwargs: Mapping[str, object] | None
+    wrappers: Iterable[Wrapper] | None
     policy: Policy | None
     critic: ContinuousMLPQ | ValueMLP | None
     replay: ReplayProtocol | None
@@ -202,9 +204,8 @@ def reference():
             text += f"The type `{thing}`.\n"
             continue
         if is_class and issubclass(thing, symrl.Agent):
-            text += (
-                f"`(env, *, env_kwargs=None, **options)` with `{thing.config_type.__name__}`\n\n"
-            )
+            text += "`(env, *, env_kwargs=None, wrappers=None, **options)` "
+            text += f"with `{thing.config_type.__name__}`\n\n"
         elif not (is_class and (is_made_by_symrl(thing) or path.startswith("symrl.configs"))):
             text += f"`{signature(thing)}`\n\n"
         bases = [f"`{b.__name__}`" for b in thing.__bases__ if b in classes] if is_class else []

@@ -1,9 +1,11 @@
 """What all agents share: acting, the training loop, saving and loading."""
 
 import contextlib
+import copy
 import inspect
 import shlex
-from collections.abc import Iterable, Mapping
+import warnings
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, ClassVar, Self, cast
 
@@ -14,19 +16,24 @@ from symrl.agents.batches import Batch, checked_steps
 from symrl.agents.blueprint import Blueprint, settle, warn_of_a_changed_policy
 from symrl.agents.builder import Builder
 from symrl.agents.inventory import PARTS
-from symrl.agents.loading import Loader
+from symrl.agents.loading import Loader, Task
 from symrl.basics import checks
 from symrl.basics.spaces import ActionBounds, is_continuous
-from symrl.basics.types import Metrics, Observation, Stateful
+from symrl.basics.types import Metrics, Observation, State, Stateful
 from symrl.configs import AgentConfig
 from symrl.distributed.collector import Learner, RemoteCollector
 from symrl.distributed.worker import Order
 from symrl.errors import InvalidInputError, UsageError
 from symrl.executors.single import HostFunction
 from symrl.experience import ReplayProtocol
-from symrl.experience.environments.collecting import Collector, open_collector
+from symrl.experience.environments import wrappers as wrapping
+from symrl.experience.environments.collecting import Collector
+from symrl.experience.environments.local import open_collector
+from symrl.experience.environments.memory import observes_through
 from symrl.experience.environments.sources import Environment, EnvSource
+from symrl.experience.environments.wrappers import Wrapper
 from symrl.experience.exploration.explorers import Choice, Explorer, SamplingExplorer
+from symrl.experience.scaling import RewardScale
 from symrl.experience.transitions import Transitions, chosen_extras
 from symrl.parts import Part
 from symrl.policies import (
@@ -44,13 +51,15 @@ from symrl.training import Evaluation
 from symrl.training.loop import Loop
 from symrl.training.protocol import Trainee
 from symrl.training.reporting import Callbacks
+from symrl.training.runs import read_newest
 
 
 class Agent:
     """The base of all agents. Yours derives from `OffPolicyAgent`, `OnPolicyAgent` or another.
 
     `env` is an id, an Env, a VectorEnv, a function that makes an Env, or an `EnvSpec` if you own
-    the loop. Keywords are the fields of the agent's `config_type`, and parts to swap in.
+    the loop. `wrappers` go round each environment that symrl makes, the first innermost. Other
+    keywords are the fields of the agent's `config_type`, and parts to swap in.
     """
 
     config_type: ClassVar[type[AgentConfig]] = AgentConfig
@@ -73,7 +82,12 @@ class Agent:
             cls.__signature__ = inspect.Signature([*named, rest])  # type: ignore[attr-defined]
 
     def __init__(
-        self, env: Environment, *, env_kwargs: Mapping[str, object] | None = None, **options: Any
+        self,
+        env: Environment,
+        *,
+        env_kwargs: Mapping[str, object] | None = None,
+        wrappers: Iterable[Wrapper] | None = None,
+        **options: Any,
     ) -> None:
         parts = {k: part for k in PARTS if (part := options.pop(k, None)) is not None}
         blueprint = options.pop("blueprint", None)  # from `load`, with all else settled
@@ -83,12 +97,12 @@ class Agent:
                 if isinstance(part, Part):
                     undo.callback(part.restorer())
             if blueprint is None:
-                source = EnvSource(env, env_kwargs)
+                source = EnvSource(env, env_kwargs, wrappers)
                 undo.callback(source.close)
                 config = settle(self.config_type, options, source, parts)
                 blueprint = Blueprint(source, config, {*options}, parts)
                 warn_of_a_changed_policy(blueprint)
-            blueprint.parts |= parts
+            blueprint.parts = parts | blueprint.parts
             self._construct(blueprint)
             undo.pop_all()
 
@@ -99,12 +113,21 @@ class Agent:
                 "Each worker makes its own environments, so workers needs an id, or a function "
                 "that makes one Env; not an Env or a VectorEnv."
             )
+        for old, new in {"_update": "update", "_build": "build", "_improve": "improve"}.items():
+            owner = next((base for base in type(self).__mro__ if new in vars(base)), Agent)
+            if hasattr(self, old) and classes.is_built_in(owner):
+                raise UsageError(f"{name}.{old} would never be called: override {new} instead.")
+        earlier = {*vars(self)}
         self.config, self.spec, self.updates = config, source.spec, 0
         self._inventory, self._is_audited = blueprint.inventory, False
-        builder, kept = Builder(name, blueprint), blueprint.inventory.kept
+        builder = Builder(name, blueprint)
+        kept, asked = self._inventory.kept, self._inventory.asked
         self._loop = builder.keep("trainer", Loop(source, config.seed))
+        self._rewards = None
+        if config.normalize_rewards:
+            self._rewards = builder.keep("reward_scale", RewardScale(config.gamma))
         self.build(builder)
-        if not isinstance(policy := kept.get("policy"), Policy):
+        if not isinstance(policy := kept.get("policy"), Policy) or "policy" not in asked:
             raise InvalidInputError(f"{name}.build must make a policy, with builder.policy.")
         self.policy, space = policy, self.spec.action_space
         if "explorer" not in kept and isinstance(policy, DeterministicMLPPolicy):
@@ -112,8 +135,12 @@ class Agent:
         elif "explorer" not in kept and isinstance(policy, StochasticPolicy):
             builder.explore(SamplingExplorer(space, policy.noise_kind, policy.noise_size))
         self._explorer = cast(Explorer, kept.setdefault("explorer", Explorer(space)))
+        self._normalizer = self._inventory.normalizer = (
+            policy.normalizer or self._inventory.normalizer
+        )
         self._complete(builder)
-        for part in blueprint.parts.keys() - self._inventory.asked.keys():
+        self._inventory.complete(self, earlier)
+        for part in blueprint.parts.keys() - asked.keys():
             raise InvalidInputError(f"This {name} has no use for a {part}. Leave {part}= out.")
         policy.use_backend(config.backend)
         if config.backend == "native":  # refuses now what cannot run that way
@@ -133,6 +160,22 @@ class Agent:
     def steps(self) -> int:
         """Environment steps so far."""
         return self._loop.steps
+
+    @property
+    def reward_scale(self) -> float:
+        """What rewards are divided by for learning: 1 without `normalize_rewards`."""
+        return 1.0 if self._rewards is None else self._rewards.value
+
+    @property
+    def wrappers(self) -> list[Wrapper]:
+        """Those of each environment that it makes."""
+        source = self._loop.source
+        return [*source.wrappers] if source.can_make else []
+
+    @property
+    def wrapper_statistics(self) -> list[State]:
+        """`wrapper`, `mean` and `var` of Gymnasium's normalising ones, in the first environment."""
+        return self._loop.statistics
 
     def train(
         self,
@@ -174,7 +217,8 @@ class Agent:
         """An exploring action; or, for a batch with a row for each environment, one for each."""
         format = self.policy.observation_format
         is_batch = format.is_batch(obs)
-        actions, stored, extras = self._explore(format.leaves(obs, is_batch))
+        with self._loop.lock:
+            actions, stored, extras = self._explore(format.leaves(obs, is_batch))
         self._inventory.sampled = {
             env: [action, stored[env], {k: np.asarray(x)[env].copy() for k, x in extras.items()}]
             for env, action in enumerate(actions)
@@ -215,23 +259,26 @@ class Agent:
                 except LookupError:
                     raise InvalidInputError(f"observe needs extras={{{name!r}: ...}}.") from None
             steps.extras = chosen_extras(self._inventory.extras, given, len(steps))
-        self._record(steps)
+        with self._loop.lock:
+            self._record(steps)
 
     def learn(self, *, max_updates: int | None = None, **batch: Observation) -> Metrics:
         """Makes the updates that are due, at most `max_updates`; returns the last one's metrics.
 
         Given a batch as `obs=`, `action=`, `reward=`, ..., it takes one update on that instead.
         """
-        self._require_own_class()
+        if not self._is_audited:
+            self._require_own_class()
         if max_updates is not None:
             max_updates = checks.integer("max_updates", max_updates, at_least=0)
         if not batch and (max_updates == 0 or not self.is_due()):
             return {}
-        for follow in self._inventory.followers:
-            follow(self.steps)
-        metrics = self.learn_batch(batch) if batch else self.learn_due(max_updates)
-        if self.updates and not self._is_audited:  # now, and not at a save after hours
-            self._inventory.audit(self)
+        with self._loop.lock:
+            for follow in self._inventory.followers:
+                follow(self.steps)
+            metrics = self.learn_batch(batch) if batch else self.learn_due(max_updates)
+        if not self._is_audited and self.updates:  # now, and not at a save after hours
+            self._audit()
             self._is_audited = True
         return metrics
 
@@ -241,29 +288,13 @@ class Agent:
             worker = checks.integer("worker", worker, at_least=0)
         self._explorer.reset(worker)
         self.cut_episodes(worker)
+        if self._rewards is not None:
+            self._rewards.end_episode(worker)
 
     def save(self, path: PathLike, *, replay: bool = True) -> None:
         """Writes a checkpoint that `symrl.load` opens. Without the replay it is far smaller."""
-        self._require_own_class()
-        kind, recipes = type(self), self._inventory.recipes(self)
-        base = next(base for base in kind.__mro__ if classes.is_built_in(base))
-        content = self._inventory.get_state(self) | {
-            "agent": base.__name__,
-            "class": kind.__name__,
-            "home": classes.name_of(kind),
-            "config": self.config.record(),
-            "env": self._loop.source.origin,
-            "observation_space": space_to_record(self.spec.observation_space),
-            "action_space": space_to_record(self.spec.action_space),
-            "recipes": recipes,
-            "frozen_policy": None if recipes["policy"]["part"] else self.policy.frozen(),
-            "normalizes": self.policy.normalizer is not None,
-            "replay": None,
-            "updates": self.updates,
-        }
-        if checks.flag("replay", replay) and hasattr(self.replay, "get_state"):
-            content["replay"] = cast(Stateful, self.replay).get_state()
-        checkpoints.write(path, "agent", content)
+        with self._loop.between_steps():
+            checkpoints.write(path, "agent", self._content(checks.flag("replay", replay)))
 
     @classmethod
     def load(
@@ -272,6 +303,7 @@ class Agent:
         *,
         env: Environment | None = None,
         env_kwargs: Mapping[str, object] | None = None,
+        wrappers: Iterable[Wrapper] | None = None,
         reset: Iterable[str] = (),
         allow_import: bool = False,
         acting_only: bool = False,
@@ -279,22 +311,45 @@ class Agent:
     ) -> Self:
         """The agent in a checkpoint, or in the newest checkpoint of a run directory.
 
-        Pass what a file cannot hold: `env`, unless it was made from an id, and any `policy`,
-        `critic`, `replay` or `noise` that has code of yours; `acting_only` does without those
+        Pass what a file cannot hold: `env`, unless it was made from an id, and any `wrappers`,
+        `policy`, `critic`, `replay` or `noise` with code of yours; `acting_only` does without the
         parts. Other keywords override the config, to fine-tune, and `reset` names what to start
         afresh: "replay", "optimizer", "normalizer". A saved "module:Class" or "module:Id" is
         imported only with `allow_import`, since that runs the module.
         """
-        loader = Loader(path, env, env_kwargs, reset, allow_import, options)
+        path, state = read_newest(path, lambda found: checkpoints.read(found, "agent"))
+        loader = Loader(path, state, (env, env_kwargs, wrappers), reset, allow_import, options)
         return cast(Self, loader.load(cls, Agent, checks.flag("acting_only", acting_only)))
 
     def export(self, path: PathLike, *, format: str | None = None) -> Path:
         """Writes the greedy policy as "savedmodel", "onnx" or "litert". Returns the path."""
+        if observes_through(self.wrapper_statistics):
+            warnings.warn(
+                "The export lacks NormalizeObservation, so give it observations as they leave the "
+                "wrappers; agent.wrapper_statistics has the mean and variance. With "
+                "normalize_observations=True in its place, an export takes raw observations.",
+                stacklevel=2,
+            )
         return self.policy.export(path, format=format)
 
     def close(self) -> None:
         """Closes the environments that symrl made."""
         self._loop.close()
+
+    def __reduce__(self) -> tuple[Callable[..., object], tuple[object, ...]]:
+        """A copy or a pickle is a checkpoint in memory, with all that a file could not hold."""
+        with self._loop.between_steps():
+            state, source = copy.deepcopy(self._content(replay=True)), self._loop.source
+        parts = {name: getattr(self, name) for name in self._unsaved_parts()}
+        if self.replay is not None and state["replay"] is None:
+            parts["replay"] = self.replay
+        env = (source.id or source.factory, source.kwargs, source.wrappers)
+        return _revived, (
+            type(self),
+            state,
+            env if source.can_make else (source.instance, None, None),
+            parts,
+        )
 
     def __enter__(self) -> Self:
         return self
@@ -349,6 +404,33 @@ class Agent:
     def _complete(self, builder: Builder) -> None:
         """Adds what a family of agents needs, so that `build` need not call its base's."""
 
+    def _content(self, replay: bool) -> State:
+        self._require_own_class()
+        kind, recipes = type(self), self._inventory.recipes(self)
+        base = next(base for base in kind.__mro__ if classes.is_built_in(base))
+        content = self._inventory.get_state(self) | {
+            "agent": base.__name__,
+            "class": kind.__name__,
+            "home": classes.name_of(kind),
+            "config": self.config.record(),
+            "env": self._loop.source.origin,
+            "observation_space": space_to_record(self.spec.observation_space),
+            "action_space": space_to_record(self.spec.action_space),
+            "recipes": recipes,
+            "frozen_policy": None if recipes["policy"]["part"] else self.policy.frozen(),
+            "normalizes": self.policy.normalizer is not None,  # for the first release to read
+            "wrappers": [x if isinstance(x, str) else None for x in self._loop.source.wrappers],
+            "omits_replay": not replay,
+            "replay": None,
+            "updates": self.updates,
+        }
+        if replay and hasattr(self.replay, "get_state"):
+            content["replay"] = cast(Stateful, self.replay).get_state()
+        return content
+
+    def _audit(self) -> None:
+        self._inventory.audit(self)
+
     def _find_backend(self) -> tuple[str, str | None]:
         """That of the first step that is not native, with the reason."""
         self.prepare_learning()
@@ -359,12 +441,15 @@ class Agent:
         return self.policy.actor(1 if self._explorer.acts_singly else rows, self._explorer.samples)
 
     def _explore(self, leaves: list[np.ndarray]) -> Choice:
-        self._explorer.steps = self._loop.steps
-        return self._explorer(self._actor(len(leaves[0])), leaves)
+        explorer = self._explorer
+        explorer.steps, rows = self._loop.steps, 1 if explorer.acts_singly else len(leaves[0])
+        return explorer(self.policy.actor(rows, explorer.samples), leaves)
 
     def _record(self, steps: Transitions) -> None:
         self.take_steps(steps)
         self._loop.steps += len(steps.worker)
+        if self._rewards is not None:
+            self._rewards.observe(steps.worker, steps.reward, steps.is_last)
         if True in steps.is_last:
             for env, is_last in zip(steps.worker, steps.is_last, strict=True):
                 if is_last:
@@ -407,7 +492,12 @@ class Agent:
         if config.workers and source.can_make:
             overlaps = self.replay is not None  # off-policy agents can learn from an older policy
             learner = Learner(
-                overlaps, self._explorer, lambda n: self._actor(n).backend, order, self.end_episode
+                overlaps,
+                self._explorer,
+                lambda n: self._actor(n).backend,
+                order,
+                self.end_episode,
+                config.worker_timeout,
             )
             collector = RemoteCollector(
                 source, config.n_envs, config.workers, config.seed, dtype, learner
@@ -417,17 +507,17 @@ class Agent:
         collector.extras = self._inventory.extras
         return collector
 
+    def _unsaved_parts(self) -> list[str]:
+        recipes = self._inventory.recipes(self)
+        return [name for name, recipe in recipes.items() if not (recipe["part"] or recipe["made"])]
+
     def _resume_advice(self, run_dir: str, remaining: int, eval_env: object) -> str:
         source, home = self._loop.source, classes.name_of(type(self))
-        needed = [
-            k
-            for k, recipe in self._inventory.recipes(self).items()
-            if not (recipe["part"] or recipe["made"])
-        ]
-        needed += [] if source.origin else ["env"]
-        imports = names_a_module(source.id)
+        needed = self._unsaved_parts() + ([] if source.origin else ["env"])
+        needed += ["wrappers"] * any(map(callable, source.wrappers))
+        imports = names_a_module(source.id) or any(map(wrapping.imports, source.wrappers))
         if not needed and "<locals>" not in home and isinstance(eval_env, str | None):
-            permission = " --allow-import" * any(map(names_a_module, (source.id, eval_env, home)))
+            permission = " --allow-import" * (imports or any(map(names_a_module, (eval_env, home))))
             return f"Resume with: symrl resume {shlex.quote(run_dir)}{permission}"
         arguments = "".join(f", {name}=..." for name in needed) + ", allow_import=True" * imports
         rest = f"{remaining}, run_dir={run_dir!r}" + ", eval_env=..." * (eval_env is not None)
@@ -436,3 +526,7 @@ class Agent:
     def _require_own_class(self) -> None:
         if self._inventory.refusal is not None:
             raise UsageError(self._inventory.refusal)
+
+
+def _revived(kind: type[Agent], state: State, task: Task, parts: dict[str, object]) -> object:
+    return Loader(Path("the copy"), state, task, (), True, parts).load(kind, Agent, False)

@@ -94,6 +94,12 @@ def blank_batch(policy: Policy, rows: tuple[int, ...], extras: Sequence[Column])
     return {"obs": obs} | {x.name: blank(x) for x in (policy.action_field, *extras)}
 
 
+def named_metrics(result: object) -> Batch:
+    if not isinstance(result, dict | None):
+        raise InvalidInputError("update must return a dict of metrics by name, or None.")
+    return result or {}
+
+
 def last_values(metrics: Mapping[str, np.ndarray]) -> Metrics:
     """The metrics of the last step of a block; of one with a value for each row, their mean."""
     return {k: float(x.item(-1) if x.ndim == 1 else x[-1].mean()) for k, x in metrics.items()}

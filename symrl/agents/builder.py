@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from symrl.agents.blueprint import Blueprint
+from symrl.agents.inventory import PARTS
 from symrl.basics import checks, recipes
 from symrl.basics.fields import Column
 from symrl.basics.randomness import derive
@@ -31,12 +32,14 @@ P = TypeVar("P", bound=Part)
 Net = TypeVar("Net", bound=ObservingPart)
 T = TypeVar("T")
 S = TypeVar("S", bound=Stateful)
+_SWAP = "To change what a base class builds, pass that part by keyword in your __init__."
 
 
 class Builder:
     """What `build` receives. All that it makes or keeps is seeded, saved and loaded.
 
-    Where a method takes a `rate`, that is the name of the option that holds a learning rate.
+    Where a method takes a `rate`, that is the name of the option that holds a learning rate. Among
+    a network's `settings`, `constraints` are for its `Updater`.
     """
 
     def __init__(self, agent: str, blueprint: Blueprint) -> None:
@@ -56,6 +59,7 @@ class Builder:
         self._normalizer = found[0] if found else None
         if self._normalizer is None and self._config.normalize_observations:
             self._normalizer = ObservationNormalizer(self._spec)
+        self._inventory.normalizer = self._normalizer
         for name, part in networks.items():
             if part.normalizer is not self._normalizer and (part.normalizer or part.has_parameters):
                 raise InvalidInputError(
@@ -72,17 +76,26 @@ class Builder:
 
     def network(self, name: str, kind: type[Net], *, rate: str, **settings: Any) -> Net:
         """`kind(spec, **settings)`, by default with the agent's widths, normaliser and dtype."""
+        if name in PARTS:
+            raise InvalidInputError(f"{name!r} is the name of what builder.{name} makes.")
         return self._network(name, kind, None, rate, settings)
 
-    def add(self, name: str, part: P, *, rate: str, clip_norm: float | None = None) -> P:
-        """Gives a part of your making whichever of parameters and Adam it lacks."""
-        recipe, updater = self._recipes.get(name, {}), Updater(Adam(), clip_norm=clip_norm)
+    def add(self, name: str, part: P, *, rate: str, **limits: Any) -> P:
+        """Gives a part whichever of parameters and Adam it lacks. `limits` go to the `Updater`."""
+        recipe, updater = self._recipes.get(name, {}), Updater(Adam(), **limits)
         if recipe.get("updater"):
             is_new = name == "policy" and "max_grad_norm" in self.stated
-            updater = recipes.build(recipe["updater"], **{"clip_norm": clip_norm} if is_new else {})
+            renewed = {"clip_norm": limits.get("clip_norm")} if is_new else {}
+            updater = recipes.build(recipe["updater"], **renewed)
         grad_req = recipes.build(recipe.get("grad_req", "write"))
         part.equip(updater, seed=self.seed(name), device=self._device, grad_req=grad_req)
         assert part.updater is not None
+        for option, other in () if name in self._given else self._inventory.rates:
+            if option != rate and other.optimizer is part.updater.optimizer:
+                raise InvalidInputError(
+                    f"{name} shares its optimiser with the part that follows {option}, so it "
+                    f"cannot follow {rate}. Make it with builder.network."
+                )
         self.follow_rate(part.updater, rate, at_once=part.updater is updater)
         return self.keep(name, part)
 
@@ -99,11 +112,16 @@ class Builder:
         """Saves and loads anything that has `get_state` and `set_state`."""
         require_methods(name, thing, Stateful)
         if self._inventory.kept.setdefault(name, thing) is not thing:
-            raise InvalidInputError(f"{self._agent} has two parts named {name!r}.")
+            raise InvalidInputError(
+                f"{self._agent} has two parts named {name!r}. " + _SWAP * (name in PARTS)
+            )
         return thing
 
     def remember(self, *attributes: str) -> None:
-        """Saves and loads the agent's attributes: numbers, arrays, and lists and dicts of them."""
+        """Saves and loads the agent's attributes: numbers, arrays, and lists and dicts of them.
+
+        A compiled step keeps the value that it was traced with; see `scheduled`.
+        """
         self._inventory.remembered += attributes
 
     def compile(
@@ -151,7 +169,7 @@ class Builder:
     def explore(self, explorer: Explorer) -> None:
         """Replaces the default: sampling for a stochastic policy, noise for a deterministic one."""
         explorer.reseed(self.seed("explore"))
-        self.keep("explorer", explorer)
+        self._inventory.kept["explorer"] = explorer
 
     def noise(self, default: NoiseProtocol | None = None) -> NoiseProtocol:
         """Explores with the user's `noise=`, with `default`, or as `exploration_noise` says."""
@@ -162,7 +180,7 @@ class Builder:
         )
         require_methods("noise", noise, NoiseProtocol)
         space, seed = self._spec.action_space, self.seed("explore")
-        self.keep("explorer", NoisyExplorer(space, seed, noise, self.dtype, schedule))
+        self._inventory.kept["explorer"] = NoisyExplorer(space, seed, noise, self.dtype, schedule)
         return noise
 
     def replay(self, default: ReplayProtocol | None = None) -> ReplayProtocol:
@@ -205,8 +223,9 @@ class Builder:
         self, name: str, kind: type[Net], accepts: type | None, rate: str, settings: dict[str, Any]
     ) -> Net:
         clip_norm = getattr(self._config, "max_grad_norm", None) if name == "policy" else None
+        constraints = settings.pop("constraints", None)
         usual: State = {"spec": self._spec, "hidden": self._config.hidden, "dtype": self.dtype}
-        usual["normalizer"] = self._normalizer
+        usual["normalizer"] = None if "spec" in settings else self._normalizer
         part = self._part(name, lambda: kind(**usual | settings))
         if not issubclass(found := type(part), wanted := accepts or kind):
             raise InvalidInputError(
@@ -214,7 +233,8 @@ class Builder:
             )
         if name in self._given and part.normalizer is not self._normalizer:
             part.use_normalizer(self._normalizer)
-        return self.add(name, part, rate=rate, clip_norm=clip_norm)
+        constraints = None if name in self._given else constraints
+        return self.add(name, part, rate=rate, clip_norm=clip_norm, constraints=constraints)
 
     def _check_given(self, name: str, part: object) -> None:
         if not isinstance(part, ObservingPart):

@@ -2,20 +2,23 @@
 
 import copy
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 from typing import Any
 
+from symrl.agents.attributes import PlainAttributes, as_stateful, parts_in
 from symrl.basics import recipes
 from symrl.basics.fields import Column
 from symrl.basics.types import State, Stateful
-from symrl.errors import CheckpointError, UsageError
+from symrl.errors import CheckpointError, InvalidInputError, UsageError
 from symrl.executors import Compiled, Executor
-from symrl.parts import Part
+from symrl.parts import ObservationNormalizer, Part
+from symrl.storage import classes
 from symrl.updaters import Updater
 
 PARTS = ("policy", "critic", "replay", "noise")
 """The keywords that take a part, and not an option."""
+_TRANSIENT = ("updates", "_is_audited", "_is_prepared", "_has_warned")
 
 
 @dataclass(eq=False)
@@ -36,12 +39,28 @@ class Inventory:
     """What `sample` last gave each environment: the action, what to store for it, and extras."""
     refusal: str | None = None
     """Why the agent is only a stand-in, which must neither learn nor be saved."""
+    normalizer: ObservationNormalizer | None = None
+    _plain: dict[str, PlainAttributes] = field(default_factory=dict)
     _homeless: State = field(default_factory=dict)
     """Saved parts for which the agent has no place. They go into its checkpoints as they came."""
 
     @property
     def steps(self) -> list[Compiled]:
         return [step for step in self.kept.values() if isinstance(step, Compiled)]
+
+    def complete(self, agent: object, earlier: Container[str]) -> None:
+        """Ends the building. `earlier` are the attributes that the agent had before it."""
+        kind = type(agent).__name__
+        for name, (part, _) in self.asked.items():
+            if name in PARTS and vars(agent).get(name) not in (None, part):
+                raise InvalidInputError(f"{kind}.build must get its {name} from builder.{name}.")
+        for name in self.remembered:
+            if not hasattr(agent, name):
+                raise InvalidInputError(
+                    f"{kind} is to remember {name!r}, but has no such attribute."
+                )
+        self._plain["agent"] = PlainAttributes(agent, {*_TRANSIENT, *self.remembered}, earlier)
+        self._plain["explorer"] = PlainAttributes(self.kept["explorer"], ("steps", "random_steps"))
 
     def recipes(self, agent: object) -> dict[str, State]:
         """How to make the parts again; None in the place of what holds the user's code."""
@@ -58,12 +77,13 @@ class Inventory:
 
     def get_state(self, agent: object) -> State:
         self.audit(agent)
-        attached = {name: part.get_state() for name, part in self._attached(agent).items()}
+        attached = {name: part.get_state() for name, part in self.attached(agent).items()}
         values = {name.lstrip("_"): getattr(agent, name) for name in self.remembered}
         return {
             "parts": {k: attached.pop(k, None) or x.get_state() for k, x in self.kept.items()},
             "sampled": [[env, *choice] for env, choice in self.sampled.items()],
             "attached": self._homeless | attached,
+            "attributes": {k: self._plain[k].changed(x) for k, x in self._owners(agent).items()},
             "progress": {
                 k: x.get_state() if isinstance(x, Stateful) else x for k, x in values.items()
             },
@@ -79,7 +99,7 @@ class Inventory:
                 f"only it or only this {type(agent).__name__} has {', '.join(differing)}. Neither "
                 "its class nor its options may change which parts an agent has."
             )
-        places = self.kept | self._attached(agent)
+        places = self.kept | self.attached(agent)
         for name, value in (saved | others).items():
             if name in places:
                 places[name].set_state(value)
@@ -90,6 +110,8 @@ class Inventory:
                 "in the checkpoints unused. Make it in the agent's build.",
                 stacklevel=2,
             )
+        for key, owner in self._owners(agent).items():
+            vars(owner).update(copy.deepcopy(state.get("attributes", {}).get(key, {})))
         self.sampled = {env: copy.deepcopy(choice) for env, *choice in state["sampled"]}
         for name in self.remembered:
             if (key := name.lstrip("_")) in state["progress"]:
@@ -100,8 +122,8 @@ class Inventory:
 
     def audit(self, agent: object) -> None:
         """Refuses a step that trains a network which no checkpoint would hold."""
-        owners = [*self.kept.values(), *self._attached(agent).values()]
-        owners += [x for owner in owners for _, x in _parts_in(getattr(owner, "__dict__", {}), "")]
+        owners: list[object] = [*self.kept.values(), *self.attached(agent).values()]
+        owners += [x for owner in owners for _, x in parts_in(getattr(owner, "__dict__", {}))]
         known = {x.params.flat_cell for x in owners if isinstance(x, Part | Executor)}
         for step in self.steps:
             if any(cell.name == "a parameter" for cell in step.written_cells - known):
@@ -110,14 +132,18 @@ class Inventory:
                     "and so could not save. Hand it to builder.add or builder.keep."
                 )
 
-    def _attached(self, agent: object) -> dict[str, Stateful]:
-        known = {id(thing) for thing in self.kept.values()}
-        return {name: x for name, x in _parts_in(vars(agent), "") if id(x) not in known}
+    def trains(self, part: Part) -> bool:
+        """Whether the part has been updated, or a compiled step would do so."""
+        is_written = any(part.params.flat_cell in step.written_cells for step in self.steps)
+        return is_written or part.updater is None or part.updater.count > 0
 
+    def attached(self, agent: object) -> dict[str, Stateful]:
+        known = [*self.kept.values(), *(vars(agent).get(k) for k in ("replay", "noise"))]
+        known += [self.normalizer, *(getattr(agent, name) for name in self.remembered)]
+        found = (x for x in parts_in(vars(agent)) if id(x[1]) not in map(id, known))
+        return {name: as_stateful(name, part) for name, part in found if name != "_inventory"}
 
-def _parts_in(value: object, path: str) -> Iterator[tuple[str, Stateful]]:
-    if isinstance(value, Part | Executor | Updater | Compiled):
-        yield path, value
-    elif isinstance(value, Mapping | list | tuple) and path.count("/") < 4:
-        for key, item in value.items() if isinstance(value, Mapping) else enumerate(value):
-            yield from _parts_in(item, f"{path}/{key}".lstrip("/"))
+    def _owners(self, agent: object) -> dict[str, object]:
+        """Those whose attributes are the user's doing."""
+        owners = {"agent": agent, "explorer": self.kept["explorer"]}
+        return {key: x for key, x in owners.items() if not classes.is_built_in(type(x))}

@@ -5,6 +5,7 @@ import copy
 import inspect
 import warnings
 from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
 from typing import Any, ClassVar, Protocol, cast
 
 import numpy as np
@@ -19,20 +20,24 @@ from symrl.basics.types import State
 from symrl.configs import CONFIGS, AgentConfig
 from symrl.errors import CheckpointError, InvalidInputError, MissingCodeError
 from symrl.experience import Explorer
+from symrl.experience.environments import wrappers as wrapping
 from symrl.experience.environments.sources import (
     Environment,
     EnvSource,
+    is_makeable,
     keywords_of,
     require_spec,
 )
+from symrl.experience.environments.wrappers import Wrapper
+from symrl.experience.scaling import RewardScale
 from symrl.parts import Part
 from symrl.policies import Policy
 from symrl.policies.stored import StoredPolicy
-from symrl.storage import checkpoints, classes, files
+from symrl.storage import checkpoints, classes
 from symrl.storage.classes import names_a_module
 from symrl.storage.space_records import space_from_record
 from symrl.training.loop import Loop
-from symrl.training.runs import find_checkpoint
+from symrl.training.runs import RunDirectory
 from symrl.updaters import Updater
 
 _SETTINGS = {
@@ -40,6 +45,8 @@ _SETTINGS = {
     "noise": {"exploration_noise": "sigma"},
 }
 """The options that reach into a part's recipe."""
+Task = tuple[Environment | None, Mapping[str, object] | None, Iterable[Wrapper] | None]
+"""`env`, `env_kwargs` and `wrappers`, as far as they are given."""
 
 
 class Loadable(Protocol):
@@ -60,26 +67,25 @@ class Loader:
 
     def __init__(
         self,
-        path: files.PathLike,
-        env: Environment | None,
-        env_kwargs: Mapping[str, object] | None,
+        path: Path,
+        state: State,
+        task: Task,
         reset: Iterable[str] | None,
         allow_import: bool,
         options: dict[str, object],
     ) -> None:
-        self._path = find_checkpoint(path)
+        self._path, self._state = path, state
         names = reset if isinstance(reset, list | tuple | set | frozenset | None) else [reset]
         kinds = ("replay", "optimizer", "normalizer")
         self._resets = {checks.choice("reset", name, kinds) for name in names or ()}
         self._may_import = checks.flag("allow_import", allow_import)
-        self._state = state = checkpoints.read(self._path, "agent")
         with checkpoints.restoring(str(self._path)):
             self._name, self._base = str(state.get("home", state["class"])), str(state["agent"])
             spaces = (state[key] for key in ("observation_space", "action_space"))
             self._spec = EnvSpec(*map(space_from_record, spaces))
             state["replay"] = None if "replay" in self._resets else state["replay"]
         self._given = {k: part for k in PARTS if (part := options.pop(k, None)) is not None}
-        self._options, self._env, self._source = options, env, self._open(env, env_kwargs)
+        self._options, self._env, self._source = options, task[0], self._open(*task)
 
     def load(self, wanted: type[Loadable], root: type[Loadable], acting_only: bool) -> Loadable:
         """An agent of the saved class, or else a stand-in that only acts. `root` is `Agent`."""
@@ -108,15 +114,30 @@ class Loader:
             )
         why = "its class is not imported. Import it, or pass allow_import=True (--allow-import)"
         if kind is not None and (obstacle := self._obstacle(kind)):
-            kind, why = None, f"load cannot call its __init__(env, **options): {obstacle}"
+            kind, why = (
+                None,
+                f"its __init__ must take env and **options, and pass them on ({obstacle})",
+            )
+        is_first_release = "home" not in self._state
         if kind is not None:
-            with contextlib.suppress(*[MissingCodeError] * acting_only):
+            try:
                 return self._restored(kind, None)
-            why = "it was loaded with acting_only=True"
+            except MissingCodeError:
+                if not acting_only:
+                    raise
+                why = "it was loaded with acting_only=True"
+            except CheckpointError as error:
+                if (
+                    kind is wanted
+                    or classes.is_built_in(kind)
+                    or not (acting_only or is_first_release)
+                ):
+                    raise
+                kind, why = None, str(error).rstrip(".")
         refusal = f"This {self._name:.80} can predict and export, but not learn or be saved: {why}."
         if kind is None:
             warnings.warn(refusal, stacklevel=4)
-            if self._base in CONFIGS:
+            if self._base in CONFIGS and is_first_release:  # its recipes describe every part
                 with contextlib.suppress(CheckpointError):  # its own build may have differed
                     return self._restored(base, refusal)
         return self._restored(root, refusal)
@@ -170,43 +191,84 @@ class Loader:
             agent.replay.set_state(state["replay"])
         elif state["parts"]["trainer"]["steps"]:
             progress |= {"refilled": 0, "updates_due": 0.0}
-        inventory.set_state(agent, state | {"progress": progress})
+        saved = state.get("attributes", {})
+        own = {k: x for k, x in saved.get("agent", {}).items() if k not in self._options}
+        inventory.set_state(
+            agent, state | {"progress": progress, "attributes": saved | {"agent": own}}
+        )
+        if agent.replay is not None and self._would_cost_the_run_its_replay():
+            cast(Loop, inventory.kept["trainer"]).leave_run()
         for option, updater in inventory.rates:
             rate = getattr(config, option)
             if option in blueprint.stated and updater.optimizer and not isinstance(rate, Schedule):
                 updater.optimizer.learning_rate = rate
-        for part in inventory.kept.values() if "optimizer" in self._resets else ():
+        for part in (
+            (inventory.kept | inventory.attached(agent)).values()
+            if "optimizer" in self._resets
+            else ()
+        ):
             if isinstance(found := getattr(part, "updater", part), Updater):
                 found.reset()
-        if "normalizer" in self._resets and agent.policy.normalizer is not None:
-            agent.policy.normalizer.reset()
+        if "normalizer" in self._resets and inventory.normalizer is not None:
+            inventory.normalizer.reset()
+        if "normalizer" in self._resets and config.normalize_rewards:
+            cast(RewardScale, inventory.kept["reward_scale"]).reset()
         if "seed" in changed:
             cast(Explorer, inventory.kept["explorer"]).reseed(derive(config.seed, "explore"))
         # The episodes under way can go on only in the very same environments.
         if changed & {"seed", "n_envs"} or self._source.origin not in (None, state["env"]):
             cast(Loop, inventory.kept["trainer"]).abandon_episodes(agent.end_episode)
 
-    def _open(self, env: Environment | None, kwargs: Mapping[str, object] | None) -> EnvSource:
+    @property
+    def _omits_replay(self) -> bool:
+        return self._state.get("omits_replay", self._path.name == "best")
+
+    def _would_cost_the_run_its_replay(self) -> bool:
+        if not self._omits_replay or self._path.parent.name == "checkpoints":
+            return False
+        return RunDirectory(self._path.parent).record.get("options", {}).get("save_replay", True)
+
+    def _open(
+        self,
+        env: Environment | None,
+        kwargs: Mapping[str, object] | None,
+        wrappers: Iterable[Wrapper] | None,
+    ) -> EnvSource:
         with checkpoints.restoring("the saved environment"):
             origin = self._state["env"]
             saved_id = origin and str(origin["id"])
             saved_kwargs = dict(recipes.build(origin["kwargs"])) if origin else {}
+            saved = [*self._state.get("wrappers", [])]
+        obstacle = None
+        if wrappers is None and (env is None or is_makeable(env)):
+            wrappers, obstacle = saved, self._wrappers_obstacle(saved)
         if env is not None:
+            if obstacle:
+                raise MissingCodeError(obstacle)
             is_same = isinstance(env, str) and env == saved_id
-            source = EnvSource(env, (saved_kwargs if is_same else {}) | keywords_of(kwargs))
+            source = EnvSource(
+                env, (saved_kwargs if is_same else {}) | keywords_of(kwargs), wrappers
+            )
             require_spec(source.spec, self._spec, "The environment")
             return source
-        if origin and (self._may_import or not names_a_module(saved_id)):
-            return EnvSource(saved_id, saved_kwargs | keywords_of(kwargs), spec=self._spec)
-        missing = "The checkpoint cannot hold its environment: pass env= to symrl.load."
-        if origin:
-            missing = (
-                f"Making the saved environment {saved_id!r} would import a module. If you trust "
-                "it, pass allow_import=True to symrl.load, or --allow-import on the command line."
+        if not origin:
+            obstacle = "The checkpoint cannot hold its environment: pass env= to symrl.load."
+        elif names_a_module(saved_id) and not self._may_import:
+            obstacle = _untrusted("environment", saved_id)
+        if obstacle is None:
+            return EnvSource(
+                saved_id, saved_kwargs | keywords_of(kwargs), wrappers, spec=self._spec
             )
-        source = EnvSource(self._spec, missing=missing)
-        source.origin = origin  # so that saving again does not lose it
+        source = EnvSource(self._spec, missing=obstacle)
+        # So that saving again loses neither.
+        source.origin, source.wrappers = origin, [*saved]
         return source
+
+    def _wrappers_obstacle(self, saved: list[str | None]) -> str | None:
+        if None in saved:
+            return "One of the saved wrappers is a function: pass them to symrl.load as wrappers=."
+        foreign = [] if self._may_import else [*filter(wrapping.imports, saved)]
+        return _untrusted("wrapper", foreign[0]) if foreign else None
 
     def _config(self, stored: AgentConfig, options: dict[str, object]) -> AgentConfig:
         settled = replay_options(self._given["replay"]) if "replay" in self._given else {}
@@ -221,19 +283,51 @@ class Loader:
 
     def _add_parts(self, blueprint: Blueprint) -> None:
         """Those that recipes give. `build` makes the rest as it did before."""
-        parts, has_replay = blueprint.parts, self._state["replay"] is not None
-        is_new = {"replay": not has_replay, "noise": "exploration_noise" in blueprint.stated}
+        parts, stated = blueprint.parts, blueprint.stated
+        is_new = {"replay": "replay" in self._resets or self._omits_replay}
+        is_new["noise"] = "exploration_noise" in stated
+        has_own_news = bool(stated.difference(*(kind.options() for kind in CONFIGS.values())))
         for name, recipe in self._state["recipes"].items():
             if name in ("policy", "critic"):
                 is_made = recipe.get("made")
             else:  # whoever holds a replay or a noise can change its settings, so its recipe counts
-                is_made = not recipe["part"] and (recipe.get("made") or is_new[name])
+                is_made = recipe.get("made") and (has_own_news or not recipe["part"])
+                if not (is_made or recipe["part"] or name in parts) and (is_made := is_new[name]):
+                    self._warn_of_a_plain(name)
             if name in parts or not is_made:
                 blueprint.recipes[name] = recipe
                 if name not in parts and recipe["part"]:
                     parts[name] = self._build(name, recipe["part"], blueprint)
             if isinstance(parts.get(name), Part):
-                _check_shapes(parts[name], self._state["parts"][name]["executor"]["params"], name)
+                self._fit(parts[name], name)
+
+    def _warn_of_a_plain(self, name: str) -> None:
+        if name == "replay" and "replay" not in self._resets:
+            message = "The saved agent had a replay of yours. Without replay=, it gets a plain one."
+            warnings.warn(message, stacklevel=6)
+
+    def _fit(self, part: Part, name: str) -> None:
+        """Brings the saved states of a part, and of its targets and siblings, to its own names."""
+        saved = self._state["parts"]
+        part.adapt_to(source := saved[name])
+        for key in [key for key in saved if key == name or key.endswith(f"_{name}")]:
+            if (
+                saved[key].get("executor", {}).get("params", {}).keys()
+                == source["executor"]["params"].keys()
+            ):
+                saved[key] = part.renamed(saved[key], source)
+        params = saved[name]["executor"]["params"]
+        _check_shapes(part, params, name)
+        if (names := [*source["executor"]["params"]]) != [*params] and part.updater is None:
+            recipe, new = self._state["recipes"][name], dict(zip(names, params, strict=True))
+            if recipe["updater"] and recipes.build(recipe["updater"]["keywords"]["rules"]):
+                raise CheckpointError(
+                    f"other layers are frozen now, so the saved rules would meet other weights. "
+                    f"Give the {name} its updater, with define_exe."
+                )
+            requests = {new.get(k, k): x for k, x in recipes.build(recipe["grad_req"]).items()}
+            known = part.graph.list_arguments()
+            recipe["grad_req"] = recipes.describe({k: requests[k] for k in known if k in requests})
 
     def _add_policy(self, blueprint: Blueprint) -> None:
         recipe, frozen = self._state["recipes"]["policy"]["part"], self._state.get("frozen_policy")
@@ -244,6 +338,8 @@ class Loader:
             blueprint.config = AgentConfig(backend=blueprint.config.backend)
         else:
             raise MissingCodeError("its policy is code of yours: pass it to symrl.load as policy=.")
+        if not isinstance(policy, StoredPolicy):
+            self._fit(cast(Part, policy), "policy")
         blueprint.parts = {"policy": policy}
 
     def _build(self, name: str, recipe: State, blueprint: Blueprint) -> Any:
@@ -260,6 +356,13 @@ class Loader:
                     raise InvalidInputError(f"{option} does not apply to a {innermost['class']}.")
                 innermost["keywords"][keyword] = value(0) if isinstance(value, Schedule) else value
         return recipes.build(recipe)
+
+
+def _untrusted(what: str, name: object) -> str:
+    return (
+        f"Making the saved {what} {name!r} would import a module. If you trust it, pass "
+        "allow_import=True to symrl.load, or --allow-import on the command line."
+    )
 
 
 def _check_shapes(part: Part, stored: State, name: str) -> None:

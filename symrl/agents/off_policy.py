@@ -1,12 +1,13 @@
 """Learning from a replay: the warm-up, and blocks of updates."""
 
 import math
-from typing import ClassVar, cast
+import warnings
+from typing import ClassVar
 
 import numpy as np
 
 from symrl.agents.agent import Agent
-from symrl.agents.batches import Batch, blank_batch, checked_batch, last_values, take
+from symrl.agents.batches import Batch, blank_batch, checked_batch, last_values, named_metrics, take
 from symrl.agents.builder import Builder
 from symrl.basics.spaces import ActionBounds, is_continuous
 from symrl.basics.types import Metrics
@@ -44,7 +45,7 @@ class OffPolicyAgent(Agent):
             if self._limits is not None:
                 builder.action_bounds()
         replay, _ = self._inventory.asked.get("replay") or (builder.replay(), True)
-        self.replay = cast(ReplayProtocol, replay)
+        self.replay = vars(self).get("replay", replay)  # another one is refused
         self._keys = ("obs", "action", "reward", "next_obs", "discount", *(x.name for x in extras))
         if reserve := getattr(replay, "reserve", None):
             named = {"extras": self._keys[5:]} if extras else {}
@@ -68,8 +69,8 @@ class OffPolicyAgent(Agent):
         config, policy, position = self.config, self.policy, self._loop.steps
         for env, step in steps.each(policy.observation_format):
             self.replay.add(step, env)
-            if policy.normalizer is not None:
-                policy.normalizer.observe_checked(step["obs"])
+            if self._normalizer is not None:
+                self._normalizer.observe_checked(step["obs"])
             if self._refilled is not None:
                 self._refilled += 1
                 enough = min(max(config.warmup_steps, config.batch_size), config.replay_capacity)
@@ -93,6 +94,9 @@ class OffPolicyAgent(Agent):
         due = int(self._updates_due + 1e-9)
         if len(self.replay) == 0:
             self._updates_due -= due
+            if self.steps > self.config.warmup_steps + 5000:
+                message = "Nothing is learned, as the replay holds its steps until an episode ends."
+                warnings.warn(message, stacklevel=2)
             return {}
         if not self._is_prepared:  # one program for all block lengths, so a resumed run has it too
             self.prepare_learning()
@@ -104,9 +108,8 @@ class OffPolicyAgent(Agent):
             batch = self.replay.sample(
                 config.batch_size, blocks=blocks, gamma=config.gamma, n_step=config.n_step
             )
-            metrics = (
-                self._step(batch if tuple(batch) == self._keys else self._ordered(batch)) or {}
-            )
+            is_ready = self._rewards is None and tuple(batch) == self._keys
+            metrics = named_metrics(self._step(batch if is_ready else self._ordered(batch)))
             self.updates += blocks
             errors = metrics.pop("td_error", None)
             if self._is_prioritized:
@@ -124,9 +127,12 @@ class OffPolicyAgent(Agent):
             batch["discount"] = self.config.gamma * ~batch["terminated"]
         if len(batch["reward"]) == self.config.batch_size and not self._is_prepared:
             self.prepare_learning()
-        if self.policy.normalizer is not None:
-            self.policy.normalizer.update(batch["obs"])
-        metrics = self._step(take(self._ordered(batch), None)) or {}
+        if self._normalizer is not None:
+            self._normalizer.update(batch["obs"])
+        if self._rewards is not None and not self.steps:  # rows in no order: each is a return
+            rows = len(batch["reward"])
+            self._rewards.observe([0] * rows, batch["reward"].tolist(), [True] * rows)
+        metrics = named_metrics(self._step(take(self._ordered(batch), None)))
         self.updates += 1
         metrics.pop("td_error", None)
         return last_values(metrics)
@@ -152,4 +158,5 @@ class OffPolicyAgent(Agent):
         """What an update reads, always in one order so that it is compiled once."""
         if missing := [key for key in self._keys if key not in batch]:
             raise InvalidInputError(f"The replay's batches lack {', '.join(missing)}.")
-        return {key: batch[key] for key in (*self._keys, "weight") if key in batch}
+        batch = {key: batch[key] for key in (*self._keys, "weight") if key in batch}
+        return batch | {"reward": batch["reward"] / self.reward_scale}

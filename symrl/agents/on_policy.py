@@ -1,13 +1,14 @@
 """Learning from fresh rollouts: advantages, and epochs of minibatches."""
 
 import math
+import warnings
 from typing import ClassVar
 
 import numpy as np
 import tensorflow as tf
 
 from symrl.agents.agent import Agent
-from symrl.agents.batches import Batch, blank_batch, checked_batch
+from symrl.agents.batches import Batch, blank_batch, checked_batch, named_metrics
 from symrl.agents.builder import Builder
 from symrl.basics import nests
 from symrl.basics.randomness import Streams
@@ -55,11 +56,13 @@ class OnPolicyAgent(Agent):
         count = size // batch_size
         order = self._shuffler.draw(0, "permutation", (self.config.epochs, size))
         metrics = self._minibatches(order[:, : count * batch_size].reshape(-1, batch_size), data)
-        return {name: float(values[-count:].mean()) for name, values in (metrics or {}).items()}
+        return {
+            name: float(values[-count:].mean()) for name, values in named_metrics(metrics).items()
+        }
 
     def iterate(self, steps: Batch) -> Metrics:
         """Finds the advantages of what `rollout.take` gave, and calls `improve`."""
-        config, normalizer = self.config, self.policy.normalizer
+        config, normalizer = self.config, self._normalizer
         # Statistics change after learning, so that the old policy is the one that acted. The
         # first rollout is the exception: raw observations could wreck the fresh networks.
         is_first = normalizer is not None and normalizer.count == 0
@@ -73,7 +76,7 @@ class OnPolicyAgent(Agent):
             data["pdist"] = self.policy.get_pdist(steps["obs"])
         ends = steps["terminated"], steps["is_last"]
         advantage = generalized_advantages(
-            steps["reward"],
+            steps["reward"] / self.reward_scale,
             value,
             next_value,
             *ends,
@@ -116,6 +119,9 @@ class OnPolicyAgent(Agent):
         required = ("obs", "action", "reward", "next_obs", "terminated")
         steps = checked_batch(self.policy, batch, required, ("truncated",), self._inventory.extras)
         steps["is_last"] = steps["terminated"] | steps.pop("truncated", False)
+        if self._rewards is not None:
+            rewards, lasts = steps["reward"].tolist(), steps["is_last"].tolist()
+            self._rewards.observe([-1] * len(rewards), rewards, [*lasts[:-1], True])
         return self.iterate(steps | {"worker": None})
 
     def prepare_learning(self) -> None:
@@ -142,6 +148,12 @@ class OnPolicyAgent(Agent):
         self._minibatches = builder.compile(
             "step", self._on_rows, repeat=True, shared=["data"], seed=builder.seed("update")
         )
+
+    def _audit(self) -> None:
+        super()._audit()
+        if self.critic is not None and not self._inventory.trains(self.critic):
+            message = "The critic never learns, so advantages are wrong: call super().update too."
+            warnings.warn(message, stacklevel=3)
 
     def _on_rows(self, ctx: Context, rows: tf.Tensor, data: Batch) -> Batch | None:
         return self.update(ctx, nests.apply(lambda leaf: tf.gather(leaf, rows), data))

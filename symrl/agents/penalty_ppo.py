@@ -2,7 +2,6 @@
 
 import math
 import warnings
-from typing import Any
 
 import numpy as np
 import scipy.optimize
@@ -90,21 +89,32 @@ class PenaltyPPO(OnPolicyAgent):
         for name, span in policy.params.spans.items():
             moves[span] = name not in frozen and updater.optimizer_of(name) is not None
         state = {cell: cell.array() for cell in policy.params.state_cells.values()}
-        best: list[Any] = [math.inf, start]
+        least, best, slope = math.inf, start, np.zeros(start.size)
+
+        def allowed(flat: np.ndarray) -> np.ndarray:
+            return updater.constrained(tf.constant(flat)).numpy()
 
         def loss(flat: np.ndarray) -> tuple[float, np.ndarray]:
+            nonlocal least, best, slope
             # A line search needs one fixed dropout mask; Keras keeps its seed in the state.
             self._objective.set_state(draws)
             for cell, array in state.items():
                 cell.set(array)
             try:
-                policy.set_parameters_flat(flat)
-                value, gradient = self._objective(self.penalty, data)
+                policy.set_parameters_flat(flat := allowed(flat))
+                gain, ascent = self._objective(self.penalty, data)
+                value, gradient = -float(gain), -ascent.astype(np.float64) * moves
             except DivergenceError:
-                return 1e30, np.zeros_like(flat)
-            if -value < best[0]:
-                best[:] = -value, flat.copy()
-            return -float(value), -gradient.astype(np.float64) * moves
+                value, gradient = math.inf, slope
+            if value > least + 1e6 * (1 + abs(least)) and (flat != best).any():
+                # Interpolating against a wall gives a step of nothing, which counts as converged.
+                # This parabola sends the search back to a quarter of its step instead.
+                step = flat - best
+                rise = abs(slope @ step)
+                return least + rise, 3 * rise * step / (step @ step)
+            if value < least:
+                least, best, slope = value, flat.copy(), gradient
+            return min(value, 1e30), gradient
 
         options = {"maxiter": self.config.lbfgs_iterations}
         scipy.optimize.minimize(
@@ -113,7 +123,7 @@ class PenaltyPPO(OnPolicyAgent):
         for cell, array in state.items():
             if cell.dtype.kind == "f":  # seeds move on, but statistics must not escape max_kl
                 cell.set(array)
-        return best[1]
+        return best
 
     def _kl_at(self, flat: np.ndarray, data: Batch) -> float:
         self.policy.set_parameters_flat(flat)

@@ -1,6 +1,7 @@
 """Policy gradients with parameter-based exploration (Sehnke et al., 2010)."""
 
 import math
+import warnings
 
 import numpy as np
 
@@ -46,6 +47,7 @@ class PGPE(Agent):
         """Each environment, with its discounted return and length so far."""
         self._finished: list[tuple[np.ndarray, float]] = []
         builder.remember("_running", "_finished")
+        self._has_warned = False
 
         # The policy's updater moves the mean, and one of our own the spread.
         spread = np.append(self.search.get_parameters()[mean.size :], 0)  # never empty
@@ -72,6 +74,14 @@ class PGPE(Agent):
             if self.policy.normalizer is not None:
                 self.policy.normalizer.observe_checked(step["obs"])
         self._running = [(env, *sums) for env, sums in running.items()]
+        lengths = [length for *_, length in self._running]
+        if sum(lengths) > 10_000 and max(lengths) > 1000 and not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
+                f"PGPE learns only when episodes end, and one has lasted {max(lengths):,} steps. "
+                'If they never end, pass wrappers=["gymnasium.wrappers.TimeLimit(1000)"].',
+                stacklevel=2,
+            )
 
     def cut_episodes(self, env: int | None) -> None:
         """An unfinished episode has no return, so it is dropped."""
@@ -87,7 +97,7 @@ class PGPE(Agent):
         # The baseline of each component is the one that minimises its variance.
         squares = scores**2
         baseline = returns @ squares / np.maximum(squares.sum(axis=0), 1e-300)
-        gradient = (scores * (returns[:, None] - baseline)).mean(axis=0)
+        gradient = (scores * (returns[:, None] - baseline)).mean(axis=0) / self.reward_scale
         self._ascend(gradient)
         self.updates += 1
         return {"search_return": float(returns.mean()), "search_entropy": self.search.entropy()}

@@ -3,12 +3,15 @@
 import importlib
 import math
 import numbers
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 import psutil
+from numpy.typing import DTypeLike
 
 from symrl.basics import words
 from symrl.errors import InvalidInputError, MissingExtraError
@@ -61,14 +64,14 @@ def _is_finite_real(value: Any) -> bool:
     )
 
 
-def flag(name: str, value: Any) -> bool:
+def flag(name: str, value: object) -> bool:
     """True or False; text such as "no" would otherwise count as true."""
     if isinstance(value, bool | np.bool_ | numbers.Integral) and value in (0, 1):
         return bool(value)
     raise InvalidInputError(f"{name} must be True or False, got {value!r}.")
 
 
-def choice(name: str, value: Any, options: Iterable[str]) -> str:
+def choice(name: str, value: object, options: Iterable[str]) -> str:
     """One of `options`, in any letter case and with `-` for `_`."""
     spellings = {words.fold(option): option for option in options}
     if isinstance(value, str) and words.fold(value) in spellings:
@@ -76,7 +79,7 @@ def choice(name: str, value: Any, options: Iterable[str]) -> str:
     raise unknown(name, value, spellings.values())
 
 
-def unknown(kind: str, value: Any, known: Iterable[str]) -> InvalidInputError:
+def unknown(kind: str, value: object, known: Iterable[str]) -> InvalidInputError:
     """The error for a name that is not among `known`; it points to the nearest one."""
     known = list(known)
     nearest = words.nearest(str(value), known)
@@ -93,13 +96,13 @@ def widths(name: str, value: Any) -> tuple[int, ...]:
     return tuple(integer(f"Each width in {name}", width, at_most=2**30) for width in value)
 
 
-def float_type(value: Any) -> np.dtype:
+def float_type(value: object) -> np.dtype:
     """float32 or float64, given by name, as a NumPy type or as a TensorFlow type."""
     name = getattr(value, "name", None) or getattr(value, "__name__", value)
     return np.dtype(choice("dtype", "float64" if name == "float" else name, ("float32", "float64")))
 
 
-def array(name: str, value: Any, dtype: Any = None) -> np.ndarray:
+def array(name: str, value: object, dtype: DTypeLike | None = None) -> np.ndarray:
     """A numeric array, copied only where `dtype` or the form of `value` requires it."""
     try:
         result = np.asarray(value)
@@ -125,7 +128,7 @@ def all_finite(values: np.ndarray) -> bool:
     return b"\0" not in np.isfinite(values).tobytes()
 
 
-def finite(name: str, value: Any, dtype: Any = None) -> np.ndarray:
+def finite(name: str, value: object, dtype: DTypeLike | None = None) -> np.ndarray:
     """As `array`, without NaN or infinity."""
     result = array(name, value, dtype)
     if not all_finite(result):
@@ -134,15 +137,31 @@ def finite(name: str, value: Any, dtype: Any = None) -> np.ndarray:
 
 
 def fits_in_memory(what: str, size: float, way_out: str) -> None:
-    """Refuses `size` bytes if that is more than the machine has."""
+    """Refuses `size` bytes if that is more than the machine, or this process's container, has."""
     if size < 2**28:
         return
-    total = psutil.virtual_memory().total
+    total = min([psutil.virtual_memory().total, *container_limits()])
     if size > total:
         raise InvalidInputError(
             f"{what} needs {size / 2**30:,.1f} GiB, but this machine has "
             f"{total / 2**30:.1f} GiB of memory. {way_out}"
         )
+
+
+def container_limits(root: Path = Path("/")) -> Iterator[int]:
+    """The memory limits of this process's cgroup and its ancestors, in either version."""
+    groups = {"", *re.findall(r"^\d+:(?:memory)?:/(.+)$", _text(root / "proc/self/cgroup"), re.M)}
+    for folder in {above for group in groups for above in (Path(group), *Path(group).parents)}:
+        for file in (folder / "memory.max", "memory" / folder / "memory.limit_in_bytes"):
+            if (text := _text(root / "sys/fs/cgroup" / file).strip()).isdigit():
+                yield int(text)
+
+
+def _text(file: Path) -> str:
+    try:
+        return file.read_text()
+    except OSError:
+        return ""
 
 
 def optional_module(name: str, *, extra: str) -> ModuleType:

@@ -23,6 +23,7 @@ def run(args: argparse.Namespace) -> None:
     from symrl.basics import checks
     from symrl.basics.randomness import check_seed
     from symrl.experience.environments.sources import make_by_id
+    from symrl.experience.environments.wrappers import wrap
     from symrl.launching import planning, records, running
     from symrl.plots import video
 
@@ -35,6 +36,8 @@ def run(args: argparse.Namespace) -> None:
     planning.permit_import(name, args.allow_import or args.env is not None)
     kwargs = launch.env_kwargs if name.lower() == str(launch.env).lower() else {}
     kwargs = kwargs | planning.env_keywords(dict(args.env_kwargs))
+    wrappers = parsing.wrappers(args.wrappers) if args.wrappers else launch.text_wrappers()
+    planning.permit_wrappers(wrappers, args.allow_import or bool(args.wrappers))
 
     with (
         contextlib.closing(make_by_id(name, kwargs))
@@ -42,7 +45,7 @@ def run(args: argparse.Namespace) -> None:
         else video.recording(name, kwargs, args.video) as env,
         running.load_for_acting(path, args.allow_import) as agent,
     ):
-        result = agent.evaluate(episodes, seed=seed, env=env)
+        result = agent.evaluate(episodes, seed=seed, env=wrap(env, wrappers))
     print(f"{launch.algo} on {name}, from {which} ({path}, step {agent.steps:,})")
     played = f"{episodes} episode{'s' * (episodes > 1)}"
     print(f"Return: {result.mean:.2f} ± {result.std:.2f} over {played}")

@@ -5,7 +5,7 @@ import tomllib
 from collections.abc import Iterable
 
 from symrl.basics.options import Option
-from symrl.basics.schedules import Schedule
+from symrl.basics.schedules import Schedule, spell
 from symrl.basics.types import State
 from symrl.basics.words import fold
 from symrl.cli.parsing import CommandLineError
@@ -14,7 +14,7 @@ from symrl.errors import InvalidInputError, StorageError
 from symrl.launching import planning
 from symrl.storage import files
 
-_TRAIN_KEYS = ("steps", "eval_env", "env_kwargs")
+_TRAIN_KEYS = ("steps", "eval_env", "env_kwargs", "wrappers")
 
 
 def add_flag(group: argparse._ActionsContainer, option: Option, *, is_shown: bool = True) -> None:
@@ -26,7 +26,9 @@ def add_flag(group: argparse._ActionsContainer, option: Option, *, is_shown: boo
         tuple: {"metavar": "N", "nargs": "*"},
     }
     flag, default = "--" + option.name.replace("_", "-"), option.default
-    if isinstance(default, bool):
+    if isinstance(default, Schedule):
+        default = spell(default)
+    elif isinstance(default, bool):
         default = "on" if default else "off"
     elif isinstance(default, tuple):
         default = " ".join(map(str, default)) or "none"
@@ -51,7 +53,7 @@ def parsed(name: str, value: object, algorithm: str, also: Iterable[str] = ()) -
 
 
 def read_config(path: files.PathLike, algorithm: str, also: Iterable[str] = ()) -> State:
-    """The options in a TOML file, which may give `steps`, `eval_env`, `env_kwargs` and `also`."""
+    """The options in a TOML file, which may give `steps`, the environment's keys and `also`."""
     path = files.as_path(path)
     try:
         table = tomllib.loads(path.read_text("utf-8-sig"))

@@ -7,7 +7,7 @@ import json
 import re
 import tomllib
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from symrl.basics.words import nearest
 from symrl.errors import InvalidInputError
@@ -62,7 +62,7 @@ def add_allow_import(parser: Parser) -> None:
     parser.add_argument(
         "--allow-import",
         action="store_true",
-        help="Import a saved module:Class or module:Id. This runs the code of that module.",
+        help="Import a saved module:Class, module:Id or wrapper. This runs that module.",
     )
 
 
@@ -84,16 +84,32 @@ def add_env_kwargs(parser: Parser) -> None:
         metavar="KEY=VALUE",
         help="Keywords for the environment, such as g=9.81. Values are TOML or plain text.",
     )
+    parser.add_argument(
+        "--wrapper",
+        action="append",
+        dest="wrappers",
+        metavar="NAME",
+        help="Wrap each environment, as in 'gymnasium.wrappers.FrameStackObservation(4)'. Repeat "
+        "it for more, the innermost first. It replaces saved wrappers; none gives none.",
+    )
 
 
-def _keyword(text: str) -> tuple[str, Any]:
+def wrappers(texts: object) -> list[str]:
+    """What `--wrapper` or a file gives."""
+    texts = [texts] if isinstance(texts, str) else texts
+    if not (isinstance(texts, list) and all(isinstance(text, str) for text in texts)):
+        raise InvalidInputError(f"wrappers must be a list of names, got {texts!r:.80}.")
+    return [text.strip() for text in texts if text.strip().lower() != "none"]
+
+
+def _keyword(text: str) -> tuple[str, object]:
     key, equals, value = text.partition("=")
     if not (key and equals):
         raise argparse.ArgumentTypeError(f"expected KEY=VALUE, got {text!r}")
     return key, literal(value)
 
 
-def literal(text: str) -> Any:
+def literal(text: str) -> object:
     """The TOML or Python value that text spells, or else the text."""
     with contextlib.suppress(tomllib.TOMLDecodeError):
         return tomllib.loads(f"value = {text}")["value"]

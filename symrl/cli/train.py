@@ -83,9 +83,14 @@ def add_options(parser: parsing.Parser, algorithm: str | None) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    from symrl.launching import running
+    from symrl.launching.records import Launch
+
     origin = None
     if args.origin is not None:
         origin = _origin(args.origin) | {"reset": args.reset}
+        if args.env is None and args.algo and not planning.find_algorithm(args.algo):
+            args.algo, args.env = None, args.algo
         if args.env is None:
             planning.permit_import(origin["env"], args.allow_import)
         args.algo, args.env = args.algo or origin["algo"], args.env or origin["env"]
@@ -98,10 +103,10 @@ def run(args: argparse.Namespace) -> None:
     given = gather(args)
     if origin is not None and given["env"] == origin["env"]:
         given["env_kwargs"] = origin["env_kwargs"] | given["env_kwargs"]
+    if origin is not None and "wrappers" not in given:
+        given["wrappers"] = Launch.of_checkpoint(args.origin).text_wrappers()
+        planning.permit_wrappers(given["wrappers"], args.allow_import)
     record = planning.plan(given | {"origin": origin})
-
-    from symrl.launching import running
-
     running.start(args.out, record)
 
 
@@ -111,6 +116,8 @@ def gather(args: argparse.Namespace, also: Iterable[str] = ()) -> State:
     given = {} if args.config is None else options.read_config(args.config, algorithm, also)
     for name in args.option_names & vars(args).keys():
         given[name] = options.parsed(name, getattr(args, name), algorithm)
+    if args.wrappers or "wrappers" in given:
+        given["wrappers"] = parsing.wrappers(args.wrappers or given["wrappers"])
     steps = given.get("steps") if args.steps is None else args.steps
     if steps is None:
         raise parsing.CommandLineError("Say how long to train, with --steps N.")
@@ -125,7 +132,7 @@ def gather(args: argparse.Namespace, also: Iterable[str] = ()) -> State:
 
 def _origin(path: str) -> State:
     from symrl.launching.records import Launch
-    from symrl.training.runs import find_checkpoint
+    from symrl.storage import files
 
-    checkpoint = find_checkpoint(path).absolute()
+    checkpoint = files.as_path(path).absolute()
     return dataclasses.asdict(Launch.of_checkpoint(checkpoint)) | {"path": str(checkpoint)}

@@ -1,13 +1,34 @@
 """Where TensorFlow keeps tensors."""
 
 import functools
+import os
 
 import numpy as np
 import tensorflow as tf
+from tensorflow.python.eager.context import context_safe
 
-from symrl.errors import InvalidInputError
+from symrl.errors import InvalidInputError, UsageError
 
 CPU = "/device:CPU:0"
+_lost_its_threads = False
+
+
+def _note_fork() -> None:
+    global _lost_its_threads
+    _lost_its_threads = getattr(context_safe(), "_initialized", False)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_note_fork)
+
+
+def refuse_if_forked() -> None:
+    """TensorFlow would wait for ever for threads that only the parent has."""
+    if _lost_its_threads:
+        raise UsageError(
+            "TensorFlow cannot run in a process that was forked after it had started. Make the "
+            'process with multiprocessing.get_context("spawn").'
+        )
 
 
 def view(tensor: tf.Tensor) -> np.ndarray:

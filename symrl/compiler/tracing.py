@@ -182,8 +182,8 @@ class Trace(ABC):
         self.float_dtype = float_dtype
         self.values: dict[Cell, tf.Tensor] = {}
         self.written: dict[Cell, None] = {}
-        self.training: list[object] = []
-        """The parameters whose networks run in training mode."""
+        self.penalties: dict[object, list[tf.Tensor]] = {}
+        """The parameters whose networks run in training mode, with the own loss of each pass."""
         self.notes: dict[Hashable, Any] = {}
         """What executors remember between forward and backward."""
 
@@ -234,6 +234,7 @@ class EagerTrace(Trace):
         self, streams: Streams, count: int = 0, float_dtype: DTypeLike | None = None
     ) -> None:
         super().__init__(float_dtype)
+        devices.refuse_if_forked()
         self._streams, self._count, self._draws = streams, count, 0
         self._ticks: dict[Clock, int] = {}
 

@@ -65,20 +65,26 @@ class ContinuousMLPQ(ObservingPart):
     def _compute(self, params: Scope, obs: tf.Tensor, *action: tf.Tensor) -> tf.Tensor:
         if self._network is not None:
             return self._run_network(params, [1], obs, *action)[:, 0]
+        features = self._features(params, obs, *action)
+        return tf.squeeze(self._mlp(params, features, 1, None, uniform(3e-3)), axis=1)
+
+    def _features(self, params: Scope, obs: tf.Tensor, *action: tf.Tensor) -> tf.Tensor:
         bounds = ActionBounds(self.action_field.space, params.dtype)
         unit = (action[0] - bounds.center) * (1 / (bounds.radius + (bounds.radius == 0)))
-        features = tf.concat([flatten(obs), flatten(unit)], axis=1)
-        return tf.squeeze(self._mlp(params, features, 1, None, uniform(3e-3)), axis=1)
+        return tf.concat([flatten(obs), flatten(unit)], axis=1)
+
+    def _value(self, inputs: tuple[tf.Tensor, ...]) -> tf.Tensor:
+        return self._forward(*inputs)
 
     @graph_method
     def _qvals(self, inputs: tuple[tf.Tensor, ...]) -> tf.Tensor:
-        return self._forward(*inputs)
+        return self._value(inputs)
 
     @graph_method
     def _action_gradient(self, inputs: tuple[tf.Tensor, ...]) -> tf.Tensor:
         with tf.GradientTape(watch_accessed_variables=False) as tape:
             tape.watch(inputs[-1])
-            qvals = self._forward(*inputs)
+            qvals = self._value(inputs)
         return tape.gradient(qvals, inputs[-1], unconnected_gradients="zero")
 
     @graph_method

@@ -1,6 +1,7 @@
 """Joins a Ray cluster, or starts a private Ray that stays on this machine."""
 
 import contextlib
+import ipaddress
 import logging
 import os
 import signal
@@ -8,14 +9,13 @@ import socket
 import threading
 from collections.abc import Iterator, Mapping
 from types import ModuleType
-from typing import Any
 from unittest import mock
 from urllib.parse import urlsplit
 
 from symrl.basics import checks
 from symrl.errors import InvalidInputError, UsageError
 
-_QUIET: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
+_QUIET: dict[str, object] = {"logging_level": logging.ERROR, "log_to_driver": False}
 _OBJECT_STORE_BYTES = 256 * 2**20  # Ray would take 30% of the memory; what overflows goes to disk
 _PATIENCE_SECONDS = 5
 _LOCAL_ENVIRONMENT = {
@@ -23,7 +23,20 @@ _LOCAL_ENVIRONMENT = {
     # alone, and do not find their address by a route to a public DNS server.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "RAY_USAGE_STATS_ENABLED": "0",
+    # Under `uv run`, each worker would download and install the project anew.
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
 }
+
+
+def imported(name: str = "ray") -> ModuleType:
+    """Ray reads some of its settings only as it is first imported."""
+    with environment(_LOCAL_ENVIRONMENT if _address() is None else {}):
+        return checks.optional_module(name, extra="ray")
+
+
+def _address() -> str | None:
+    address = os.environ.get("RAY_ADDRESS", "").strip()
+    return None if address in ("", "local") else address
 
 
 def connect() -> ModuleType:
@@ -32,12 +45,11 @@ def connect() -> ModuleType:
     A Ray that this process already uses stays as it is. Otherwise this joins the cluster at
     `RAY_ADDRESS`, or without one starts a Ray that ends with this process.
     """
-    ray = checks.optional_module("ray", extra="ray")
+    ray, address = imported(), _address()
     if not ray.is_initialized():
-        address = os.environ.get("RAY_ADDRESS", "").strip()
         # Ray would replace the handler by one that exits with status 15.
         with _restoring(signal.SIGTERM):
-            if address in ("", "local"):
+            if address is None:
                 _start(ray)
             else:
                 _join(ray, address)
@@ -65,8 +77,7 @@ def _start(ray: ModuleType) -> None:
         environment(_LOCAL_ENVIRONMENT),
         _on_loopback(),
         _without_api_server(),
-        # Under `uv run`, each worker would download and install the project anew.
-        mock.patch("ray._private.ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV", False),
+        _replacing({"ray_constants.RAY_ENABLE_UV_RUN_RUNTIME_ENV": False}),
     ):
         ray.init(
             address="local",  # no address would mean the cluster that was last started here
@@ -75,6 +86,11 @@ def _start(ray: ModuleType) -> None:
             resources={"TPU": 0},  # Ray describes a TPU by asking the cloud's metadata service
             **_QUIET,
         )
+    if not all(
+        ipaddress.ip_address(node["NodeManagerAddress"]).is_loopback for node in ray.nodes()
+    ):
+        ray.shutdown()
+        raise _not_private("listen on loopback alone")
 
 
 def _join(ray: ModuleType, address: str) -> None:
@@ -112,16 +128,40 @@ def _cannot_join(address: str, error: Exception) -> UsageError:
     )
 
 
-def _on_loopback() -> contextlib.AbstractContextManager[Any]:
-    """The loopback switch for this process, which read its environment on importing Ray."""
-    return mock.patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False)
+def _not_private(promise: str) -> UsageError:
+    return UsageError(
+        f"symrl cannot make this release of Ray {promise}. Start one yourself with `ray start "
+        "--head`, and give its address (RAY_ADDRESS, --ray-address)."
+    )
 
 
-def _without_api_server() -> contextlib.AbstractContextManager[Any]:
+@contextlib.contextmanager
+def _replacing(values: Mapping[str, object]) -> Iterator[bool]:
+    """Replaces those private names that this Ray has. Yields whether it has any."""
+    with contextlib.ExitStack() as stack:
+        found = False
+        for name, value in values.items():
+            with contextlib.suppress(AttributeError, ImportError):
+                stack.enter_context(mock.patch(f"ray._private.{name}", value))
+                found = True
+        yield found
+
+
+def _on_loopback() -> contextlib.AbstractContextManager[bool]:
+    """The loopback switch, for a process that had imported Ray without it."""
+    return _replacing({"ray_constants.ENABLE_RAY_CLUSTER": False})
+
+
+@contextlib.contextmanager
+def _without_api_server() -> Iterator[None]:
     """With the dashboard and usage reports off, this server has one job left: it asks three
-    clouds' metadata services where it runs. Ray has no option that leaves it out.
+    clouds' metadata services where it runs. Ray has no option for it; either name leaves it out.
     """
-    return mock.patch("ray._private.services.start_api_server", return_value=("", None))
+    names = "services.start_api_server", "node.Node.start_api_server"
+    with _replacing(dict.fromkeys(names, lambda *args, **kwargs: ("", None))) as is_left_out:
+        if not is_left_out:
+            raise _not_private("keep from contacting other hosts")
+        yield
 
 
 @contextlib.contextmanager

@@ -11,8 +11,10 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 from gymnasium.envs.registration import load_env_creator
+from numpy.typing import DTypeLike
 
 from symrl.basics.randomness import derive
+from symrl.basics.types import State
 from symrl.distributed import cluster
 from symrl.distributed.worker import Assignment, Block, Order, Program, Worker
 from symrl.errors import InvalidInputError, SymrlError, WorkerError
@@ -22,7 +24,7 @@ from symrl.experience.exploration.explorers import Explorer
 from symrl.experience.transitions import Transitions
 
 _MAX_DEATHS_IN_A_ROW = 3
-_SECONDS_TO_CLOSE = 5
+_SECONDS_TO_START, _SECONDS_TO_CLOSE = 120, 5
 _Round = tuple[Transitions, dict[int, Episode]]
 
 
@@ -38,6 +40,8 @@ class Learner:
     order: Callable[[int], Order]
     """What to collect once the run has made a number of steps."""
     end_episode: Callable[[int], None]
+    patience: float | None
+    """The seconds that it waits for a block."""
 
 
 @dataclass
@@ -47,7 +51,7 @@ class _Post:
     number: int
     envs: range
     actor: Any = None
-    calls: list[Any] = field(default_factory=list)
+    calls: list[object] = field(default_factory=list)
     """Calls whose results are due. The last one brings a block."""
     deaths: int = 0
 
@@ -60,13 +64,21 @@ class RemoteCollector(Collector):
     """
 
     def __init__(
-        self, source: EnvSource, count: int, workers: int, seed: int, dtype: Any, learner: Learner
+        self,
+        source: EnvSource,
+        count: int,
+        workers: int,
+        seed: int,
+        dtype: DTypeLike,
+        learner: Learner,
     ) -> None:
-        super().__init__(source, None, count, seed, dtype)
-        self._ray, self._learner, self._dtype = cluster.connect(), learner, dtype
+        super().__init__(source, [], count, seed, dtype)
+        self._ray, self._learner, self._dtype = cluster.connect(), learner, np.dtype(dtype)
         ends = [count * number // workers for number in range(workers + 1)]
         self._posts = [_Post(i, range(ends[i], ends[i + 1])) for i in range(workers)]
         self._waiting: collections.deque[_Round] = collections.deque()
+        self._latest: list[list[State]] = [[] for _ in range(count)]
+        """The statistics of each environment's wrappers, as of its last block."""
 
     def collect(self, choose: Choose, take: Take, position: int) -> None:
         """One step of each environment whose worker lives. The workers choose for themselves."""
@@ -77,15 +89,18 @@ class RemoteCollector(Collector):
         for env, is_last in zip(steps.worker, steps.is_last, strict=True):
             progress = self._progress[env]
             progress.episodes += progress.needs_reset
-            progress.needs_reset = is_last
+            progress.needs_reset, progress.length = is_last, progress.length + 1
         take(steps, episodes)
 
     def abandon(self) -> None:
         super().abandon()
         self.close()
 
-    def _all(self) -> list[Any]:
-        return []
+    def statistics_of(self, env: int) -> list[State]:
+        return self._latest[env]
+
+    def _set_statistics(self, env: int, states: list[State]) -> None:
+        self._latest[env] = states
 
     def _fetch(self) -> None:
         if not self._ray.is_initialized():  # Ray would start itself again, with its own defaults
@@ -110,7 +125,9 @@ class RemoteCollector(Collector):
     def _hire(self, post: _Post, position: int) -> None:
         source, count = self._source, len(post.envs)
         assignment = Assignment(
-            env=source.id or source.factory,
+            env=source.factory or str(source.id),
+            wrappers=source.wrappers,
+            statistics=[self._latest[env] for env in post.envs],
             env_kwargs=source.kwargs,
             registration=_registration(source.id),
             spec=source.spec,
@@ -134,7 +151,7 @@ class RemoteCollector(Collector):
         post.actor = self._ray.remote(Worker).options(**options).remote()
         post.calls = [post.actor.start.remote(pickled)]
 
-    def _placement(self, number: int) -> Any:
+    def _placement(self, number: int) -> object:
         """Deals workers to nodes in proportion to their CPUs; Ray would pick nodes at random."""
         nodes = [node for node in self._ray.nodes() if node["Alive"]]
         cpus = {node["NodeID"]: math.ceil(node["Resources"].get("CPU", 0)) for node in nodes}
@@ -146,36 +163,41 @@ class RemoteCollector(Collector):
         return affinity(seats[number % len(seats)][1], soft=False)
 
     def _receive(self, post: _Post) -> Block | None:
-        """The worker's block; None if it died, in which case the next order replaces it."""
-        calls, post.calls = post.calls, []
+        """The worker's block; None if it died or hangs, and then the next order replaces it."""
+        calls, post.calls, patience = post.calls, [], self._learner.patience
         try:
-            block = [self._ray.get(call) for call in calls][-1]
+            for start in calls[:-1]:
+                self._ray.get(start, timeout=patience and max(patience, _SECONDS_TO_START))
+            block: Block = self._ray.get(calls[-1], timeout=patience)
         except self._ray.exceptions.RayTaskError as error:
             if isinstance(error.cause, SymrlError):
                 raise type(error.cause)(f"In worker {post.number}: {error.cause}") from None
             raise WorkerError(f"Worker {post.number} failed: {error.cause!r}") from error
         except self._ray.exceptions.UnserializableException as error:
             raise WorkerError(f"Worker {post.number} failed: {error}") from None
-        except self._ray.exceptions.RayError as error:
-            self._bury(post, error)
+        except self._ray.exceptions.GetTimeoutError as error:
+            self._bury(post, f"gave no steps within worker_timeout={patience:g} seconds", error)
             return None
-        post.deaths = 0
+        except self._ray.exceptions.RayError as error:
+            self._bury(post, f"died ({type(error).__name__})", error)
+            return None
+        post.deaths, self._latest[post.envs.start : post.envs.stop] = 0, block.statistics
         return block
 
-    def _bury(self, post: _Post, error: Exception) -> None:
+    def _bury(self, post: _Post, fate: str, error: Exception) -> None:
+        self._ray.kill(post.actor)  # one that hangs or is only out of reach must not come back
         post.deaths += 1
         if post.deaths > _MAX_DEATHS_IN_A_ROW:
             post.deaths = 0
             raise WorkerError(
-                f"Worker {post.number} keeps dying before it delivers a step. Check that the "
-                f"environment runs with workers=0, and that every node has symrl. Ray says: {error}"
+                f"Worker {post.number} keeps dying before it delivers a step: it {fate}. "
+                "Check that the environment runs with workers=0, and that every node has "
+                f"symrl. Ray says: {error}"
             ) from error
         warnings.warn(
-            f"Worker {post.number} died ({type(error).__name__}), and is being replaced. "
-            "Its episodes end as truncated.",
+            f"Worker {post.number} {fate}, and is being replaced. Its episodes end as truncated.",
             stacklevel=2,
         )
-        self._ray.kill(post.actor)  # one that is only out of reach must not come back
         self._vacate(post)
 
     def _vacate(self, post: _Post) -> None:
@@ -215,7 +237,7 @@ def _rounds(blocks: list[tuple[range, Block]]) -> Iterator[_Round]:
         yield steps.rows(np.flatnonzero(turns == turn).tolist()), episodes
 
 
-def _registration(env_id: str | None) -> Any:
+def _registration(env_id: str | None) -> gym.envs.registration.EnvSpec | None:
     """Gymnasium's record of an id, in a form that another process can use."""
     name = registered_name(env_id or "")
     versions = [

@@ -2,9 +2,9 @@
 
 import functools
 import pickle
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
 import gymnasium as gym
 import numpy as np
@@ -12,8 +12,11 @@ import numpy as np
 from symrl.basics.fields import Column
 from symrl.basics.randomness import derive
 from symrl.basics.spaces import EnvSpec
-from symrl.experience.environments.collecting import Episode, open_collector
-from symrl.experience.environments.sources import EnvSource
+from symrl.basics.types import State
+from symrl.experience.environments.collecting import Episode
+from symrl.experience.environments.local import open_collector
+from symrl.experience.environments.sources import Environment, EnvSource
+from symrl.experience.environments.wrappers import Wrapper
 from symrl.experience.exploration.explorers import Explorer
 from symrl.experience.transitions import Transitions
 
@@ -29,9 +32,10 @@ class Program(Protocol):
 class Assignment:
     """All that a worker needs to start. `env` is an id or a function."""
 
-    env: Any
-    env_kwargs: Mapping[str, Any]
-    registration: Any
+    env: Environment
+    env_kwargs: State
+    wrappers: list[Wrapper]
+    registration: gym.envs.registration.EnvSpec | None
     """Gymnasium's record of the id, which may have been registered in the learner alone."""
     spec: EnvSpec
     count: int
@@ -40,6 +44,8 @@ class Assignment:
     explorer: Explorer
     program: Program
     extras: Sequence[Column]
+    statistics: list[list[State]]
+    """Those with which the wrappers of each environment begin."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +55,7 @@ class Order:
     steps: int
     values: list[np.ndarray]
     """The policy's flat parameters, then its state."""
-    exploration: dict[str, Any]
+    exploration: State
 
 
 @dataclass(frozen=True)
@@ -58,6 +64,7 @@ class Block:
 
     steps: Transitions
     episodes: list[dict[int, Episode]]
+    statistics: list[list[State]]
 
 
 class Worker:
@@ -67,10 +74,14 @@ class Worker:
         assignment: Assignment = pickle.loads(pickled)  # Ray's own copy has read-only arrays
         if assignment.registration is not None:
             gym.registry[assignment.registration.id] = assignment.registration
-        source = EnvSource(assignment.env, assignment.env_kwargs, spec=assignment.spec)
+        source = EnvSource(
+            assignment.env, assignment.env_kwargs, assignment.wrappers, spec=assignment.spec
+        )
         self._collector = open_collector(
             source, assignment.count, assignment.seed, assignment.dtype
         )
+        for own, states in zip(self._collector.statistics, assignment.statistics, strict=True):
+            own.set(states)
         self._collector.extras, self._steps = assignment.extras, 0
         self._program, self._explorer = assignment.program, assignment.explorer
         self._explorer.reseed(derive(assignment.seed, "explore"))
@@ -96,7 +107,8 @@ class Worker:
 
         for _ in range(order.steps):
             self._collector.collect(functools.partial(self._explorer, actor), take, self._steps)
-        return Block(Transitions.concatenate(parts), episodes)
+        statistics = [own.get() for own in self._collector.statistics]
+        return Block(Transitions.concatenate(parts), episodes, statistics)
 
     def close(self) -> None:
         self._collector.close()

@@ -161,10 +161,13 @@ class Executor:
 
         with tf.GradientTape() as tape:
             tape.watch(wanted)
-            outputs, _ = self.graph.apply(values, batches, training=training, draw=draw)
+            losses: list[tf.Tensor] = []
+            outputs, _ = self.graph.apply(
+                values, batches, training=training, draw=draw, losses=losses
+            )
             pairs = zip(nests.leaves(outputs), seeds, strict=True)
             hooks = [inject_gradient(x, seed) for (_, x), seed in pairs if x.dtype.is_floating]
-        grads = tape.gradient(hooks, wanted, unconnected_gradients="zero")
+        grads = tape.gradient(hooks + losses * training, wanted, unconnected_gradients="zero")
         return {name: tf.convert_to_tensor(grads[name]) for name in wanted}
 
 

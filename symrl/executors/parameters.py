@@ -135,11 +135,15 @@ class Parameters(Mapping[str, Any]):
         """The graph's outputs on these parameters. A training pass updates the state."""
         values = self.named(trace.read(self.flat_cell))
         values |= {name: trace.read(cell) for name, cell in self.state_cells.items()}
+        losses = trace.penalties.get(self) if training else None
         outputs, state = self.graph.apply(
-            values, list(inputs), training=training, draw=draw or trace.draw
+            values, list(inputs), training=training, draw=draw or trace.draw, losses=losses
         )
         for name, value in state.items():
-            trace.write(self.state_cells[name], tf.stop_gradient(value))
+            if name in self.spans:
+                self[name] = value
+            else:
+                trace.write(self.state_cells[name], tf.stop_gradient(value))
         return outputs
 
     def own_state(self) -> list[str]:

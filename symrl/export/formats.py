@@ -8,7 +8,9 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from symrl.basics import checks
@@ -29,12 +31,22 @@ def to_onnx(model: Model, scratch: Path) -> bytes:
     runtime = checks.optional_module("onnxruntime", extra="onnx")
     tf2onnx = checks.optional_module("tf2onnx", extra="onnx")
     with _quiet():
-        proto, _ = tf2onnx.convert.from_function(model.function, model.inputs, opset=17)
+        proto, _ = tf2onnx.convert.from_function(
+            model.function, model.inputs, opset=17, custom_op_handlers={"Erfc": (_erfc, [])}
+        )
     content = proto.SerializeToString()
     session = runtime.InferenceSession(content, providers=["CPUExecutionProvider"])
     names = [output.name for output in session.get_outputs()]
     model.check("ONNX", dict(zip(names, session.run(names, model.examples), strict=True)))
     return content
+
+
+def _erfc(graph: Any, node: Any, name: str, arguments: object) -> None:
+    """1 - erf(x), for GELU."""
+    one = graph.make_const(f"{name}_one", np.array(1, np.float32))
+    erf = graph.make_node("Erf", [node.input[0]])
+    node.type = "Sub"
+    graph.replace_inputs(node, [one.output[0], erf.output[0]])
 
 
 def to_litert(model: Model, scratch: Path) -> bytes:

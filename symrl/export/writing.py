@@ -1,6 +1,7 @@
 """Puts a converted model in its place, without harming what is there."""
 
 import contextlib
+import re
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,6 +14,10 @@ from symrl.storage import files
 
 FORMATS = ("savedmodel", "onnx", "litert")
 _BY_SUFFIX = {".onnx": "onnx", ".tflite": "litert"}
+# An ending like a file's, and not like that of model.v2, lr-0.001 or policy.savedmodel.
+_FOREIGN = re.compile(
+    r"\.(?!(v\d+|tf|model|best|final|latest)$)[a-z][a-z0-9]{0,5}|\.(safetensors|pickle|weights)"
+)
 _DESCRIPTION = "description.json"
 
 
@@ -21,6 +26,11 @@ def write_model(model: Model, path: files.PathLike, format: str | None) -> Path:
     path = files.as_path(path)
     if format is None:
         format = _BY_SUFFIX.get(path.suffix.lower(), "savedmodel")
+        if format == "savedmodel" and _FOREIGN.fullmatch(path.suffix.lower()) and not path.is_dir():
+            raise InvalidInputError(
+                f"The ending {path.suffix} names no format of symrl's. Use .onnx or .tflite; or, "
+                'for a SavedModel directory, no ending or format="savedmodel".'
+            )
     format = checks.choice("format", format, FORMATS)
     is_directory = format == "savedmodel"
     with files.writing(path), tempfile.TemporaryDirectory() as name:
@@ -53,9 +63,7 @@ def _check_place(path: Path, description: Path, is_directory: bool) -> None:
     if files.has_format(description, DESCRIPTION_FORMAT):
         return
     if is_directory:
-        taken = path.exists() and any(
-            p.name != _DESCRIPTION + files.PARTIAL for p in path.iterdir()
-        )
+        taken = bool(files.names_in(path) - {_DESCRIPTION + files.PARTIAL})
     else:
         taken = any(p.exists() and p.stat().st_size for p in (path, description))
     if taken:

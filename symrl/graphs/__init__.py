@@ -4,7 +4,7 @@ from symrl.graphs import initializers
 from symrl.graphs.distributions import Categorical, DiagonalGaussian, SquashedGaussian
 from symrl.graphs.graph import Graph
 from symrl.graphs.hook import inject_gradient
-from symrl.graphs.layers import dense, dropout, layer_norm, mlp
+from symrl.graphs.layers import batch_norm, dense, dropout, layer_norm, mlp
 from symrl.graphs.scope import Scope
 
 __all__ = [
@@ -13,6 +13,7 @@ __all__ = [
     "Graph",
     "Scope",
     "SquashedGaussian",
+    "batch_norm",
     "dense",
     "dropout",
     "initializers",

@@ -3,10 +3,10 @@
 import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from numpy.typing import DTypeLike
 
 from symrl.basics import checks, nests
 from symrl.errors import InvalidInputError, SymrlError
@@ -23,12 +23,15 @@ class Graph:
     network returns a tensor, or a tuple or dict of tensors, with that batch axis.
     """
 
-    def __init__(self, network: Any, inputs: Mapping[str, Any], *, dtype: Any = "float32") -> None:
+    def __init__(
+        self, network: object, inputs: Mapping[str, object], *, dtype: DTypeLike = "float32"
+    ) -> None:
         if not isinstance(inputs, Mapping) or not inputs:
             raise InvalidInputError(
                 f'inputs must map names to shapes, such as {{"obs": (3,)}}; got {inputs!r}.'
             )
-        self._network, self.dtype = as_network(network, checks.float_type(dtype))
+        self._given = network
+        self._network, self.dtype = as_network(network, checks.float_type(dtype), [*inputs])
         self.inputs = {name: _input_spec(name, spec, self.dtype) for name, spec in inputs.items()}
         self._by_keyword = set(inputs) <= set(inspect.signature(self._network).parameters)
 
@@ -41,6 +44,9 @@ class Graph:
         self.parameters = {name: d for name, d in declared.items() if d.trainable}
         self.state = {name: d for name, d in declared.items() if not d.trainable}
 
+    def __reduce__(self) -> tuple[Callable[..., "Graph"], tuple[object, ...]]:
+        return functools.partial(type(self), dtype=self.dtype), (self._given, self.inputs)
+
     def apply(
         self,
         values: Mapping[str, tf.Tensor],
@@ -48,26 +54,32 @@ class Graph:
         *,
         training: bool = False,
         draw: Draw | None = None,
-        dtype: Any = None,
-    ) -> tuple[Any, dict[str, tf.Tensor]]:
+        dtype: DTypeLike | None = None,
+        losses: list[tf.Tensor] | None = None,
+    ) -> tuple[tf.Tensor, dict[str, tf.Tensor]]:
         """The outputs and the changed state, for `values` of all parameters and state by name.
 
         With `dtype`, floats are converted and the network computes in that type instead.
+        `losses` receives the sum of the network's own penalties, if it has any.
         """
         if dtype is not None:
             values, inputs = nests.apply(
                 lambda x: tf.cast(x, dtype) if x.dtype.is_floating else x, (values, tuple(inputs))
             )
-        scope = Scope(np.dtype(dtype or self.dtype), values, training, draw if training else None)
-        return self._run(scope, inputs), scope.new_state if training else {}
+        draw = draw if training else None
+        scope = Scope(np.dtype(dtype or self.dtype), values, training, draw, dtype is not None)
+        outputs = self._run(scope, inputs)
+        if losses is not None and scope.losses:
+            losses.append(tf.add_n(scope.losses))
+        return outputs, scope.new_state if training else {}
 
     @functools.cached_property
-    def function(self) -> Callable[..., Any]:
+    def function(self) -> Callable[..., tf.Tensor]:
         """The `tf.function` `(values, inputs) -> outputs` for inference; both are dicts by name."""
         declared = self.parameters | self.state
         values = {name: tf.TensorSpec(d.shape, d.dtype) for name, d in declared.items()}
 
-        def forward(values: dict[str, tf.Tensor], inputs: dict[str, tf.Tensor]) -> Any:
+        def forward(values: dict[str, tf.Tensor], inputs: dict[str, tf.Tensor]) -> tf.Tensor:
             return self.apply(values, [inputs[name] for name in self.inputs])[0]
 
         return tf.function(forward, input_signature=[values, self.inputs], autograph=False)
@@ -107,14 +119,14 @@ class Graph:
         total = sum(declared.size for declared in self.parameters.values())
         return "\n".join([*rows, f"{total:,} trainable values, {self.dtype}"])
 
-    def _run(self, scope: Scope, inputs: Sequence[tf.Tensor]) -> Any:
+    def _run(self, scope: Scope, inputs: Sequence[tf.Tensor]) -> tf.Tensor:
         if self._by_keyword:
             outputs = self._network(scope, **dict(zip(self.inputs, inputs, strict=True)))
         else:
             outputs = self._network(scope, *inputs)
         return tuple(outputs) if isinstance(outputs, list) else outputs
 
-    def _survey(self, training: bool) -> tuple[Scope, Any]:
+    def _survey(self, training: bool) -> tuple[Scope, tf.TensorSpec]:
         """Traces the network; gives its declarations and the specs of its outputs."""
         found = []
 
@@ -140,7 +152,7 @@ class Graph:
         return found[0]
 
 
-def _input_spec(name: str, spec: Any, dtype: np.dtype) -> tf.TensorSpec:
+def _input_spec(name: str, spec: tf.TensorSpec, dtype: np.dtype) -> tf.TensorSpec:
     if isinstance(spec, tf.TensorSpec):
         spec, dtype = spec.shape.as_list(), spec.dtype
     sizes = list(spec) if isinstance(spec, Sequence | tf.TensorShape) else [spec]
@@ -148,7 +160,7 @@ def _input_spec(name: str, spec: Any, dtype: np.dtype) -> tf.TensorSpec:
     return tf.TensorSpec([None, *(checks.integer(f"Each size of {name}", n) for n in sizes)], dtype)
 
 
-def _output_spec(output: Any) -> tf.TensorSpec:
+def _output_spec(output: tf.Tensor) -> tf.TensorSpec:
     if not tf.is_tensor(output):
         raise InvalidInputError(f"The network must return tensors, got {output!r:.80}.")
     return tf.TensorSpec(output.shape, output.dtype)

@@ -6,7 +6,7 @@ import tensorflow as tf
 
 from symrl.basics import checks
 from symrl.errors import InvalidInputError
-from symrl.graphs.initializers import Initializer, constant, fan_in_uniform
+from symrl.graphs.initializers import Initializer, constant, fan_in_uniform, orthogonal
 from symrl.graphs.scope import Scope
 
 
@@ -42,7 +42,48 @@ def layer_norm(params: Scope, name: str, x: tf.Tensor, *, epsilon: float = 1e-5)
     return centered * tf.math.rsqrt(variance + epsilon) * gamma + beta
 
 
-_layer_norm = layer_norm  # for `mlp`, whose option has the same name
+def batch_norm(
+    params: Scope, name: str, x: tf.Tensor, *, momentum: float = 0.99, epsilon: float = 1e-3
+) -> tf.Tensor:
+    """Standardises each feature of `(B, F)`, then applies `<name>_gamma` and `<name>_beta`.
+
+    Training uses the batch's statistics, and moves the running ones that all other passes use.
+    """
+    momentum = checks.number("momentum", momentum, at_least=0, at_most=1)
+    scale, shift = _affine(params, name, x if params.training else x.shape[-1], momentum, epsilon)
+    return x * scale + shift
+
+
+def _affine(
+    params: Scope, name: str, x: tf.Tensor | int, momentum: float = 0.99, epsilon: float = 1e-3
+) -> tuple[tf.Tensor, tf.Tensor]:
+    """A batch norm as a scale and a shift: of the batch `x`, or the running one of `x` features."""
+    shape = [x] if isinstance(x, int) else x.shape[-1:]
+    gamma, beta = params.get(f"{name}_gamma", shape, constant(1)), params.get(f"{name}_beta", shape)
+    mean = params.state(f"{name}_mean", shape)
+    variance = params.state(f"{name}_variance", shape, constant(1))
+    if not isinstance(x, int):
+        old_mean, old_variance, axes = mean, variance, list(range(x.shape.rank - 1))
+        mean = tf.reduce_mean(x, axes)
+        variance = tf.reduce_mean(tf.square(x - tf.stop_gradient(mean)), axes)
+        params.set_state(f"{name}_mean", momentum * old_mean + (1 - momentum) * mean)
+        params.set_state(f"{name}_variance", momentum * old_variance + (1 - momentum) * variance)
+    scale = gamma * tf.math.rsqrt(variance + epsilon)
+    return scale, beta - mean * scale
+
+
+def _normed_dense(
+    params: Scope, depth: int, x: tf.Tensor, units: int, init: Initializer | None
+) -> tf.Tensor:
+    """A product and its batch norm, which an export folds into one dense layer."""
+    weight = params.get(f"fc{depth}_weight", (x.shape[1], units), init or orthogonal())
+    if not params.is_converted or params.training:
+        return batch_norm(params, f"bn{depth}", tf.matmul(x, weight))
+    scale, shift = _affine(params, f"bn{depth}", units)
+    return tf.nn.bias_add(tf.matmul(x, weight * scale), shift)
+
+
+_layer_norm, _batch_norm = layer_norm, batch_norm  # for `mlp`, whose options have these names
 
 
 def dropout(params: Scope, x: tf.Tensor, rate: float) -> tf.Tensor:
@@ -57,22 +98,29 @@ def mlp(
     params: Scope,
     x: tf.Tensor,
     hidden: Sequence[int],
-    outputs: int,
+    outputs: int | None,
     *,
     activation: str | Callable[[tf.Tensor], tf.Tensor] = "relu",
     layer_norm: bool = False,
+    batch_norm: bool = False,
     init: Initializer | None = None,
     output_init: Initializer | None = None,
 ) -> tf.Tensor:
-    """`(B, ...)` to `(B, outputs)` through layers `fc1`, `fc2`, ..., `out`.
+    """`(B, ...)` to `(B, outputs)` through layers `fc1`, `fc2`, ..., `out`; None omits `out`.
 
-    With `layer_norm`, layer norms `ln1`, `ln2`, ... come before the activations.
+    With `layer_norm`, layer norms `ln1`, `ln2`, ... come before the activations. With
+    `batch_norm`, `bn1`, `bn2`, ... do so in place of the biases, and `bn0` takes the input.
     """
     if isinstance(activation, str):
         activation = ACTIVATIONS[checks.choice("activation", activation, ACTIVATIONS)]
     if not callable(activation):
         raise InvalidInputError(f"activation must be a name or a function, got {activation!r}.")
+    if batch_norm:
+        x = _batch_norm(params, "bn0", flatten(tf.cast(x, params.dtype)))
     for depth, width in enumerate(checks.widths("hidden", hidden), start=1):
-        x = dense(params, f"fc{depth}", x, width, init=init)
+        if batch_norm:
+            x = _normed_dense(params, depth, x, width, init)
+        else:
+            x = dense(params, f"fc{depth}", x, width, init=init)
         x = activation(_layer_norm(params, f"ln{depth}", x) if layer_norm else x)
-    return dense(params, "out", x, outputs, init=output_init or init)
+    return x if outputs is None else dense(params, "out", x, outputs, init=output_init or init)

@@ -7,12 +7,14 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from numpy.typing import DTypeLike
 
 from symrl.basics import checks
 from symrl.errors import InvalidInputError
 from symrl.graphs.initializers import Initializer, constant
 
 Shape = tuple[Any, ...]
+Constraint = Callable[[tf.Tensor], tf.Tensor]
 Draw = Callable[[str, Shape], tf.Tensor]
 """`(kind, shape) -> float32 tensor`, where kind is "normal" or "uniform"."""
 
@@ -25,6 +27,7 @@ class Declaration:
     dtype: np.dtype
     init: Initializer
     trainable: bool
+    constraint: Constraint | None = None
 
     @property
     def size(self) -> int:
@@ -34,7 +37,8 @@ class Declaration:
 class Scope:
     """Gives a network its parameters, state, random draws and the `training` flag.
 
-    Without `values` it only collects the declarations, and hands out zeros.
+    Without `values` it only collects the declarations, and hands out zeros. `is_converted` says
+    that the pass is for an export or a gradient check, in a `dtype` of their choice.
     """
 
     def __init__(
@@ -43,8 +47,10 @@ class Scope:
         values: Mapping[str, tf.Tensor] | None = None,
         training: bool = False,
         draw: Draw | None = None,
+        is_converted: bool = False,
     ) -> None:
-        self.dtype = dtype
+        self.dtype, self.is_converted = dtype, is_converted
+        self.losses: list[tf.Tensor] = []
         self.declared: dict[str, Declaration] = {}
         self.new_state: dict[str, tf.Tensor] = {}
         self.depends_on_training = False
@@ -58,12 +64,30 @@ class Scope:
         self.depends_on_training = True
         return self._training
 
-    def get(self, name: str, shape: Sequence[int], init: Initializer | None = None) -> tf.Tensor:
-        """The trainable parameter `name`; asking twice ties the weights. Starts at 0 by default."""
-        return self._declare(name, shape, self.dtype, init, trainable=True)
+    def get(
+        self,
+        name: str,
+        shape: Sequence[int],
+        init: Initializer | None = None,
+        *,
+        constraint: Constraint | None = None,
+    ) -> tf.Tensor:
+        """The trainable parameter `name`; asking twice ties the weights. Starts at 0 by default.
+
+        After each step, an updater replaces it by `constraint(value)`.
+        """
+        return self._declare(name, shape, self.dtype, init, True, constraint)
+
+    def add_loss(self, loss: tf.Tensor) -> None:
+        """Adds a penalty to whatever loss this network is being trained on."""
+        self.losses.append(tf.reduce_sum(tf.cast(loss, self.dtype)))
 
     def state(
-        self, name: str, shape: Sequence[int], init: Initializer | None = None, dtype: Any = None
+        self,
+        name: str,
+        shape: Sequence[int],
+        init: Initializer | None = None,
+        dtype: DTypeLike | None = None,
     ) -> tf.Tensor:
         """A value that no optimiser changes, such as a running mean."""
         dtype = self.dtype if dtype is None else np.dtype(tf.as_dtype(dtype).name)
@@ -71,10 +95,9 @@ class Scope:
         return self.new_state.get(name, value)
 
     def set_state(self, name: str, value: tf.Tensor) -> None:
-        """Replaces a piece of state. Only training passes keep the new value."""
-        states = [key for key, declared in self.declared.items() if not declared.trainable]
-        if name not in states:
-            raise checks.unknown("state", name, states)
+        """Replaces a piece of state, or a parameter. Only training passes keep the new value."""
+        if name not in self.declared:
+            raise checks.unknown("state", name, self.declared)
         declared = self.declared[name]
         self.new_state[name] = tf.reshape(tf.cast(value, declared.dtype), declared.shape)
 
@@ -101,9 +124,10 @@ class Scope:
         dtype: np.dtype,
         init: Initializer | None,
         trainable: bool,
+        constraint: Constraint | None = None,
     ) -> tf.Tensor:
         sizes = tuple(checks.integer(f"Each size of {name}", size) for size in shape)
-        wanted = Declaration(sizes, dtype, init or constant(0), trainable)
+        wanted = Declaration(sizes, dtype, init or constant(0), trainable, constraint)
         first = self.declared.setdefault(name, wanted)
         if (first.shape, first.trainable) != (sizes, trainable):
             raise InvalidInputError(

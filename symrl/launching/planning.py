@@ -42,8 +42,21 @@ def config_of(name: str) -> type[AgentConfig]:
 
 def permit_import(name: str | None, allowed: bool) -> None:
     """Lets "module:Name" find its module in the current directory, or refuses the import."""
-    if not classes.names_a_module(name):
-        return
+    if classes.names_a_module(name):
+        _permit(name, allowed)
+
+
+def permit_wrappers(texts: Iterable[str], allowed: bool) -> bool:
+    """Likewise for wrappers from outside Gymnasium. Returns whether there are any."""
+    from symrl.experience.environments import wrappers  # Gymnasium would slow --help
+
+    foreign = [*filter(wrappers.imports, texts)]
+    for text in foreign:
+        _permit(text, allowed)
+    return bool(foreign)
+
+
+def _permit(name: str | None, allowed: bool) -> None:
     if not allowed:
         raise UsageError(
             f"Making the saved {name!r} would import a module. If you trust it, add --allow-import."
@@ -71,7 +84,7 @@ def env_keywords(keywords: State) -> State:
 def plan(given: State) -> State:
     """The record that starts a run, from `algo`, `env`, `env_kwargs`, `steps`, `eval_env`, options.
 
-    `origin` is the checkpoint to begin from, if any: its `path`, `config`, `steps` and `reset`.
+    It may have `wrappers`, and `origin`: the `path`, `config`, `steps` and `reset` to begin from.
     """
     kind, origin = config_of(given["algo"]), given.get("origin")
     own = {name: given[name] for name in kind.options() if name in given}
@@ -85,6 +98,7 @@ def plan(given: State) -> State:
     period = min(steps // min(max(steps // 1000, 1), 10), 5000 if has_target else 50_000)
     settings = {name: given[name] for name in RunOptions.options() if name in given}
     launch = {name: given[name] for name in ("algo", "env", "env_kwargs")}
+    launch |= {"wrappers": given["wrappers"]} if given.get("wrappers") else {}
     record = {
         "launch": launch | {"config": config.record()},
         "target_steps": steps + (origin["steps"] if origin else 0),

@@ -1,14 +1,14 @@
 """What a run or a checkpoint says about itself, read without TensorFlow."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from symrl.basics import recipes
 from symrl.basics.types import State
 from symrl.configs import CONFIGS
-from symrl.errors import CheckpointError
+from symrl.errors import CheckpointError, UsageError
 from symrl.storage import checkpoints, files
-from symrl.training.runs import RECORD, RunDirectory, find_checkpoint
+from symrl.training.runs import RECORD, RunDirectory, read_newest
 
 
 @dataclass(frozen=True)
@@ -21,10 +21,13 @@ class Launch:
     config: State
     steps: int = 0
     """Where the next training counts from."""
+    wrappers: list[str | None] = field(default_factory=list)
+    """None stands for a function."""
 
     @classmethod
-    def of_checkpoint(cls, path: Path) -> "Launch":
-        manifest = checkpoints.read_manifest(path)  # the arrays may be gigabytes
+    def of_checkpoint(cls, path: files.PathLike) -> "Launch":
+        """Of a checkpoint, or of a run's newest."""
+        path, manifest = read_newest(path, checkpoints.read_manifest)  # arrays may be gigabytes
         with checkpoints.restoring(str(path)):
             if manifest["kind"] != "agent":
                 raise CheckpointError("it holds a script's own parts, not an agent.")
@@ -33,7 +36,8 @@ class Launch:
             kwargs = dict(recipes.build(origin["kwargs"]))
             config, loop = _completed(state["agent"], state["config"]), state["parts"]["trainer"]
             name = state.get("home", state["class"])
-            return cls(name, origin["id"], kwargs, config, loop["steps"] - loop["overshoot"])
+            steps, wrappers = loop["steps"] - loop["overshoot"], [*state.get("wrappers", [])]
+            return cls(name, origin["id"], kwargs, config, steps, wrappers)
 
     @classmethod
     def of_record(cls, run: RunDirectory) -> "Launch":
@@ -41,7 +45,16 @@ class Launch:
             launch = cls(**run.record["launch"])
             config = _completed(str(launch.algo), launch.config)
             steps = run.record.get("origin", {}).get("steps", 0)
-            return cls(str(launch.algo), str(launch.env), {**launch.env_kwargs}, config, steps)
+            kwargs, wrappers = {**launch.env_kwargs}, [*launch.wrappers]
+            return cls(str(launch.algo), str(launch.env), kwargs, config, steps, wrappers)
+
+    def text_wrappers(self) -> list[str]:
+        if None in self.wrappers:
+            raise UsageError(
+                "One of this agent's wrappers is a function, which a file cannot hold. In Python, "
+                "pass wrappers= to symrl.load."
+            )
+        return [*map(str, self.wrappers)]
 
 
 def _completed(algo: str, config: State) -> State:
@@ -49,11 +62,11 @@ def _completed(algo: str, config: State) -> State:
 
 
 def choose_checkpoint(path: files.PathLike, latest: bool) -> tuple[Path, str]:
-    """The checkpoint to use, and words that say which it is."""
+    """What to load, and words for it. A run stands for its newest checkpoint at that moment."""
     path = files.as_path(path)
     if checkpoints.exists(path) or not (path / RECORD).exists():
         return path, "the checkpoint"
     best = RunDirectory(path).best
     if checkpoints.exists(best) and not latest:
         return best, "the best checkpoint"
-    return find_checkpoint(path), "the latest checkpoint"
+    return path, "the latest checkpoint"

@@ -4,8 +4,9 @@ import contextlib
 import dataclasses
 import shlex
 import sys
+import warnings
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from symrl.basics import checks
 from symrl.basics.types import State
@@ -16,7 +17,7 @@ from symrl.launching import planning
 from symrl.launching.records import Launch
 from symrl.storage import checkpoints, files
 from symrl.storage.classes import names_a_module
-from symrl.training.runs import LOCK, RECORD, RunDirectory, find_checkpoint
+from symrl.training.runs import LOCK, RECORD, RunDirectory
 
 if TYPE_CHECKING:  # TensorFlow starts only once the run is recorded
     from symrl.agents import Agent
@@ -28,8 +29,9 @@ def start(path: files.PathLike, record: State) -> None:
     with files.writing(run.path):
         made = [folder for folder in (run.path, *run.path.parents) if not folder.exists()]
     run.create(**record)
-    launch, eval_env = Launch.of_record(run), record["eval_env"]
+    launch, eval_env, imports = Launch.of_record(run), record["eval_env"], False
     try:
+        imports = planning.permit_wrappers(launch.text_wrappers(), allowed=True)
         for env in (launch.env, eval_env):
             planning.permit_import(env, allowed=True)
         with _construct(launch, record.get("origin"), {}) as agent:
@@ -40,19 +42,20 @@ def start(path: files.PathLike, record: State) -> None:
         raise
     except KeyboardInterrupt:
         if not run.checkpoints():
-            imports = any(map(names_a_module, (launch.algo, launch.env, eval_env)))
+            imports |= any(map(names_a_module, (launch.algo, launch.env, eval_env)))
             command = f"symrl resume {shlex.quote(str(run.path))}" + " --allow-import" * imports
             print(f"Stopped before the first step. Resume with: {command}", file=sys.stderr)
         raise
 
 
-def resume(path: files.PathLike, more: int | None, allow_import: bool, **overrides: Any) -> None:
+def resume(path: files.PathLike, more: int | None, allow_import: bool, **overrides: object) -> None:
     """Trains to the run's target, or `more` steps beyond its newest checkpoint."""
     more = None if more is None else checks.integer("steps", more)
     run = RunDirectory.existing(path)
     with checkpoints.restoring(str(run.path / RECORD)):
         target = checks.integer("target_steps", run.record["target_steps"], at_least=0)
         settings = RunOptions.from_keywords(run.record["options"])
+    run.set_aside_damaged()
     reached = max(run.checkpoints(), default=0)
     if more is None and is_over(run):
         state = "is finished" if reached >= target else "was stopped early"
@@ -60,7 +63,7 @@ def resume(path: files.PathLike, more: int | None, allow_import: bool, **overrid
         return
 
     is_new = not run.checkpoints() and "launch" in run.record and "identity" not in run.record
-    launch = Launch.of_record(run) if is_new else Launch.of_checkpoint(find_checkpoint(run.path))
+    launch = Launch.of_record(run) if is_new else Launch.of_checkpoint(run.path)
     if launch.env is None or run.record.get("eval_env") is False:
         raise UsageError(
             f"The run in {run.path} was not given its environments as ids. Resume it in Python, "
@@ -68,6 +71,7 @@ def resume(path: files.PathLike, more: int | None, allow_import: bool, **overrid
         )
     for env in (launch.algo, launch.env, run.record.get("eval_env")):
         planning.permit_import(env, allow_import)
+    planning.permit_wrappers(launch.text_wrappers(), allow_import)
     goal = settings.target_return
     if more is not None and goal is not None and run.record.get("best_return", goal - 1) >= goal:
         print(f"The target return of {goal:g} was reached, and no longer stops the run.")
@@ -78,16 +82,20 @@ def resume(path: files.PathLike, more: int | None, allow_import: bool, **overrid
     else:
         from symrl.agents import load
 
-        agent = load(run.path, allow_import=allow_import, **overrides)
+        options: State = {"allow_import": allow_import, **overrides}
+        agent = load(run.path, **options)
     with agent:
-        _train(agent, run, more or target - launch.steps, settings.record())
+        if reached and agent.replay is not None and not settings.save_replay:
+            warnings.warn("The resume is not exact: the replay was not saved.", stacklevel=2)
+        _train(agent, run, more or max(target - launch.steps, 0), settings.record())
 
 
 def is_over(run: RunDirectory) -> bool:
     """Whether a checkpoint holds the run's target, or the step at which it was stopped early."""
     with checkpoints.restoring(str(run.path / RECORD)):
         end = run.record.get("stopped_at") or run.record["target_steps"]
-        return max(run.checkpoints(), default=0) >= end
+        reached = max(run.checkpoints(), default=0)
+        return reached >= end and reached != run.record.get("unreported")
 
 
 def load_for_acting(path: Path, allow_import: bool) -> "Agent":
@@ -103,8 +111,12 @@ def load_for_acting(path: Path, allow_import: bool) -> "Agent":
 def _construct(launch: Launch, origin: State | None, overrides: State) -> "Agent":
     if planning.find_algorithm(launch.algo) != launch.algo:
         raise CheckpointError(f"The run names {launch.algo!r}, which is no agent of this symrl.")
-    EnvSource(launch.env, launch.env_kwargs).close()  # a typo need not wait for TensorFlow
+    wrappers = launch.text_wrappers()
+    EnvSource(
+        launch.env, launch.env_kwargs, wrappers
+    ).close()  # a typo need not wait for TensorFlow
     kind, task = planning.agent_class(launch.algo), {"env_kwargs": launch.env_kwargs} | overrides
+    task |= {"wrappers": wrappers} if wrappers or origin else {}
     if origin is not None:
         options = {name: launch.config[name] for name in origin["options"]} | task
         return kind.load(origin["path"], env=launch.env, reset=origin["reset"], **options)

@@ -57,7 +57,7 @@ class Network(ObservingPart):
             features = tf.concat([flatten(x) for x in (obs, *inputs)], axis=1)
             return self._mlp(params, features, self.outputs or 0, None, None)
         if self.outputs is None:
-            return self._network(params, obs, *inputs)
+            return self._network(params, *tf.nest.flatten(obs), *inputs)
         return self._run_network(params, [self.outputs], obs, *inputs)
 
     @graph_method

@@ -2,24 +2,27 @@
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import ClassVar
 
 import numpy as np
 import tensorflow as tf
 from numpy.typing import DTypeLike
 
-from symrl.basics import checks
+from symrl.basics import checks, nests
 from symrl.basics.fields import Field
 from symrl.basics.spaces import EnvSpec, ObservationFormat, as_spec
+from symrl.basics.types import Observation, State
 from symrl.errors import InvalidInputError
 from symrl.executors import Executor
-from symrl.executors.methods import operand, same_rows
+from symrl.executors.methods import Array, operand, same_rows
 from symrl.graphs import Graph, Scope, mlp
 from symrl.graphs.initializers import Initializer
-from symrl.graphs.keras_network import as_network
+from symrl.graphs.keras_network import KerasNetwork, as_network, declared_inputs
 from symrl.graphs.layers import ACTIVATIONS, flatten
+from symrl.parts.freezing import renamed
 from symrl.parts.normalizer import STATE_NAME, ObservationNormalizer
 from symrl.parts.part import Part
 
@@ -37,9 +40,12 @@ class ObservingPart(Part):
     hidden: Sequence[int] | None = (64, 64)
     activation: str | Callable[[tf.Tensor], tf.Tensor] = "relu"
     layer_norm: bool | None = False
+    batch_norm: bool = False
     network: Callable[..., object] | None = None
     normalizer: ObservationNormalizer | None = None
     dtype: DTypeLike = "float32"  # type: ignore[assignment]  # the graph's, once that is made
+
+    _REBUILT: ClassVar[tuple[str, ...]] = (*Part._REBUILT, "graph", "_network")  # noqa: SLF001
 
     def __post_init__(self) -> None:
         self.spec = as_spec(self.spec)
@@ -47,16 +53,38 @@ class ObservingPart(Part):
         self.action_space = self.spec.action_space
         if isinstance(self.activation, str):
             self.activation = checks.choice("activation", self.activation, ACTIVATIONS)
-        self.dtype, self._network = checks.float_type(self.dtype), None
+        self.action_field = Field("action", self.action_space)
+        self.dtype = checks.float_type(self.dtype)
+        self._network: Callable[..., tf.Tensor] | None = None
+        self._keyed: dict[str, tuple[int, ...]] = {}
+        """The shapes of a Keras model's inputs, if it has one for each key of the observation."""
+        self.batch_norm = checks.flag("batch_norm", self.batch_norm)
         if self.network is None:
             self.hidden = checks.widths("hidden", self.hidden)
             self.layer_norm = checks.flag("layer_norm", self.layer_norm)
         else:
             self.hidden = self.layer_norm = None
-            self._network, self.dtype = as_network(self.network, self.dtype)
+            self._adapt(self.network)
         self.observation_format = ObservationFormat(self.observation_space, self.dtype)
         self.action_field = Field("action", self.action_space, self.dtype)
         self.use_normalizer(self.normalizer)
+
+    def _rebuild(self) -> None:
+        self._network = None
+        if self.network is not None:
+            self._adapt(self.network)
+        self.use_normalizer(self.normalizer)
+
+    def renamed(self, state: State, source: State) -> State:
+        network = self._network
+        return renamed(state, source, network) if isinstance(network, KerasNetwork) else state
+
+    def _adapt(self, network: object) -> None:
+        paths, slots = ObservationFormat(self.observation_space).paths, declared_inputs(network)
+        if all(path and nests.label(path) in slots for path in paths):
+            self._keyed = {key: slots[key].shape[1:] for key in map(nests.label, paths)}
+        names = [*(self._keyed or ["obs"]), *(field.name for field in self._further_fields())]
+        self._network, self.dtype = as_network(network, np.dtype(self.dtype), names)
 
     def _further_fields(self) -> list[Field]:
         """The inputs after the observation."""
@@ -77,7 +105,7 @@ class ObservingPart(Part):
             raise InvalidInputError(f"Two keys of {self.observation_space} have the same path.")
         count = len(self.observation_format.fields)
 
-        def network(params: Scope, *inputs: tf.Tensor) -> Any:
+        def network(params: Scope, *inputs: tf.Tensor) -> tf.Tensor:
             return self._compute(params, self._encode(params, inputs[:count]), *inputs[count:])
 
         super().__init__(Graph(network, inputs, dtype=self.dtype))
@@ -100,6 +128,8 @@ class ObservingPart(Part):
             is_bytes = field.dtype == np.uint8 and field.space.high.max() == 255
             scale = is_bytes and self.hidden is not None and self.normalizer is None
             pieces.append(piece / 255 if scale else piece)
+        if self._keyed:
+            return self._by_key(params, leaves, pieces)
         keeps_shape = (
             not self.observation_format.is_nested
             and self.observation_format.fields[0].counts is None
@@ -112,11 +142,28 @@ class ObservingPart(Part):
             features = self.normalizer.apply(params, features)
         return tf.reshape(features, [-1, *pieces[0].shape[1:]]) if keeps_shape else features
 
+    def _by_key(
+        self, params: Scope, leaves: Sequence[tf.Tensor], pieces: list[tf.Tensor]
+    ) -> tuple[tf.Tensor, ...]:
+        """Each leaf in its input's shape. A choice is one-hot only if the input is that wide."""
+        fields = self.observation_format.fields
+        features = tf.concat([flatten(piece) for piece in pieces], axis=1)
+        if self.normalizer is not None:
+            features = self.normalizer.apply(params, features)
+        encoded, arranged = tf.split(features, [field.flat_dim for field in fields], axis=1), []
+        for field, raw, piece, shape in zip(
+            fields, leaves, encoded, self._keyed.values(), strict=True
+        ):
+            shape = field.shape if None in shape else shape
+            is_raw = field.one_hot and math.prod(shape) == field.size
+            arranged.append(tf.reshape(raw if is_raw else piece, [-1, *shape]))
+        return tuple(arranged)
+
     def _mlp(
         self,
         params: Scope,
         x: tf.Tensor,
-        outputs: int,
+        outputs: int | None,
         init: Initializer | None,
         output_init: Initializer | None,
     ) -> tf.Tensor:
@@ -127,6 +174,7 @@ class ObservingPart(Part):
             outputs,
             activation=self.activation,
             layer_norm=bool(self.layer_norm),
+            batch_norm=self.batch_norm,
             init=init,
             output_init=output_init,
         )
@@ -134,9 +182,11 @@ class ObservingPart(Part):
     def _run_network(self, params: Scope, sizes: Sequence[int], *inputs: tf.Tensor) -> tf.Tensor:
         """The user's network, whose output must have one of `sizes` values in each row."""
         assert self._network is not None
-        output = self._network(params, *inputs)
+        output = self._network(params, *tf.nest.flatten(inputs))
         if isinstance(output, list | tuple) and all(map(tf.is_tensor, output)):
             output = tf.concat([flatten(piece) for piece in output], axis=1)
+        if tf.is_symbolic_tensor(output):
+            self._note_ending(_last_operation(output))
         shape = output.shape if tf.is_tensor(output) else None
         if shape is None or not shape.rank or shape[1:].num_elements() not in sizes:
             wanted = " or ".join(f"(batch, {size})" for size in sizes)
@@ -146,7 +196,10 @@ class ObservingPart(Part):
             )
         return tf.cast(flatten(output), params.dtype)
 
-    def _observations(self, obs: Any) -> tuple[Any, ...]:
+    def _note_ending(self, operation: str) -> None:
+        """Learns the last operation of the user's network."""
+
+    def _observations(self, obs: Observation) -> tuple[Array, ...]:
         """The checked leaves of a batch, as arguments for a graph method."""
         pairs = zip(self.observation_format.fields, self.observation_format.split(obs), strict=True)
         leaves = tuple(batch_of(field, leaf) for field, leaf in pairs)
@@ -179,10 +232,13 @@ class ObservingPart(Part):
             executor.params.borrow_state({STATE_NAME: self.normalizer.cell})
         super()._adopt(executor)
 
-    def get_state(self) -> dict[str, Any]:
-        return super().get_state() | {"normalizer": self.normalizer and self.normalizer.get_state()}
+    def get_state(self) -> State:
+        state = super().get_state()
+        if isinstance(self._network, KerasNetwork):
+            state["unfrozen_names"] = self._network.unfrozen_names
+        return state | {"normalizer": self.normalizer and self.normalizer.get_state()}
 
-    def set_state(self, state: Mapping[str, Any]) -> None:
+    def set_state(self, state: State) -> None:
         if (self.normalizer is None) != (state["normalizer"] is None):
             has = "has no" if self.normalizer is None else "has a"
             raise InvalidInputError(
@@ -195,12 +251,19 @@ class ObservingPart(Part):
     def _recipe(self) -> dict[str, object]:
         """It can be described only while `network` is None."""
         fields = {x.name for x in dataclasses.fields(self) if x.init} - {"spec", "normalizer"}
+        fields -= set() if self.batch_norm else {"batch_norm"}
         return {name: getattr(self, name) for name in sorted(fields)} | {
             "dtype": self.graph.dtype.name
         }
 
 
-def batch_of(field: Field, value: Any) -> Any:
+def _last_operation(tensor: tf.Tensor) -> str:
+    while tensor.op.type in ("Identity", "Cast", "Reshape", "ConcatV2"):
+        tensor = tensor.op.inputs[0]
+    return tensor.op.type
+
+
+def batch_of(field: Field, value: tf.Tensor) -> Array:
     """A checked batch of a field's values, as an array or a tensor."""
     if not tf.is_tensor(value):
         return field.batch(value)

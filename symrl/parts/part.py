@@ -2,22 +2,25 @@
 
 import copy
 from collections.abc import Callable, Mapping
-from typing import Any, Self
+from typing import ClassVar, Self, TypeVar
 
 import numpy as np
 import tensorflow as tf
 
 from symrl.basics.randomness import Streams, check_seed, derive
 from symrl.basics.recipes import HasRecipe
+from symrl.basics.types import State
 from symrl.compiler import devices
 from symrl.errors import InvalidInputError, UsageError
 from symrl.executors import Executor, Parameters
-from symrl.executors.methods import Array, active_trace, run_now
+from symrl.executors.methods import Array, Operand, active_trace, run_now
 from symrl.graphs import Graph
+from symrl.graphs.initializers import Initializer
 from symrl.updaters import Updater
 from symrl.updaters.optimizers import Optimizer
 
 GradReq = str | Mapping[str, str]
+T = TypeVar("T")
 
 
 class Part(HasRecipe):
@@ -26,6 +29,8 @@ class Part(HasRecipe):
     Its methods take arrays and return arrays, at any batch size. Inside `symrl.compile` and
     `symrl.minimize` they take and return tensors.
     """
+
+    _REBUILT: ClassVar[tuple[str, ...]] = ("_executor", "_plans")
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
@@ -46,7 +51,7 @@ class Part(HasRecipe):
         updater: Updater | Optimizer | None = None,
         *,
         seed: int | None = 0,
-        init: Any = None,
+        init: object = None,
         device: str = "cpu",
         grad_req: GradReq = "write",
     ) -> Self:
@@ -67,7 +72,7 @@ class Part(HasRecipe):
                 f"This {name} has made its parameters already, so seed, init and device cannot "
                 "apply. Call define_exe before its first use, or leave those out."
             )
-        options = {"params": made.params} if made else {"init": init, "device": device}
+        options: State = {"params": made.params} if made else {"init": init, "device": device}
         executor = Executor(self.graph, seed=seed, grad_req=grad_req, **options)
         if updater is not None:
             updater = updater if isinstance(updater, Updater) else Updater(updater)
@@ -122,11 +127,11 @@ class Part(HasRecipe):
     def dtype(self) -> np.dtype:
         return self.graph.dtype
 
-    def get_parameters_flat(self) -> Any:
+    def get_parameters_flat(self) -> Array:
         """A copy of all trainable values as one vector."""
         return self.params.get_flat()
 
-    def set_parameters_flat(self, values: Any) -> None:
+    def set_parameters_flat(self, values: Operand) -> None:
         self.params.set_flat(values)
 
     def descend(self, gradient: Array) -> None:
@@ -149,7 +154,7 @@ class Part(HasRecipe):
     def sibling(self, *, seed: int) -> Self:
         """A part with the same network and kind of updater, but with new random weights."""
 
-        def shuffled(init: Any) -> Any:  # a Keras model's weights are the same for every seed
+        def shuffled(init: Initializer) -> Initializer:  # Keras's are the same for every seed
             return lambda rng, shape: rng.permuted(np.asarray(init(rng, shape)), axis=None)
 
         return self._blank().define_exe(
@@ -162,11 +167,46 @@ class Part(HasRecipe):
             grad_req=self.executor.grad_req,
         )
 
-    def get_state(self) -> dict[str, Any]:
+    def get_state(self) -> State:
         updater = self._updater and self._updater.get_state()
         return {"executor": self.executor.get_state(), "updater": updater}
 
-    def set_state(self, state: Mapping[str, Any]) -> None:
+    def adapt_to(self, state: State) -> None:
+        """Takes on what a saved state implies about its network, before any step is compiled."""
+
+    def renamed(self, state: State, source: State) -> State:
+        """A saved state in this part's names. For a target, `source` is its original's state."""
+        return state
+
+    def __copy__(self) -> Self:
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
+
+    def __getstate__(self) -> State:
+        """Its settings and numbers. What was traced or compiled is made again."""
+        made = self._executor and (self.get_state(), self.executor.grad_req, self.params.device)
+        settings = {key: x for key, x in vars(self).items() if key not in self._REBUILT}
+        return settings | {"_made": made}
+
+    def __setstate__(self, state: State) -> None:
+        vars(self).update(state)
+        made = vars(self).pop("_made")
+        self._rebuild()
+        self._updater, self._is_defined, self._seed = (
+            state[k] for k in ("_updater", "_is_defined", "_seed")
+        )
+        if made:
+            self._adopt(Executor(self.graph, grad_req=made[1], device=made[2]))
+            if self._updater is not None:
+                self._updater.bind(self.params)
+            self.set_state(made[0])
+
+    def _rebuild(self) -> None:
+        self._reset()
+
+    def set_state(self, state: State) -> None:
+        state = self.renamed(state, state)
         self.executor.set_state(state["executor"])
         if self._updater is not None and state["updater"] is not None:
             self._updater.set_state(state["updater"])
@@ -184,13 +224,13 @@ class Part(HasRecipe):
         """The generators of its dropout and its samples, outside a compiled step."""
         return self.executor.streams
 
-    def _forward(self, *inputs: tf.Tensor) -> Any:
+    def _forward(self, *inputs: tf.Tensor, training: bool = False) -> tf.Tensor:
         """The graph's outputs, inside a graph method. It trains if `minimize` is stepping it."""
         trace = active_trace()
-        return self.params.forward(inputs, trace, training=self.params in trace.training)
+        return self.params.forward(inputs, trace, training or self.params in trace.penalties)
 
 
-def minimize(loss_fn: Callable[[], Any], *parts: Part) -> Any:
+def minimize(loss_fn: Callable[[], T], *parts: Part) -> T:
     """Steps each part's updater down the gradient of `loss_fn()`, and returns what that returned.
 
     `loss_fn` returns a scalar, or a tuple of the scalar and anything else. The parts' networks
@@ -206,8 +246,8 @@ def minimize(loss_fn: Callable[[], Any], *parts: Part) -> Any:
     for part in parts:
         _updater_of(part)
 
-    def step() -> Any:
-        result, grads = gradients(loss_fn, parts, training=True)
+    def step() -> T:
+        result, grads, _ = gradients(loss_fn, parts, training=True)
         for part, grad in zip(parts, grads, strict=True):
             part.descend(grad)
         return result
@@ -216,31 +256,36 @@ def minimize(loss_fn: Callable[[], Any], *parts: Part) -> Any:
 
 
 def gradients(
-    loss_fn: Callable[[], Any], parts: tuple[Part, ...], *, training: bool
-) -> tuple[Any, list[tf.Tensor]]:
-    """Inside a trace: what `loss_fn` returns, and its loss's flat gradient for each part."""
+    loss_fn: Callable[[], T], parts: tuple[Part, ...], *, training: bool
+) -> tuple[T, list[tf.Tensor], tf.Tensor]:
+    """Inside a trace: what `loss_fn` returns, each part's flat gradient, and their own penalties.
+
+    The gradients are of the loss and those penalties. A network that runs twice pays once.
+    """
     trace = active_trace()
     flats = [trace.read(part.params.flat_cell) for part in parts]
-    before = trace.training
-    trace.training = [*before, *(part.params for part in parts if training)]
+    before = trace.penalties
+    own: dict[object, list[tf.Tensor]] = {part.params: [] for part in parts if training}
+    trace.penalties = before | own
     try:
         with tf.GradientTape(watch_accessed_variables=False) as tape:
             tape.watch(flats)
             result = loss_fn()
+            penalties = [tf.add_n(passes) / len(passes) for passes in own.values() if passes]
     finally:
-        trace.training = before
-    loss = result[0] if isinstance(result, tuple) else result
+        trace.penalties = before
+    loss: tf.Tensor = result[0] if isinstance(result, tuple) else result
     if not tf.is_tensor(loss) or loss.shape.rank != 0:
         raise InvalidInputError(
             f"The loss must be a scalar tensor, such as tf.reduce_mean(...); got {loss!r:.80}."
         )
-    grads = tape.gradient(loss, flats)
+    grads = tape.gradient([loss, *penalties], flats)
     for part, grad in zip(parts, grads, strict=True):
         if grad is None:
             raise InvalidInputError(
                 f"The loss does not depend on the {type(part).__name__}. Call it inside loss_fn."
             )
-    return result, [tf.convert_to_tensor(grad) for grad in grads]
+    return result, [tf.convert_to_tensor(grad) for grad in grads], sum(penalties)
 
 
 def _updater_of(part: Part) -> Updater:

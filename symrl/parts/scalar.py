@@ -1,21 +1,26 @@
 """A single trainable number."""
 
+import functools
+
 from numpy.typing import DTypeLike
 
 from symrl.basics import checks
 from symrl.executors.methods import Array
-from symrl.graphs import Graph
+from symrl.graphs import Graph, Scope
 from symrl.graphs.initializers import constant
 from symrl.parts.part import Part
+
+
+def _scaled(start: float, params: Scope, x: Array) -> Array:
+    return x * params.get("value", (), constant(start))
 
 
 class LearnedScalar(Part):
     """A number that `symrl.minimize` can train, such as a temperature or a Lagrange multiplier."""
 
     def __init__(self, value: float = 0.0, *, dtype: DTypeLike = "float32") -> None:
-        init = constant(checks.number("value", value))
-        graph = Graph(lambda params, x: x * params.get("value", (), init), {"x": ()}, dtype=dtype)
-        super().__init__(graph)
+        network = functools.partial(_scaled, checks.number("value", value))
+        super().__init__(Graph(network, {"x": ()}, dtype=dtype))
 
     @property
     def value(self) -> Array:

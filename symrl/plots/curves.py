@@ -6,16 +6,16 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from symrl.basics import checks
+from symrl.basics.types import State
 from symrl.errors import CheckpointError, InvalidInputError, StorageError
 from symrl.launching.records import Launch
 from symrl.storage import files
 from symrl.training.logs import read_metrics
-from symrl.training.runs import RECORD, RunDirectory, find_checkpoint
+from symrl.training.runs import RECORD, RunDirectory
 
 
 @dataclass(frozen=True)
@@ -25,12 +25,17 @@ class Run:
     path: Path
     algo: str
     env: str
-    settings: dict[str, Any]
-    rows: list[dict[str, float]]
+    settings: State
+    rows: list[dict[str, float | str]]
 
     def points(self, metric: str, x: str) -> np.ndarray:
         """The finite (x, value) pairs, of shape (n, 2)."""
         pairs = [(row.get(x, math.nan), row.get(metric, math.nan)) for row in self.rows]
+        for name, text in ((k, row[k]) for row in self.rows for k in (x, metric) if k in row):
+            if isinstance(text, str):
+                raise StorageError(
+                    f"The metrics of {self.path} have {text!r:.40} as {name}: no number."
+                )
         points = np.array(pairs, float).reshape(-1, 2)
         return points[np.isfinite(points).all(axis=1)]
 
@@ -78,15 +83,14 @@ def read_run(path: Path) -> Run:
     run = RunDirectory.existing(path)
     try:
         has_launch = "launch" in run.record
-        launch = (
-            Launch.of_record(run) if has_launch else Launch.of_checkpoint(find_checkpoint(path))
-        )
+        launch = Launch.of_record(run) if has_launch else Launch.of_checkpoint(path)
     except CheckpointError:  # an agent of the user's own, which only its directory names
         launch = Launch(str(path), None, {}, {})
     settings = {
         name: value for name, value in launch.config.items() if name not in ("seed", "threads")
     }
     settings |= {f"env.{name}": value for name, value in launch.env_kwargs.items()}
+    settings |= {"env.wrappers": launch.wrappers} if launch.wrappers else {}
     if run.record.get("eval_env"):
         settings["eval_env"] = run.record["eval_env"]
     return Run(path, launch.algo, launch.env or "", settings, read_metrics(run.metrics))

@@ -2,18 +2,20 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 from gymnasium import spaces
+from numpy.typing import DTypeLike
 
 from symrl import graphs
 from symrl.basics import checks
 from symrl.basics.fields import Field
 from symrl.basics.spaces import EnvSpec, as_spec
+from symrl.basics.types import Observation
 from symrl.errors import InvalidInputError
 from symrl.executors import Executor
+from symrl.executors.methods import Array
 from symrl.graphs import Categorical, Scope
 from symrl.graphs.distributions import safe_log
 from symrl.graphs.initializers import normal, orthogonal
@@ -26,11 +28,12 @@ class CategoricalMLPPolicy(StochasticPolicy):
     """An MLP with a logit for each choice of each component; a binary component has two.
 
     `network` replaces the MLP: a function `(params, obs)` or a Keras model.
-    `output="probabilities"` says that it ends in a softmax.
+    `output="probabilities"` says that it gives those, as is assumed if it ends in a softmax.
     """
 
     activation: str | Callable[[tf.Tensor], tf.Tensor] = "tanh"
     output: str = "logits"
+    _ENDING = "Softmax", "logits", "probabilities"
     noise_kind = "gumbel"  # its logarithms are cheaper in bulk than in each call
 
     def __post_init__(self) -> None:
@@ -54,7 +57,7 @@ class CategoricalMLPPolicy(StochasticPolicy):
                 logits = Executor(self.graph).forward(inputs)
             self._check_pdist(np.exp(logits), "The network's output")
 
-    def get_probs(self, obs: Any) -> Any:
+    def get_probs(self, obs: Observation) -> Array:
         """The probabilities of all choices, `(B, P)`, one component after another."""
         return self.get_pdist(obs)
 
@@ -97,7 +100,7 @@ class AtariRAMPolicy(CategoricalMLPPolicy):
         dropout: float = 0.0,
         surrogate: str = "ratio",
         normalizer: ObservationNormalizer | None = None,
-        dtype: Any = "float64",
+        dtype: DTypeLike = "float64",
     ) -> None:
         self._n_actions = checks.integer("n_actions", n_actions)
         self._dropout = checks.number("dropout", dropout, at_least=0, below=1)
@@ -115,7 +118,7 @@ class AtariRAMPolicy(CategoricalMLPPolicy):
             x = tf.nn.relu(graphs.dense(params, name, x, 64, init=normal(0.1)))
         return graphs.dense(params, "out", x, self._n_actions, init=normal(0.01))
 
-    def _recipe(self) -> dict[str, Any]:
+    def _recipe(self) -> dict[str, object]:
         return {
             "n_actions": self._n_actions,
             "dropout": self._dropout,

@@ -2,20 +2,22 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import NoReturn
 
 import tensorflow as tf
 
 from symrl.basics import checks
 from symrl.basics.fields import Field
 from symrl.basics.spaces import ActionBounds, as_spec, continuous_bounds
+from symrl.basics.types import Observation
 from symrl.compiler import tracing
 from symrl.errors import UsageError
 from symrl.executors import Executor
-from symrl.executors.methods import graph_method, same_rows
+from symrl.executors.methods import Array, Operand, graph_method, same_rows
 from symrl.executors.single import HostFunction
 from symrl.graphs import Scope, inject_gradient
 from symrl.graphs.initializers import uniform
+from symrl.graphs.keras_network import KerasNetwork
 from symrl.parts import minimize
 from symrl.parts.observing import batch_of
 from symrl.policies.policy import Policy
@@ -26,11 +28,12 @@ class DeterministicMLPPolicy(Policy):
     """An MLP whose output is squashed by tanh and scaled to a bounded Box.
 
     `network` replaces the MLP: a function `(params, obs)` or a Keras model. `output="unit"` says
-    that it already ends in tanh, and so needs only scaling.
+    that it already ends in tanh, and so needs only scaling; of a Keras model, symrl sees that.
     """
 
     hidden: Sequence[int] | None = (128, 128)
     output: str = "linear"
+    _ENDING = "Tanh", "linear", "unit"
 
     def __post_init__(self) -> None:
         continuous_bounds("DeterministicMLPPolicy", as_spec(self.spec).action_space, float)
@@ -39,19 +42,23 @@ class DeterministicMLPPolicy(Policy):
         super().__post_init__()
         self._gradient = Field("grad_from_top", self.action_space, self.dtype)
 
+    def _note_ending(self, operation: str) -> None:
+        if isinstance(self._network, KerasNetwork):
+            super()._note_ending(operation)
+
     def _reset(self, executor: Executor | None = None) -> None:
         super()._reset(executor)
-        self._recent: tuple[int, int, Any] = (0, 0, None)
+        self._recent: tuple[int, int, tuple[Array, ...]] = (0, 0, ())
         """The parameters' version, the batches seen with it, and the last of them."""
 
-    def get_actions(self, obs: Any) -> Any:
+    def get_actions(self, obs: Observation) -> Array:
         leaves = self._observations(obs)
         if tracing.current() is None:
             version = self.params.flat_cell.version
             self._recent = version, self._batches_since_update() + 1, leaves
         return self._actions(leaves)
 
-    def update_params(self, grad_from_top: Any, obs: Any = None) -> None:
+    def update_params(self, grad_from_top: Operand, obs: "Observation | None" = None) -> None:
         """One step down a loss, given its gradient with respect to `get_actions(obs)`.
 
         The gradient may come from anywhere, and its rows are summed as they are. `obs` may be left
@@ -69,7 +76,7 @@ class DeterministicMLPPolicy(Policy):
         same_rows(obs=leaves[0], grad_from_top=gradient)
         self._update_params(leaves, gradient)
 
-    def define_loss(self, *args: Any, **kwargs: Any) -> NoReturn:
+    def define_loss(self, *args: object, **kwargs: object) -> NoReturn:
         raise UsageError(
             "A deterministic policy has no loss of its own. Give the gradient of yours to "
             "update_params, or use symrl.minimize."

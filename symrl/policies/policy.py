@@ -4,15 +4,16 @@ import functools
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import ClassVar
 
 import numpy as np
 import tensorflow as tf
 
 from symrl.basics.spaces import ActionBounds, ObservationFormat, is_continuous
 from symrl.basics.types import Observation, State
+from symrl.compiler.devices import CPU, refuse_if_forked
 from symrl.executors import Executor
-from symrl.executors.methods import graph_method
+from symrl.executors.methods import Array, graph_method
 from symrl.executors.single import HostFunction
 from symrl.export import Model, write_model
 from symrl.graphs.concrete import concrete_function
@@ -24,16 +25,45 @@ _MAX_HOST_FUNCTIONS = 8
 class Policy(ObservingPart):
     """The base of all policies. Actions are in the environment's units, and inside its space."""
 
+    _REBUILT: ClassVar[tuple[str, ...]] = (
+        *ObservingPart._REBUILT,  # noqa: SLF001
+        *("_host_functions", "_symbols", "_traced", "_frozen_graph"),
+    )
+    _ENDING: ClassVar[tuple[str, str, str]] = ("", "", "")
+    """An operation that it would apply to a network's output, with `output` without it and with."""
+    _is_inferred: bool | None = None
+    """Whether the network's own last operation has decided `output`."""
+
+    def _note_ending(self, operation: str) -> None:
+        wanted, plain, applied = self._ENDING
+        if self._is_inferred is None and wanted:
+            self._is_inferred = operation == wanted and vars(self)["output"] == plain
+            vars(self)["output"] = applied if self._is_inferred else vars(self)["output"]
+
+    def adapt_to(self, state: State) -> None:
+        """The first release applied that operation twice, and its weights were learned so."""
+        if self._is_inferred and not state.get("is_inferred"):
+            self._is_inferred, vars(self)["output"] = False, self._ENDING[1]
+            self._plans.clear()
+            self._host_functions.clear()
+
+    def get_state(self) -> State:
+        return super().get_state() | ({"is_inferred": True} if self._is_inferred else {})
+
+    def set_state(self, state: State) -> None:
+        super().set_state(state)
+        self.adapt_to(state)
+
     def _reset(self, executor: Executor | None = None) -> None:
         super()._reset(executor)
         self._host_functions: dict[tuple[int, bool], HostFunction] = {}
         self._wanted_backend = "auto"
 
-    def get_action(self, obs: Any) -> Any:
+    def get_action(self, obs: Observation) -> np.ndarray:
         """The greedy action for one observation, from the single-observation executor."""
         return self.actor()(*self.observation_format.row(obs))[0][0]
 
-    def get_actions(self, obs: Any) -> Any:
+    def get_actions(self, obs: Observation) -> Array:
         """The greedy actions for a batch, `(B, *action_shape)`, from the batch executor."""
         return self._actions(self._observations(obs))
 
@@ -62,7 +92,7 @@ class Policy(ObservingPart):
         """The symbolic tensor of the actions in the traced graph."""
         return self._symbols["act"]
 
-    def get_loss_symbols(self) -> dict[str, Any]:
+    def get_loss_symbols(self) -> dict[str, tf.Tensor]:
         """The symbolic tensors `obs` and `act` of the traced graph."""
         return dict(self._symbols)
 
@@ -77,8 +107,10 @@ class Policy(ObservingPart):
         def constant(*leaves: tf.Tensor) -> dict[str, tf.Tensor]:
             return self._in_float32(leaves, [*map(tf.constant, values)])
 
-        model = Model(constant, self.spec, self._reference, self.typical_observations())
-        return write_model(model, path, format)
+        refuse_if_forked()
+        with tf.device(CPU):  # a GPU's TF32 products are too rough for the check
+            model = Model(constant, self.spec, self._reference, self.typical_observations())
+            return write_model(model, path, format)
 
     def frozen(self) -> State | None:
         """What an export computes, as data for a `StoredPolicy`; None if it has no export."""
@@ -159,10 +191,20 @@ class Policy(ObservingPart):
         return self._exported(self._forward(*leaves))
 
     def _reference(self, leaves: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
-        return self._outputs(self._observations(self.observation_format.join(list(leaves))))
+        """What the policy answers in its own dtype, computed on the caller's device."""
+        values = {
+            name: tf.constant(self.params[name])
+            for name in self.graph.parameters | self.graph.state
+        }
+        inputs = self._observations(self.observation_format.join(list(leaves)))
+
+        def run() -> dict[str, tf.Tensor]:
+            return self._exported(self.graph.apply(values, [*map(tf.constant, inputs)])[0])
+
+        return {name: x.numpy() for name, x in concrete_function(run, [])().items()}
 
     @functools.cached_property
-    def _symbols(self) -> dict[str, Any]:
+    def _symbols(self) -> dict[str, tf.Tensor]:
         symbols = {}
 
         def trace(values: dict[str, tf.Tensor], inputs: dict[str, tf.Tensor]) -> tf.Tensor:

@@ -241,12 +241,12 @@ class StochasticPolicy(Policy):
 
     @graph_method
     def _lagrangian(self, *batch_and_lam: tf.Tensor, surrogate: str, training: bool) -> _Pair:
-        def lagrangian() -> tf.Tensor:
+        def loss() -> tf.Tensor:
             gain, kl = self._surr_kl(*batch_and_lam[:-1], surrogate=surrogate)
-            return gain - batch_and_lam[-1] * kl
+            return batch_and_lam[-1] * kl - gain
 
-        value, (gradient,) = gradients(lagrangian, (self,), training=training)
-        return value, gradient
+        value, (gradient,), penalty = gradients(loss, (self,), training=training)
+        return -(value + penalty), -gradient
 
     @graph_method
     def _entropy(self, pdist: tf.Tensor) -> tf.Tensor:
@@ -254,8 +254,8 @@ class StochasticPolicy(Policy):
 
     @graph_method
     def _score(self, leaves: _Leaves, action: tf.Tensor) -> _Pair:
-        value, flat = gradients(lambda: self._log_prob(leaves, action)[0], (self,), training=False)
-        return value, flat[0]
+        found = gradients(lambda: self._log_prob(leaves, action)[0], (self,), training=False)
+        return found[0], found[1][0]
 
     def _log_prob(self, leaves: _Leaves, action: tf.Tensor) -> tf.Tensor:
         return self.from_outputs(self._forward(*leaves)).log_prob(action)

@@ -11,6 +11,7 @@ import os
 import re
 import secrets
 import shutil
+import threading
 import tokenize
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -19,26 +20,34 @@ from typing import Any
 import numpy as np
 
 from symrl.basics import checks
-from symrl.errors import CheckpointError, InvalidInputError, MissingExtraError, StorageError
+from symrl.basics.types import State, Stateful
+from symrl.errors import (
+    CheckpointError,
+    DamagedCheckpointError,
+    InvalidInputError,
+    MissingExtraError,
+    StorageError,
+)
 from symrl.storage import files
 
 FORMAT, VERSION = "symrl-checkpoint", 1
 MANIFEST = "checkpoint.json"
 _ARRAYS = re.compile(r"arrays-[0-9a-f]{12}")
 _MAX_MANIFEST_BYTES = 64 * 2**20
+_writing = threading.Lock()  # or two saves to one path would each remove the other's arrays
 
 
-def save_state(path: files.PathLike, **parts: Any) -> None:
+def save_state(path: files.PathLike, **parts: object) -> None:
     """Saves a script's own objects by name: parts, executors, updaters, replays, compiled steps.
 
     Anything with `get_state` and `set_state` will do, and so will a NumPy generator.
     """
-    write(path, "parts", {name: _stateful(name, part).get_state() for name, part in parts.items()})
+    write(path, "parts", {name: stateful(name, part).get_state() for name, part in parts.items()})
 
 
-def restore_state(path: files.PathLike, **parts: Any) -> None:
+def restore_state(path: files.PathLike, **parts: object) -> None:
     """Loads what `save_state` saved into the objects of the same names, or changes nothing."""
-    objects = {name: _stateful(name, part) for name, part in parts.items()}
+    objects = {name: stateful(name, part) for name, part in parts.items()}
     saved = read(path, "parts")
     for name in objects:
         if name not in saved:
@@ -72,12 +81,12 @@ def restoring(what: str) -> Iterator[None]:
         ) from error
 
 
-def write(path: files.PathLike, kind: str, state: Any) -> None:
+def write(path: files.PathLike, kind: str, state: State) -> None:
     """Saves a nest of dicts, lists, JSON values and numeric arrays."""
     path = files.as_path(path)
     arrays: list[np.ndarray] = []
     encoded = _encode(state, arrays)
-    with files.writing(path):
+    with _writing, files.writing(path):
         if path.exists() and not is_ours(path):
             raise StorageError(
                 f"{path} holds something that is no checkpoint. Choose another path."
@@ -96,12 +105,21 @@ def write(path: files.PathLike, kind: str, state: Any) -> None:
         _remove_arrays(path, keep=folder)
 
 
-def read(path: files.PathLike, kind: str) -> Any:
+def read(path: files.PathLike, kind: str | None) -> State:
     """The state that `write` saved, after checking every byte. Arrays are read-only."""
     path = files.as_path(path)
     manifest = read_manifest(path)
+    while True:
+        try:
+            return _read(path, manifest, kind)
+        except DamagedCheckpointError:
+            if manifest == (manifest := read_manifest(path)):  # else a save has just replaced it
+                raise
+
+
+def _read(path: Path, manifest: State, kind: str | None) -> State:
     with restoring(str(path)):
-        if manifest["kind"] != kind:
+        if kind not in (None, manifest["kind"]):
             opener = "symrl.load" if manifest["kind"] == "agent" else "symrl.restore_state"
             raise CheckpointError(f"it holds {manifest['kind']!r}, which {opener} opens.")
         if not _ARRAYS.fullmatch(manifest["folder"]):
@@ -134,13 +152,13 @@ def is_ours(path: Path) -> bool:
     """Whether `path` is a checkpoint, what an interrupted save left of one, or empty."""
     if not path.is_dir():
         return False
-    names = [entry.name for entry in path.iterdir()]
+    names = files.names_in(path)
     others = {name for name in names if not _ARRAYS.fullmatch(name)}
     leftovers = {MANIFEST, MANIFEST + files.PARTIAL} if len(others) < len(names) else set()
     return others <= leftovers or files.has_format(path / MANIFEST, FORMAT)
 
 
-def read_manifest(path: Path) -> dict[str, Any]:
+def read_manifest(path: Path) -> State:
     """The checked JSON of a checkpoint, without touching its arrays."""
     file = path / MANIFEST
     if not file.is_file():
@@ -151,7 +169,8 @@ def read_manifest(path: Path) -> dict[str, Any]:
             raise ValueError("it is larger than 64 MiB")
         manifest = json.loads(file.read_bytes())
     except (OSError, ValueError, RecursionError) as error:
-        raise CheckpointError(f"{file} is damaged or truncated: {error}") from None
+        _raise_if_out_of_reach(file, error)
+        raise DamagedCheckpointError(f"{file} is damaged or truncated: {error}") from None
     if not isinstance(manifest, dict) or manifest.pop("format", None) != FORMAT:
         raise CheckpointError(
             f"{path} is not a symrl checkpoint: another program wrote {MANIFEST}."
@@ -162,11 +181,11 @@ def read_manifest(path: Path) -> dict[str, Any]:
             "If it comes from a newer symrl, upgrade."
         )
     if manifest.pop("sha256", None) != _digest(manifest):
-        raise CheckpointError(f"{file} was altered or damaged: its checksum does not match.")
+        raise DamagedCheckpointError(f"{file} was altered or damaged: its checksum does not match.")
     return manifest
 
 
-def _digest(body: Any) -> str:
+def _digest(body: object) -> str:
     """Of the data and not its spelling, so that other line ends or indents do no harm."""
     return hashlib.sha256(json.dumps(body, sort_keys=True).encode()).hexdigest()
 
@@ -176,7 +195,7 @@ def _file_digest(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _write_array(path: Path, array: np.ndarray) -> dict[str, Any]:
+def _write_array(path: Path, array: np.ndarray) -> State:
     with path.open("wb") as file:
         # np.save would copy a strided view element by element, and hide the cause of a failure.
         header = np.lib.format.header_data_from_array_1_0(array) | {"fortran_order": False}
@@ -190,7 +209,7 @@ def _write_array(path: Path, array: np.ndarray) -> dict[str, Any]:
     return {"bytes": path.stat().st_size, "sha256": _file_digest(path)}
 
 
-def _read_array(path: Path, record: Mapping[str, Any]) -> np.ndarray:
+def _read_array(path: Path, record: State) -> np.ndarray:
     try:
         if not path.is_file():
             raise ValueError("it is missing")
@@ -205,12 +224,21 @@ def _read_array(path: Path, record: Mapping[str, Any]) -> np.ndarray:
         if _file_digest(path) != record["sha256"]:
             raise ValueError("it was altered: its checksum does not match")
     except (OSError, ValueError, OverflowError, SyntaxError, tokenize.TokenError) as error:
-        raise CheckpointError(f"{path.parent.name}/{path.name} is damaged: {error}.") from None
+        _raise_if_out_of_reach(path, error)
+        raise DamagedCheckpointError(
+            f"{path.parent.name}/{path.name} is damaged: {error}."
+        ) from None
     # Each map holds a file open, so only the large arrays stay on disk.
     return np.asarray(array) if size > 2**20 else np.array(array)
 
 
-def _encode(value: Any, arrays: list[np.ndarray]) -> Any:
+def _raise_if_out_of_reach(path: Path, error: Exception) -> None:
+    """A lack of permission or of memory is no reason to go back to an earlier checkpoint."""
+    if isinstance(error, OSError) and not isinstance(error, FileNotFoundError):
+        raise CheckpointError(f"Cannot read {path}: {error.strerror or error}.") from None
+
+
+def _encode(value: object, arrays: list[np.ndarray]) -> object:
     if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
         arrays.append(value)
         return {"$array": len(arrays) - 1}
@@ -242,14 +270,14 @@ class _GeneratorState:
     def __init__(self, generator: np.random.Generator) -> None:
         self._bits = generator.bit_generator
 
-    def get_state(self) -> Any:
-        return self._bits.state
+    def get_state(self) -> State:
+        return {**self._bits.state}
 
-    def set_state(self, state: Any) -> None:
+    def set_state(self, state: State) -> None:
         self._bits.state = state
 
 
-def _stateful(name: str, part: Any) -> Any:
+def stateful(name: str, part: Any) -> Stateful:
     if isinstance(part, np.random.Generator):
         return _GeneratorState(part)
     if not (hasattr(part, "get_state") and hasattr(part, "set_state")):

@@ -1,22 +1,34 @@
 """Writing files so that a crash or a full disk leaves the earlier version whole."""
 
 import contextlib
+import errno
 import json
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
+import filelock
+
+from symrl.basics.types import State
 from symrl.errors import InvalidInputError, StorageError, SymrlError
 
 PathLike = str | os.PathLike[str]
 PARTIAL = ".partial"
+_LITTER = {"lost+found", "thumbs.db", "desktop.ini", "$recycle.bin", "system volume information"}
+_LITTER |= {"__macosx", "icon\r", "@eadir"}
+_NO_LOCKS = {errno.ENOLCK, errno.EOPNOTSUPP, errno.ENOTSUP, errno.ENOSYS}
 
 
-def as_path(path: Any) -> Path:
+def as_path(path: object) -> Path:
     if not isinstance(path, str | os.PathLike) or not os.fspath(path):
         raise InvalidInputError(f"Expected a path, got {path!r:.80}.")
     return Path(path).expanduser()
+
+
+def names_in(path: Path) -> set[str]:
+    """What a directory holds, apart from hidden files and others that systems leave about."""
+    names = (entry.name for entry in path.iterdir()) if path.exists() else ()
+    return {name for name in names if name[0] != "." and name.lower() not in _LITTER}
 
 
 @contextlib.contextmanager
@@ -49,11 +61,11 @@ def replace(path: Path, content: bytes) -> None:
         sync_directory(path.parent)
 
 
-def write_json(path: Path, data: Any) -> None:
+def write_json(path: Path, data: object) -> None:
     replace(path, (json.dumps(data, indent=1) + "\n").encode())
 
 
-def read_record(file: Path, name: str, version: int) -> dict[str, Any]:
+def read_record(file: Path, name: str, version: int) -> State:
     """A JSON file that symrl wrote in this version of the format `name`."""
     try:
         record = json.loads(file.read_bytes())
@@ -66,13 +78,21 @@ def read_record(file: Path, name: str, version: int) -> dict[str, Any]:
     return record
 
 
-def acquire(lock: Any, complaint: str) -> None:
+def lock_at(path: Path) -> filelock.BaseFileLock:
+    """One that the system frees if we are killed, which a mere marker file would not be."""
+    return filelock.FileLock(path, fallback_to_soft=False)
+
+
+def acquire(lock: filelock.BaseFileLock, complaint: str) -> None:
     """Takes a `FileLock` at once, or says `complaint`. Some file systems have no locks."""
-    with writing(Path(lock.lock_file).parent), contextlib.suppress(NotImplementedError):
+    with writing(Path(lock.lock_file).parent):
         try:
             lock.acquire(blocking=False)
         except TimeoutError:
             raise StorageError(complaint) from None
+        except OSError as error:
+            if error.errno not in _NO_LOCKS:
+                raise
 
 
 def has_format(path: Path, name: str) -> bool:

@@ -21,6 +21,7 @@ def sweep(
     grid: Mapping[str, Sequence[object]] | None = None,
     parallel: int | None = None,
     env_kwargs: Mapping[str, object] | None = None,
+    wrappers: Sequence[str] = (),
     eval_env: str | None = None,
     **options: object,
 ) -> list[dict[str, object]]:
@@ -36,7 +37,7 @@ def sweep(
     for name in options:
         planning.check_name(name, algo)
     task = {"algo": algo, "env": env, "env_kwargs": dict(env_kwargs or {}), "eval_env": eval_env}
-    given = options | task | {"steps": checks.integer("steps", steps)}
+    given = options | task | {"steps": checks.integer("steps", steps), "wrappers": [*wrappers]}
     axes = grids.checked_axes([*(grid or {}).items()], algo)
     rows = conducting.conduct(grids.plan(given, axes, seeds), out, parallel)
     return [row.values | row.scores for row in rows]

@@ -9,10 +9,11 @@ from symrl.basics import checks
 from symrl.basics.spaces import EnvSpec, continuous_bounds
 from symrl.basics.types import State
 from symrl.configs import CONFIGS, OffPolicyConfig
+from symrl.distributed import cluster
 from symrl.errors import UsageError
 from symrl.experience.environments.sources import EnvSource, require_spec
 from symrl.launching import running
-from symrl.launching.planning import permit_import
+from symrl.launching.planning import permit_import, permit_wrappers
 from symrl.plots import curves, drawing
 from symrl.storage import files
 from symrl.storage.classes import names_a_module
@@ -51,16 +52,17 @@ def _check_environments(records: Iterable[State]) -> None:
     """Finds what can be found without TensorFlow, once for each variant of the environment."""
     for record in {json.dumps(one["launch"]["env_kwargs"]): one for one in records}.values():
         launch, eval_env = record["launch"], record["eval_env"]
-        spec = _spec(launch["env"], launch["env_kwargs"])
+        spec = _spec(launch["env"], launch["env_kwargs"], wrappers := launch.get("wrappers", []))
         if issubclass(CONFIGS.get(launch["algo"], object), OffPolicyConfig):
             continuous_bounds(launch["algo"], spec.action_space, float)
         if eval_env not in (None, launch["env"]):
-            require_spec(_spec(eval_env, {}), spec, "The evaluation environment")
+            require_spec(_spec(eval_env, {}, wrappers), spec, "The evaluation environment")
 
 
-def _spec(env: str, kwargs: Mapping[str, object]) -> EnvSpec:
+def _spec(env: str, kwargs: Mapping[str, object], wrappers: list[str]) -> EnvSpec:
     permit_import(env, allowed=True)
-    source = EnvSource(env, kwargs)
+    permit_wrappers(wrappers, allowed=True)
+    source = EnvSource(env, kwargs, wrappers)
     source.close()
     return source.spec
 
@@ -72,7 +74,7 @@ def _unfinished(runs: Mapping[str, RunDirectory]) -> dict[str, RunDirectory]:
 def _train(
     sweep: Sweep, path: Path, runs: Mapping[str, RunDirectory], parallel: int | None
 ) -> None:
-    checks.optional_module("ray.tune", extra="ray")
+    cluster.imported("ray.tune")
     from symrl.sweeps import tuning
 
     records = list(sweep.trials.values())
@@ -82,9 +84,8 @@ def _train(
         parallel=parallel,
         gpu=any(record["launch"]["config"]["device"].startswith("gpu") for record in records),
         # The command line vouches for a module, and a file in the directory does not.
-        allow_import=any(
-            names_a_module(sweep.identity[key]) for key in ("algo", "env", "eval_env")
-        ),
+        allow_import=permit_wrappers(sweep.identity["wrappers"], allowed=True)
+        or any(names_a_module(sweep.identity[key]) for key in ("algo", "env", "eval_env")),
         progress=records[0]["options"]["progress"],
     )
 

@@ -5,8 +5,6 @@ import json
 from collections.abc import Iterator
 from pathlib import Path
 
-import filelock
-
 from symrl.errors import StorageError
 from symrl.launching import running
 from symrl.storage import files
@@ -46,7 +44,7 @@ def claim(path: Path, sweep: Sweep) -> Iterator[dict[str, RunDirectory]]:
 def _check(path: Path, sweep: Sweep) -> None:
     file = path / RECORD
     with files.writing(path):
-        names = {entry.name for entry in path.iterdir()} if path.exists() else set()
+        names = files.names_in(path)
     if RECORD not in names:
         if names - {LOCK, RECORD + files.PARTIAL}:
             raise StorageError(f"{path} is not empty. Give the sweep a directory of its own.")
@@ -55,7 +53,7 @@ def _check(path: Path, sweep: Sweep) -> None:
     if not isinstance(record.get("sweep"), dict):
         raise StorageError(f"{file} is damaged: it describes no sweep.")
     # By the stored names, so that an option that symrl has gained since is no difference.
-    for name, value in record["sweep"].items():
+    for name, value in ({"wrappers": []} | record["sweep"]).items():
         old, new = (json.dumps(one, sort_keys=True) for one in (value, sweep.identity.get(name)))
         if old != new:
             raise StorageError(
@@ -66,7 +64,7 @@ def _check(path: Path, sweep: Sweep) -> None:
 
 @contextlib.contextmanager
 def _locked(path: Path) -> Iterator[None]:
-    lock = filelock.FileLock(path / LOCK)
+    lock = files.lock_at(path / LOCK)
     with files.writing(path):
         path.mkdir(parents=True, exist_ok=True)
     files.acquire(lock, f"Another process is running the sweep in {path}.")
@@ -82,6 +80,6 @@ def _take_back(path: Path, runs: dict[str, RunDirectory]) -> None:
         for run in runs.values():
             (run.path / LOG).unlink(missing_ok=True)
             running.remove(run, [run.path, run.path.parent])
-        if {entry.name for entry in path.iterdir()} <= {RECORD, LOCK}:
+        if files.names_in(path) <= {RECORD, LOCK}:
             (path / RECORD).unlink()
             (path / LOCK).unlink()

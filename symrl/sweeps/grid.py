@@ -94,7 +94,7 @@ def checked_axes(axes: Sequence[tuple[str, object]], algorithm: str) -> dict[str
             raise InvalidInputError(f"The grid has {name} twice.")
         if name == "seed":
             raise InvalidInputError("The grid cannot vary the seed. Use --seeds N.")
-        if name in ("algo", "env", "steps", "eval_env", *RunOptions.options()):
+        if name in ("algo", "env", "steps", "eval_env", "wrappers", *RunOptions.options()):
             raise InvalidInputError(f"The grid varies the agent's options and env.KEY, not {name}.")
         if name.startswith(ENV):
             found[name] = [*values]
@@ -133,6 +133,7 @@ def _flatten(record: State) -> State:
         "env": launch["env"],
         "steps": record["target_steps"],
         "eval_env": record["eval_env"],
+        "wrappers": launch.get("wrappers", []),
         **launch["config"],
         **record["options"],
         **{ENV + key: value for key, value in launch["env_kwargs"].items()},

@@ -8,7 +8,6 @@ import threading
 import traceback
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 from ray import tune
 
@@ -23,7 +22,7 @@ class Trial(tune.Trainable):
     The trial stops and saves, as on Ctrl-C, once the file `stop_file` is no longer empty.
     """
 
-    def step(self) -> dict[str, Any]:
+    def step(self) -> dict[str, object]:
         try:
             with _interrupted_by(Path(self.config["stop_file"])):
                 self._train(Path(self.config["root"], self.config["name"]))
@@ -35,6 +34,8 @@ class Trial(tune.Trainable):
         return {"done": True, "outcome": "finished"}
 
     def _train(self, path: Path) -> None:
+        if not self.config["gpu"]:  # Ray hides GPUs only from those that have reserved another
+            os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
         with contextlib.suppress(OSError):  # relative paths and modules, where this node has them
             os.chdir(self.config["cwd"])
         with (

@@ -8,7 +8,7 @@ import sys
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from types import ModuleType
 
 from ray import tune
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
@@ -59,6 +59,7 @@ def run(
                     "cwd": os.getcwd(),
                     "stop_file": str(stop_file),
                     "allow_import": allow_import,
+                    "gpu": gpu,
                 },
                 resources_per_trial={"cpu": 1, "gpu": int(gpu)},
                 max_concurrent_trials=parallel,
@@ -83,7 +84,7 @@ def _scratch(folder: Path) -> Iterator[Path]:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def _require_shared(ray: Any, root: Path, file: Path) -> None:
+def _require_shared(ray: ModuleType, root: Path, file: Path) -> None:
     sees = ray.remote(num_cpus=0)(lambda path: os.access(path, os.W_OK))
     nodes = [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
     places = [NodeAffinitySchedulingStrategy(node["NodeID"], soft=False) for node in nodes]
@@ -113,18 +114,24 @@ class _Monitor(tune.Callback):
         self._progress = Progress("Sweep", sum(self._steps.values()), self._target, bar)
         self._read_at = time.monotonic()
 
-    def on_trial_start(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
+    def on_trial_start(
+        self, iteration: int, trials: object, trial: tune.experiment.Trial, **info: object
+    ) -> None:
         if not self._is_stopping:  # a later one ends by itself, with nothing to save
             self._running.add(trial.config["name"])
 
-    def on_trial_complete(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
+    def on_trial_complete(
+        self, iteration: int, trials: object, trial: tune.experiment.Trial, **info: object
+    ) -> None:
         self._end(trial.config["name"], trial.last_result)
 
-    def on_trial_error(self, iteration: int, trials: Any, trial: Any, **info: Any) -> None:
+    def on_trial_error(
+        self, iteration: int, trials: object, trial: tune.experiment.Trial, **info: object
+    ) -> None:
         cause = "Its process died or could not start, as Ray reports above."
         self._end(trial.config["name"], {"outcome": "failed", "cause": cause})
 
-    def on_step_end(self, iteration: int, trials: Any, **info: Any) -> None:
+    def on_step_end(self, iteration: int, trials: object, **info: object) -> None:
         if self._interrupts.received is not None and not self._is_stopping:
             self._is_stopping = True
             print("Stopping when the trials have saved. Ctrl-C again stops now.", file=sys.stderr)
@@ -148,7 +155,7 @@ class _Monitor(tune.Callback):
             steps = int(read_metrics(run.metrics)[-1]["steps"])
             self._steps[name] = min(steps, run.record["target_steps"])
 
-    def _end(self, name: str, result: Mapping[str, Any]) -> None:
+    def _end(self, name: str, result: Mapping[str, object]) -> None:
         self._running.discard(name)
         self._read(name)
         if result["outcome"] != "stopped":

@@ -1,6 +1,7 @@
 """Greedy episodes, scored by their raw rewards."""
 
 import collections
+import contextlib
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,10 +11,11 @@ from numpy.typing import ArrayLike
 
 from symrl.basics import checks
 from symrl.basics.randomness import check_seed, derive
-from symrl.basics.types import Observation
+from symrl.basics.types import Observation, State
 from symrl.errors import UsageError
-from symrl.experience.environments.collecting import Collector, Episode, open_collector
-from symrl.experience.environments.sources import Environment, EnvSource
+from symrl.experience.environments.collecting import Collector, Episode
+from symrl.experience.environments.local import open_collector
+from symrl.experience.environments.sources import Environment, EnvSource, is_makeable
 from symrl.experience.exploration.explorers import Choice
 from symrl.experience.transitions import Transitions
 
@@ -45,9 +47,10 @@ def evaluate(
 ) -> Evaluation:
     """Plays `episodes` with `agent.predict`. The same seed gives the same starting states."""
     episodes, seed = checks.integer("episodes", episodes), check_seed(seed)
-    collector = open_evaluation(EnvSource(env), seed)
+    wrappers = getattr(agent, "wrappers", None) if is_makeable(env) else None
+    collector = open_evaluation(EnvSource(env, None, wrappers), seed)
     try:
-        return play(agent.predict, collector, episodes)
+        return play(agent.predict, collector, episodes, getattr(agent, "wrapper_statistics", []))
     finally:
         collector.close()
 
@@ -57,6 +60,19 @@ def open_evaluation(source: EnvSource, seed: int) -> Collector:
 
 
 def play(
+    predict: Callable[[Observation], ArrayLike],
+    collector: Collector,
+    episodes: int,
+    statistics: list[State],
+) -> Evaluation:
+    """`statistics` are those of the training's wrappers, which the collector's then keep to."""
+    with contextlib.ExitStack() as stack:
+        for own in collector.statistics:
+            stack.enter_context(own.frozen_at(statistics))
+        return _play(predict, collector, episodes)
+
+
+def _play(
     predict: Callable[[Observation], ArrayLike], collector: Collector, episodes: int
 ) -> Evaluation:
     # Each member of a vector environment has a quota, or short episodes would count too often.

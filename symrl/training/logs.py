@@ -2,34 +2,56 @@
 
 import csv
 import io
+import itertools
 import time
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
-from symrl.basics import checks
+from symrl.basics import checks, words
 from symrl.errors import StorageError
 from symrl.storage import files
 
-Row = Mapping[str, float]
+Row = Mapping[str, float | str]
 
 
-def read_metrics(path: Path) -> list[dict[str, float]]:
-    """The rows of a metrics file, without their empty cells or a last line that was cut off."""
+def read_metrics(path: Path) -> list[dict[str, float | str]]:
+    """The rows of a metrics file, without empty cells. Text stays text, but `steps` is a number.
+
+    Only a last line that lacks both its end and some cells is left out, as cut off by a crash.
+    """
     try:
-        text = path.read_bytes().decode("utf-8-sig")
-        lines = csv.DictReader(io.StringIO(text[: text.rfind("\n") + 1], newline=""))
-        rows = [{key: _number(value) for key, value in row.items() if value} for row in lines]
-        if all("steps" in row for row in rows if row):
-            return [row for row in rows if row]
-        raise ValueError("a row has no steps")
+        text = path.read_text("utf-8-sig")
+        header, *lines = [*csv.reader(io.StringIO(text), strict=True)] or [["steps"]]
+        names = [name.strip() for name in header]
+        if "steps" not in names:
+            raise ValueError(
+                f"its first line, {','.join(header)!r:.80}, has no column named steps. It must be "
+                "the header, separated by commas"
+            )
+        if lines and len(lines[-1]) < len(names) and not text.endswith("\n"):
+            lines.pop()
+        return [_row(names, cells, n) for n, cells in enumerate(lines, 2) if "".join(cells).strip()]
     except FileNotFoundError:
         return []
-    except (OSError, ValueError, TypeError, csv.Error) as error:
-        raise StorageError(f"Cannot read the metrics in {path}: {error}") from None
+    except UnicodeDecodeError:
+        raise StorageError(f"Cannot read the metrics in {path}: they are not UTF-8 text.") from None
+    except (OSError, ValueError, csv.Error) as error:
+        raise StorageError(f"Cannot read the metrics in {path}: {error}.") from None
 
 
-def _number(text: str) -> float:
-    return int(text) if text.isdigit() else float(text)
+def _row(names: list[str], cells: list[str], number: int) -> dict[str, float | str]:
+    row: dict[str, Any] = {}
+    for name, cell in itertools.zip_longest(names, cells, fillvalue=""):
+        if cell.strip():
+            if not name or name in row:
+                raise ValueError(
+                    f"row {number} has {cell!r:.40} in a column with no name of its own"
+                )
+            row[name] = words.number(cell)
+    if not isinstance(steps := row.get("steps", ""), int | float):
+        raise ValueError(f"the steps of row {number} are {steps!r:.40}, not a plain number")
+    return row
 
 
 class CsvLog:
@@ -38,7 +60,7 @@ class CsvLog:
     def __init__(self, path: Path, steps: int) -> None:
         self._path = path
         self._columns = ["steps"]
-        self._rewrite([row for row in read_metrics(path) if row["steps"] <= steps])
+        self._rewrite([row for row in read_metrics(path) if float(row["steps"]) <= steps])
 
     def write(self, row: Row) -> None:
         if row.keys() - set(self._columns):

@@ -1,11 +1,12 @@
 """The loop between an agent and its environments."""
 
 import collections
+import contextlib
 import dataclasses
 import secrets
+import threading
 import time
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 
@@ -15,7 +16,7 @@ from symrl.basics.types import State
 from symrl.configs import RunOptions
 from symrl.errors import DivergenceError, InvalidInputError, UsageError
 from symrl.experience.environments.collecting import Collector, Episode
-from symrl.experience.environments.sources import Environment, EnvSource, core, require_spec
+from symrl.experience.environments.sources import Environment, EnvSource, require_spec
 from symrl.experience.transitions import Transitions
 from symrl.storage import files
 from symrl.training import evaluation
@@ -32,12 +33,33 @@ class Loop(Counts):
         super().__init__()
         self.source, self._seed = source, check_seed(seed)
         self._collector: Collector | None = None
-        self._paused: Any = None
+        self._paused: list[State] | None = None
         """Where the environments stood, until they are opened again."""
         self._overshoot = 0
         """Steps of the last vector step that lay beyond the target, and count towards the next."""
         self._identity = secrets.token_hex(8)
         self._recent: collections.deque[float] = collections.deque(maxlen=20)
+        self.lock, self._turnstile = threading.RLock(), threading.Lock()
+        """The first is held while the agent changes; the second by a thread that waits for that."""
+
+    @contextlib.contextmanager
+    def between_steps(self) -> Iterator[None]:
+        """Holds back another thread's training. A lock alone would hardly ever change hands."""
+        if not self.lock.acquire(blocking=False):
+            with self._turnstile:
+                self.lock.acquire()
+        try:
+            yield
+        finally:
+            self.lock.release()
+
+    @property
+    def statistics(self) -> list[State]:
+        """Those of the normalising wrappers round the first environment."""
+        with self.between_steps():
+            if self._collector is not None:
+                return self._collector.statistics_of(0)
+            return self._paused[0].get("statistics", []) if self._paused else []
 
     @property
     def credited_steps(self) -> int:
@@ -71,7 +93,7 @@ class Loop(Counts):
 
         reporter = Reporter(trainee, self, settings, evaluate, callbacks, run_dir, eval_env, target)
         self._overshoot = max(0, self.steps - target)
-        with Interrupts() as interrupts:
+        with Interrupts() as interrupts, self.lock:
             try:
                 reporter.begin(self._identity)
                 self._loop(trainee, collector, target, reporter, interrupts)
@@ -93,10 +115,9 @@ class Loop(Counts):
         episodes, seed = checks.integer("episodes", episodes), check_seed(seed)
         source = self._evaluation_source(env)
         collector = evaluation.open_evaluation(source, seed)
-        first = collector.envs[0] if isinstance(collector.envs, list) else collector.envs
-        is_shared = self._collector is not None and self._collector.uses(core(first))
+        is_shared = self._collector is not None and self._collector.uses(collector.envs[0])
         try:
-            return evaluation.play(trainee.predict, collector, episodes)
+            return evaluation.play(trainee.predict, collector, episodes, self.statistics)
         finally:
             if is_shared:
                 self.abandon_episodes(trainee.end_episode)
@@ -108,8 +129,12 @@ class Loop(Counts):
         if self._collector is not None:
             self._collector.abandon()
         elif self._paused is not None:
-            self._paused = [saved | {"obs": None, "actions": None} for saved in self._paused]
+            self._paused = [saved | {"obs": None, "is_abandoned": True} for saved in self._paused]
         end_episode(None)
+
+    def leave_run(self) -> None:
+        """From now on, the directory that it came from refuses it."""
+        self._identity = secrets.token_hex(8)
 
     def close(self) -> None:
         """Closes the environments that symrl made. Training on would open new ones."""
@@ -155,6 +180,7 @@ class Loop(Counts):
         title = f"{name} on {self.source.id}" if self.source.id else name
         progress = Progress(title, self.steps, target, reporter.options.progress)
         choose, record, learn = trainee.choose, trainee.record, trainee.learn
+        is_awaited = self._turnstile.locked
 
         def take(steps: Transitions, episodes: dict[int, Episode]) -> None:
             for episode in episodes.values():
@@ -175,6 +201,10 @@ class Loop(Counts):
                 self._overshoot = max(0, self.steps - target)
                 if self.steps >= reporter.due:
                     reporter.report()
+                if is_awaited():
+                    self.lock.release()
+                    with self._turnstile:
+                        self.lock.acquire()
                 if time.monotonic() >= progress.due:
                     progress.show(self.steps, self._scores(reporter))
         finally:
@@ -202,6 +232,6 @@ class Loop(Counts):
             )
         if env is None or isinstance(env, EnvSource):
             return env or self.source
-        source = EnvSource(env, self.source.kwargs if env == self.source.id else None)
+        source = self.source.like(env)
         require_spec(source.spec, self.source.spec, "The evaluation environment")
         return source

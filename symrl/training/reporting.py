@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import sys
 import time
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -23,7 +24,7 @@ Callback = Callable[[Any, dict[str, float]], Any]
 """Called with the agent and each row of metrics. Returning True stops the training."""
 Callbacks = Iterable[Callback] | Callback
 
-_CHECKPOINT_EVERY = 50_000
+_CHECKPOINT_EVERY, _MAX_INFO_NAMES = 50_000, 100
 
 
 class Reporter:
@@ -57,7 +58,8 @@ class Reporter:
         self.metrics: Mapping[str, float] = {}
         self.evaluation: Evaluation | None = None
         self.wants_stop = False
-        self._has_begun = False
+        self._has_begun = self._owes_evaluation = False
+        self._info_names: dict[str, None] = {}
         self._clock = time.monotonic()
         self._last_row = (counts.steps, counts.seconds)
         self._periods = {
@@ -88,12 +90,17 @@ class Reporter:
         if self.options.tensorboard:
             self._logs.append(TensorBoardLog(run.path / "tensorboard", steps))
         self._has_begun = True
+        if run.record.get("unreported") == steps and self.options.eval_every:
+            self._report_evaluation()
+        run.update(unreported=None)
 
     def report(self) -> None:
         due = {task for task, steps in self._next.items() if self._counts.steps >= steps}
         self._schedule()
-        if due - {"save"}:
-            self._write_row(self._run_evaluation() if "evaluate" in due else {})
+        if "evaluate" in due:
+            self._report_evaluation()
+        elif "log" in due:
+            self._write_row({})
         if self._run is not None and self.wants_stop and self._counts.steps < self._target:
             self._run.update(stopped_at=self._counts.steps)  # before the checkpoint that ends it
         if "save" in due:
@@ -113,6 +120,8 @@ class Reporter:
         """Saves after an error, without hiding that error behind a failure to save."""
         if self._has_begun:
             with contextlib.suppress(StorageError):
+                if self._run is not None and self._owes_evaluation:  # a resume makes up for it
+                    self._run.update(unreported=self._counts.steps)
                 self._save()
                 self._say_how_to_resume()
 
@@ -134,7 +143,8 @@ class Reporter:
         before, self._clock = self._clock, time.monotonic()
         self._counts.seconds += self._clock - before
 
-    def _run_evaluation(self) -> dict[str, float]:
+    def _report_evaluation(self) -> None:
+        self._owes_evaluation = True
         self.evaluation = result = self._evaluate()
         run, goal = self._run, self.options.target_return
         if run is not None and result.mean > run.record.get("best_return", -np.inf):
@@ -142,8 +152,17 @@ class Reporter:
                 self._trainee.save(run.best, False)
             run.update(best_return=result.mean, best_steps=self._counts.steps)
         self.wants_stop = goal is not None and result.mean >= goal
-        info = {f"eval_info/{key}": value for key, value in result.info.items()}
-        return {"eval_return": result.mean, "eval_std": result.std, **info}
+        info = self._columns("eval_info", result.info)
+        self._write_row({"eval_return": result.mean, "eval_std": result.std, **info})
+
+    def _columns(self, prefix: str, info: Mapping[str, float]) -> dict[str, float]:
+        """Each new column rewrites the file, so their number is limited."""
+        known, new = self._info_names, [key for key in info if key not in self._info_names]
+        if len(new) > (room := _MAX_INFO_NAMES - len(known)):
+            message = f"Only the first {_MAX_INFO_NAMES} names in the episodes' info are logged."
+            warnings.warn(message, stacklevel=2)
+        known |= dict.fromkeys(new[:room])
+        return {f"{prefix}/{key}": value for key, value in info.items() if key in known}
 
     def _write_row(self, evaluated: dict[str, float]) -> None:
         counts, episodes = self._counts, self._episodes
@@ -162,11 +181,12 @@ class Reporter:
             row["episode_length"] = float(np.mean([episode.length for episode in episodes]))
         row |= evaluated
         row |= {str(k): float(np.mean(v)) for k, v in self.metrics.items() if k not in row}
-        row |= {f"info/{key}": value for key, value in mean_info(episodes).items()}
+        row |= self._columns("info", mean_info(episodes))
         episodes.clear()
         self.metrics, self._last_row = {}, (counts.steps, counts.seconds)
         for log in self._logs:
             log.write(row)
+        self._owes_evaluation = False
         for callback in self._callbacks:
             answer = callback(self._trainee.agent, dict(row))
             self.wants_stop |= isinstance(answer, bool | np.bool_) and bool(answer)

@@ -1,16 +1,19 @@
 """A run directory: `run.json`, `metrics.csv`, `checkpoints/step_*` and `best`."""
 
 import re
+import secrets
+import warnings
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
-import filelock
-
-from symrl.errors import CheckpointError, StorageError
+from symrl.basics.types import State
+from symrl.errors import CheckpointError, DamagedCheckpointError, StorageError
 from symrl.storage import checkpoints, files
 
 FORMAT, VERSION = "symrl-run", 1
 RECORD, LOCK = "run.json", "run.lock"
+T = TypeVar("T")
 
 
 class RunDirectory:
@@ -19,9 +22,9 @@ class RunDirectory:
     def __init__(self, path: files.PathLike) -> None:
         self.path = files.as_path(path)
         self.best = self.path / "best"
-        self._lock = filelock.FileLock(self.path / LOCK)  # the system frees it if we are killed
+        self._lock = files.lock_at(self.path / LOCK)
         self.metrics = self.path / "metrics.csv"
-        self.record: dict[str, Any] = {}
+        self.record: State = {}
         if (self.path / RECORD).exists():
             self.record = files.read_record(self.path / RECORD, FORMAT, VERSION)
 
@@ -33,19 +36,19 @@ class RunDirectory:
             raise StorageError(f"{run.path} is not a run directory: {reason}.")
         return run
 
-    def create(self, **record: Any) -> None:
+    def create(self, **record: object) -> None:
         """Starts a new run, where there is nothing yet."""
         if self.record:
             raise self._taken()
         with files.writing(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
-            if any(entry.name != RECORD + files.PARTIAL for entry in self.path.iterdir()):
+            if files.names_in(self.path) - {RECORD + files.PARTIAL}:
                 raise StorageError(
                     f"{self.path} is not empty. Give the run a directory of its own."
                 )
         self.update(**record)
 
-    def claim(self, identity: str, steps: int, **record: Any) -> None:
+    def claim(self, identity: str, steps: int, **record: object) -> None:
         """Starts a run, or goes on with one if this agent is the one that it last saved."""
         if not self.record:
             self.create(**record)
@@ -53,16 +56,26 @@ class RunDirectory:
         if self.record.get("identity") not in (None, identity):
             raise self._taken()
         if steps < max(self.checkpoints(), default=0):
+            self.set_aside_damaged()
+        if steps < max(self.checkpoints(), default=0):
             raise StorageError(
                 f"{self.path} has got further than this agent's {steps:,} steps. Load the run's "
                 "newest checkpoint, or train on in another directory."
             )
         self.update(**record)
 
+    def set_aside_damaged(self) -> None:
+        """Renames the newest checkpoints that are damaged, if there is a whole one before them."""
+        if self.checkpoints():
+            whole, _ = read_newest(self.path, lambda path: checkpoints.read(path, None))
+            with files.writing(self.path):
+                for path in (path for path in self.checkpoints().values() if path > whole):
+                    path.rename(f"{path}.damaged-{secrets.token_hex(2)}")
+
     def release(self) -> None:
         self._lock.release()
 
-    def update(self, **fields: Any) -> None:
+    def update(self, **fields: object) -> None:
         self.record = {"format": FORMAT, "version": VERSION} | self.record | fields
         files.write_json(self.path / RECORD, self.record)
 
@@ -89,16 +102,27 @@ class RunDirectory:
     def _taken(self) -> StorageError:
         return StorageError(
             f"{self.path} holds another run, which this one would overwrite. Choose a new "
-            "directory, or go on with that run by `symrl resume` or symrl.load."
+            "directory, or go on from that run's newest checkpoint by `symrl resume` or "
+            "symrl.load; its best has no replay."
         )
 
 
-def find_checkpoint(path: files.PathLike) -> Path:
-    """`path` itself, or the newest checkpoint if it is a run directory."""
+def read_newest(path: files.PathLike, read: Callable[[Path], T]) -> tuple[Path, T]:
+    """Reads the checkpoint `path`; or, of a run that may be moving on, the newest whole one."""
     path = files.as_path(path)
     if checkpoints.exists(path) or not (path / RECORD).exists():
-        return path
-    found = list(RunDirectory(path).checkpoints().values())
-    if not found:
-        raise CheckpointError(f"The run in {path} has no checkpoint yet.")
-    return found[-1]
+        return path, read(path)
+    run, damaged = RunDirectory(path), dict[Path, Exception]()
+    while found := [one for one in run.checkpoints().values() if one not in damaged]:
+        try:
+            content = read(found[-1])
+        except CheckpointError as error:
+            if checkpoints.exists(found[-1]):  # else the run has just pruned it
+                if not isinstance(error, DamagedCheckpointError):
+                    raise
+                damaged[found[-1]] = error
+            continue
+        for reason in damaged.values():
+            warnings.warn(f"{reason} Going back to {found[-1].name}.", stacklevel=2)
+        return found[-1], content
+    raise next(iter(damaged.values()), CheckpointError(f"The run in {path} has no checkpoint yet."))

@@ -7,7 +7,7 @@ import numpy as np
 from symrl.basics import checks
 from symrl.basics.spaces import ObservationFormat
 from symrl.errors import InvalidInputError
-from symrl.experience.environments.collecting import open_collector
+from symrl.experience.environments.local import open_collector
 from symrl.experience.environments.sources import Environment, EnvSource
 from symrl.experience.exploration.explorers import Choice
 from symrl.experience.transitions import Transitions

@@ -3,19 +3,20 @@
 import fnmatch
 import itertools
 import warnings
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from symrl.basics import checks, recipes
 from symrl.basics.randomness import Streams
+from symrl.basics.types import State
 from symrl.compiler.tracing import Cell, Clock
 from symrl.errors import CheckpointError, InvalidInputError, UsageError
-from symrl.executors.methods import active_trace, concatenate, graph_method, operand
+from symrl.executors.methods import Operand, active_trace, concatenate, graph_method, operand
 from symrl.executors.parameters import Parameters, match
+from symrl.graphs.scope import Constraint
 from symrl.updaters.optimizers import Optimizer
 
 
@@ -34,7 +35,8 @@ class Updater(recipes.HasRecipe):
 
     `rules` maps globs to optimisers; the first match wins, `None` freezes, and the other
     parameters go to `default`. Before that, each element is clipped to ±`clip_gradient`, and then
-    all gradients together are scaled down to a norm of `clip_norm`.
+    all gradients together are scaled down to a norm of `clip_norm`. `constraints` maps globs to
+    functions such as `UnitLength()`, which replace a parameter at the start and after each step.
     """
 
     def __init__(
@@ -44,10 +46,18 @@ class Updater(recipes.HasRecipe):
         *,
         clip_gradient: float | None = None,
         clip_norm: float | None = None,
+        constraints: Mapping[str, Constraint] | None = None,
     ) -> None:
         if rules is not None and not isinstance(rules, Mapping):
             raise InvalidInputError(f"rules must map globs to optimisers, got {rules!r:.80}.")
+        if constraints and not (
+            isinstance(constraints, Mapping) and all(map(callable, constraints.values()))
+        ):
+            raise InvalidInputError(
+                f"constraints must map globs to functions: {constraints!r:.80}."
+            )
         self._default, self._rules = default, dict(rules or {})
+        self._constraints = dict(constraints or {})
         self._optimizers = [
             o for o in dict.fromkeys([default, *self._rules.values()]) if o is not None
         ]
@@ -62,8 +72,8 @@ class Updater(recipes.HasRecipe):
         self._runs: list[_Run] = []
         is_single = len(self._optimizers) == 1  # the usual case, without a call in between
         self._clock = Clock(self._optimizers[0].rates if is_single else self._rates, np.dtype("f4"))
-        self._early_slots: Mapping[str, Any] = {}
-        self._plans: dict[Any, Any] = {}
+        self._early_slots: State = {}
+        self._plans: dict[object, object] = {}
         self.streams = Streams(0)
 
     @property
@@ -81,7 +91,7 @@ class Updater(recipes.HasRecipe):
         matches = (o for glob, o in self._rules.items() if fnmatch.fnmatchcase(name, str(glob)))
         return next(matches, self._default)
 
-    def apply(self, grads: Mapping[str, Any], params: Parameters) -> None:
+    def apply(self, grads: Mapping[str, Operand], params: Parameters) -> None:
         """One step down `grads`. Parameters without a gradient, and their state, do not move."""
         self.bind(params)
         if not isinstance(grads, Mapping) or not grads.keys() - params.graph.inputs.keys():
@@ -113,6 +123,7 @@ class Updater(recipes.HasRecipe):
         if not isinstance(params, Parameters):
             raise InvalidInputError(f"Expected an executor's params, got {params!r:.80}.")
         match("rules", self._rules, params)  # refuses a glob that matches nothing
+        chosen = match("constraints", self._constraints, params)
         runs = []
         for optimizer, group in itertools.groupby(params, self.optimizer_of):
             names = list(group)
@@ -124,10 +135,36 @@ class Updater(recipes.HasRecipe):
         self._params, self._runs, self._clock.dtype = params, runs, params.dtype
         if self._early_slots:
             self._set_slots(self._early_slots)
+        for name, constraint in chosen.items():
+            if self.optimizer_of(name) is not None:
+                params[name] = np.asarray(constraint(tf.constant(params[name])))
+
+    def constrained(self, flat: tf.Tensor, spared: Container[str] = ()) -> tf.Tensor:
+        """The flat parameters within the network's constraints and this updater's."""
+        assert self._params is not None
+        params, declared = self._params, self._params.graph.parameters
+        found = [(name, one.constraint) for name, one in declared.items() if one.constraint]
+        found += match("constraints", self._constraints, params).items()
+        if not found:
+            return flat
+        values = params.named(flat)
+        for name, constraint in found:
+            if name not in spared and self.optimizer_of(name) is not None:
+                values[name] = constraint(values[name])
+        return concatenate([*values.values()])
 
     def clone(self) -> "Updater":
         """An unused updater with the same optimisers, rules and clipping."""
         return Updater(**self._recipe())
+
+    def __getstate__(self) -> State:
+        """A copy is not yet tied to parameters."""
+        state = self.get_state()
+        return {"recipe": self._recipe(), "state": state | {"learning_rates": []}}
+
+    def __setstate__(self, state: State) -> None:
+        Updater.__init__(self, **state["recipe"])
+        self.set_state(state["state"])
 
     def reset(self) -> None:
         """Forgets the optimisers' state and the count."""
@@ -135,7 +172,7 @@ class Updater(recipes.HasRecipe):
         for cell in (cell for run in self._runs for cell in run.slots.values()):
             cell.set(np.zeros(cell.shape))
 
-    def get_state(self) -> dict[str, Any]:
+    def get_state(self) -> State:
         """The count, the learning rates, and `slots[parameter name][slot name]`."""
         slots = dict(self._early_slots) if self._params is None else {}
         for run, name, span, shape in self._places():
@@ -143,14 +180,14 @@ class Updater(recipes.HasRecipe):
         rates = [recipes.describe_if_plain(one.learning_rate) for one in self._optimizers]
         return {"count": self.count, "learning_rates": rates, "slots": slots}
 
-    def set_state(self, state: Mapping[str, Any]) -> None:
+    def set_state(self, state: State) -> None:
         count = checks.integer("count", state["count"], at_least=0)
         if self._params is None:
             self._early_slots = {
                 k: {s: np.array(x) for s, x in v.items()} for k, v in state["slots"].items()
             }
         else:
-            self._set_slots(state["slots"])
+            self._set_slots(state["slots"], is_partial=state.get("is_partial", False))
         self._clock.count = count
         for optimizer, rate in zip(self._optimizers, state["learning_rates"], strict=False):
             if rate is not None:
@@ -162,11 +199,13 @@ class Updater(recipes.HasRecipe):
                     stacklevel=2,
                 )
 
-    def _set_slots(self, stored: Mapping[str, Any]) -> None:
+    def _set_slots(self, stored: State, is_partial: bool = False) -> None:
+        """`is_partial` says that parameters may be missing, since they were frozen."""
         pieces: dict[Cell, list[np.ndarray]] = {}
         for run, name, _, shape in self._places():
             for slot, cell in run.slots.items():
                 value = stored.get(name, {}).get(slot)
+                value = np.zeros(shape) if is_partial and name not in stored else value
                 if value is None or np.shape(value) != shape:
                     raise CheckpointError(
                         f"The saved optimiser state has no {slot!r} of shape {shape} for {name}: "
@@ -205,7 +244,7 @@ class Updater(recipes.HasRecipe):
         for run in self._runs:
             own = (flat[run.span], grad[run.span]) if len(self._runs) > 1 else (flat, grad)
             pieces.append(self._step(run, *own, rates, absent))
-        flat_cell.set(tf.concat(pieces, axis=0))
+        flat_cell.set(self.constrained(tf.concat(pieces, axis=0), absent))
 
     def _step(
         self,
@@ -240,13 +279,13 @@ class Updater(recipes.HasRecipe):
         assert self._params is not None
         return np.repeat(by_name, [self._params.graph.parameters[name].size for name in run.names])
 
-    def _recipe(self) -> dict[str, Any]:
+    def _recipe(self) -> State:
         return {
             "default": self._default,
             "rules": self._rules,
             "clip_gradient": self._clip_gradient,
             "clip_norm": self.clip_norm,
-        }
+        } | ({"constraints": self._constraints} if self._constraints else {})
 
 
 def _limit(name: str, value: float | None) -> float | None:

@@ -1,6 +1,7 @@
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 from gymnasium import spaces
 
 import symrl
@@ -183,3 +184,17 @@ def test_options_that_a_given_policy_decides_are_adopted_or_refused():
     assert symrl.PenaltyPPO(CHOICE, policy=policy).config.surrogate == "log"
     with pytest.raises(symrl.InvalidInputError, match="max_grad_norm"):
         symrl.PPO(CHOICE, policy=policy, max_grad_norm=0.1)
+
+
+def test_a_search_that_meets_a_wall_goes_on():
+    def gain(radius):
+        def network(params, obs):
+            weight = params.get("weight", (3, 3))
+            return obs @ weight + tf.sqrt(radius**2 - tf.reduce_sum(weight**2))  # NaN beyond it
+
+        policy = symrl.CategoricalMLPPolicy(CHOICE, network=network)
+        agent = symrl.PenaltyPPO(CHOICE, policy=policy, penalty=50, max_kl=9, epochs=1)
+        batch = {"obs": OBS, "action": ACTION, "reward": REWARD, "next_obs": OBS}
+        return agent.learn(**batch, terminated=[1] * 6)["surrogate_after"]
+
+    assert gain(0.5) == pytest.approx(gain(100), rel=0.02) and gain(0.5) > 0.03

@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 import shutil
+import types
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ import tensorflow as tf
 
 import symrl
 from symrl.storage import checkpoints
-from tests.agents.own import REDQ, OffPolicyAuditor, OnPolicyAuditor, ThreeCritics
+from tests.agents.own import REDQ, Doubling, OffPolicyAuditor, OnPolicyAuditor, ThreeCritics
 from tests.envs import OFF_POLICY, ON_POLICY, SPEC, Counter, Telling, small, weights
 
 OBS = np.random.default_rng(0).normal(size=(4, 3))
@@ -210,3 +211,110 @@ def test_surprises_are_spoken():
     ]:
         with pytest.raises(symrl.InvalidInputError, match=f"Did you mean '{ours}'"):
             kind(SPEC, **{name: 5})
+
+
+def test_a_stand_in_acts_with_the_saved_network_and_not_with_its_bases(tmp_path):
+    class Rectified(symrl.PPO):
+        def build(self, builder):
+            self.policy = builder.policy(symrl.GaussianMLPPolicy, activation="relu")
+            self.critic = builder.critic(symrl.ValueMLP)
+
+    (agent := Rectified(SPEC, hidden=4)).save(tmp_path)
+    rename(tmp_path, "absent_module:Gone")
+    with pytest.warns(UserWarning, match="can predict"):
+        np.testing.assert_array_equal(symrl.load(tmp_path).predict(OBS), agent.predict(OBS))
+
+
+def test_state_that_the_builder_was_not_told_of_is_saved_too(tmp_path):
+    class Fading(Doubling):
+        rate = 1.0
+
+        def extras(self, leaves):
+            self.rate /= 2
+            return {}
+
+    class Hoarder(symrl.DDPG):
+        def __init__(self, env, scale=1, **options):
+            self.scale = scale
+            super().__init__(env, **options)
+
+        def build(self, builder):
+            super().build(builder)
+            builder.explore(Fading(self.spec.action_space))
+            self.calls, self.horizon = [], 1 / (1 - self.config.gamma)
+            self.box = types.SimpleNamespace(generator=np.random.default_rng(0), sum=tf.Variable(0))
+
+        def take_steps(self, steps):
+            super().take_steps(steps)
+            self.calls.append(self.box.generator.random())
+            self.box.sum.assign_add(1)
+
+    agent = Hoarder("Pendulum-v1", scale=7, **OFF_POLICY).train(3, progress=False)
+    agent.save(tmp_path)
+    loaded = symrl.load(tmp_path, gamma=0.5).train(1, progress=False)
+    assert loaded.calls == agent.train(1, progress=False).calls
+    assert (loaded.scale, loaded.horizon, loaded.box.sum, loaded._explorer.rate) == (
+        7,
+        2,
+        4,
+        1 / 16,
+    )
+    assert symrl.load(tmp_path, scale=3).scale == 3
+
+
+def test_a_new_value_of_an_own_option_reaches_the_replay_that_build_makes(tmp_path):
+    @dataclasses.dataclass(frozen=True, kw_only=True)
+    class Config(symrl.configs.DDPGConfig):
+        beta: float = 0.4
+
+    class Prioritising(symrl.DDPG):
+        config_type = Config
+
+        def build(self, builder):
+            super().build(builder)
+            builder.replay(symrl.PrioritizedReplayBuffer(99, beta=self.config.beta))
+
+    Prioritising(SPEC, hidden=4).save(tmp_path)
+    assert symrl.load(tmp_path, beta=0.9, reset="replay").replay.beta == 0.9
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda self, b: setattr(self, "replay", symrl.ReplayBuffer(9)), "builder.replay"),
+        (lambda self, b: setattr(self, "noise", symrl.GaussianNoise()), "builder.noise"),
+        (lambda self, b: b.remember("cuont"), "remember 'cuont'"),
+        (lambda self, b: b.network("noise", symrl.ValueMLP, rate="tau"), "builder.noise makes"),
+        (lambda self, b: b.add("cost", self.critic.sibling(seed=1), rate="tau"), "shares its"),
+        (lambda self, b: b.policy(symrl.DeterministicMLPPolicy), "by keyword"),
+    ],
+)
+def test_a_build_that_would_not_do_what_it_says_is_refused(build, message):
+    class Mistaken(symrl.DDPG):
+        def build(self, builder):
+            super().build(builder)
+            build(self, builder)
+
+    with pytest.raises(symrl.InvalidInputError, match=message):
+        Mistaken(SPEC, hidden=4)
+
+
+def test_updates_that_would_go_wrong_in_silence_are_named():
+    class Idle(symrl.PPO):
+        def update(self, ctx, batch):
+            return None
+
+    class Bare(symrl.DDPG):
+        def update(self, ctx, batch):
+            return batch["reward"]
+
+    class Outdated(symrl.DDPG):
+        def _update(self, ctx, batch):
+            return None
+
+    with pytest.warns(UserWarning, match="critic never learns"):
+        Idle(Counter, **ON_POLICY).train(16, progress=False)
+    with pytest.raises(symrl.InvalidInputError, match="dict of metrics"):
+        Bare(Counter, **OFF_POLICY).train(16, progress=False)
+    with pytest.raises(symrl.UsageError, match="override update"):
+        Outdated(SPEC)

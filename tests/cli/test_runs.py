@@ -202,3 +202,23 @@ def test_a_damaged_record_is_one_line(refused):
     Path("run").mkdir()
     Path("run/run.json").write_text(json.dumps({"format": "symrl-run", "version": 1}))
     assert "run.json" in refused("resume run")
+
+
+def test_wrappers_go_through_every_command(cli, refused):
+    Path("own_wrappers.py").write_text(
+        "import gymnasium as gym\ndef scaled(env, by): "
+        "return gym.wrappers.TransformReward(env, lambda r: r * by)"
+    )
+    Path("c.toml").write_text('wrappers = ["NormalizeObservation", "own_wrappers.scaled(by=10)"]')
+    flags = "--wrapper NormalizeObservation --wrapper own_wrappers.scaled(10) --normalize-rewards"
+    task = f"{TRAIN} --env-kwargs max_episode_steps=5"
+    assert cli(f"{task} {flags} --out whole").status == 0
+    assert cli(f"{task} --config c.toml --normalize-rewards --steps 203 --out run").status == 0
+    del sys.modules["own_wrappers"]
+    for words in ("resume run --steps 1", "eval run", "train --from run --steps 1 --out x"):
+        assert "--allow-import" in refused(words) and "own_wrappers" not in sys.modules
+    assert "Return: 5.00" in cli("eval run --wrapper NormalizeObservation").out
+    assert cli("resume run --steps 397 --allow-import").status == 0
+    assert weights("run") == weights("whole")
+    assert "Return: 50.00" in cli("eval run --allow-import").out
+    assert "50.0" in cli("train --from run --steps 9 --allow-import --eval-every 3 --out x").out

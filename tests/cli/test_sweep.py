@@ -30,6 +30,7 @@ class Fickle(CartPoleEnv):
         super().__init__()
         self.count = 0
         if "RAY_JOB_ID" in os.environ:  # in a trial, so after the sweep's own checks
+            assert os.environ["CUDA_VISIBLE_DEVICES"] == "-1"
             if mood == "dies":
                 os._exit(1)
             if mood == "raises":

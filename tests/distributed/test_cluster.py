@@ -27,7 +27,8 @@ HOST = """
 import json, os, signal, sys
 from symrl.distributed.cluster import connect
 assert "ray" not in sys.modules
-import ray
+from symrl.distributed.cluster import imported
+ray = imported() if sys.argv[1] == "by symrl" else __import__("ray")
 before = dict(os.environ)
 assert connect() is ray
 address = ray.get_runtime_context().gcs_address
@@ -66,9 +67,10 @@ def guest(environ, address, before=""):
     return done.stdout.strip()
 
 
-def test_a_local_ray_is_private_takes_guests_and_ends_on_ctrl_c(environ, tmp_path):
+@pytest.mark.parametrize("imported", ["by symrl", "earlier"])
+def test_a_local_ray_is_private_takes_guests_and_ends_on_ctrl_c(environ, tmp_path, imported):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen([sys.executable, "-c", HOST], env=environ, **pipes) as host:
+    with subprocess.Popen([sys.executable, "-c", HOST, imported], env=environ, **pipes) as host:
         address, changed = json.loads(host.stdout.readline())
         assert set(changed) <= {"PYTHONBREAKPOINT"}  # Ray's debugger
         assert guest(environ, address) == address
@@ -104,3 +106,18 @@ def test_an_address_needs_a_port(environ):
 def test_missing_ray_gives_the_install_command(environ):
     answer = guest(environ, "", before="import sys; sys.modules['ray'] = None")
     assert answer.startswith("MissingExtraError") and '"symrl[ray]"' in answer
+
+
+def test_rays_private_names_may_be_missing_but_not_all_that_keep_it_private(monkeypatch):
+    from ray._private import node, ray_constants, services
+
+    from symrl import UsageError
+    from symrl.distributed import cluster
+
+    monkeypatch.delattr(ray_constants, "ENABLE_RAY_CLUSTER")
+    monkeypatch.delattr(services, "start_api_server")
+    with cluster._on_loopback(), cluster._without_api_server():
+        assert node.Node.start_api_server(None) == ("", None)
+    monkeypatch.delattr(node.Node, "start_api_server")
+    with pytest.raises(UsageError, match="ray start"), cluster._without_api_server():
+        pass

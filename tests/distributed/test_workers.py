@@ -124,6 +124,24 @@ def test_a_killed_worker_is_replaced_and_its_episodes_are_truncated(cluster, tmp
     assert killed == [*range(32), "cut", *range(32)] and spared == list(range(80))
 
 
+def test_a_hanging_worker_is_replaced_and_statistics_outlive_it(cluster, tmp_path):
+    def sleepy():
+        def hang(result):
+            if not (tmp_path / "hung").exists():
+                (tmp_path / "hung").touch()
+                time.sleep(600)
+
+        return Counter(1000, faults={20: hang})
+
+    options = {"workers": 1, "worker_timeout": 5, "wrappers": ["NormalizeObservation"]}
+    with (
+        small("PPO", sleepy, **options) as agent,
+        pytest.warns(UserWarning, match="within worker_timeout=5 seconds, and is being replaced"),
+    ):
+        agent.train(32, progress=False)
+    assert agent.steps == 32 and round(agent.wrapper_statistics[0]["count"]) == 2 * 17
+
+
 def test_runs_repeat_and_a_checkpoint_goes_on_without_workers(cluster, tmp_path):
     options = {"workers": 1, "n_envs": 2, "normalize_observations": True}
     with (

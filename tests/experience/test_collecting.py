@@ -6,7 +6,7 @@ import pytest
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 import symrl
-from symrl.experience.environments.collecting import open_collector
+from symrl.experience.environments.local import open_collector
 from symrl.experience.environments.sources import EnvSource
 from tests.envs import Counter
 

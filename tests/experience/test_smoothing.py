@@ -359,3 +359,32 @@ def test_a_damaged_state_changes_nothing(damage):
     with pytest.raises(CheckpointError, match="does not fit"):
         replay.set_state(GaussianSmoothing(ReplayBuffer(9)).get_state() | damage)
     np.testing.assert_equal(replay.get_state(), before)
+
+
+@pytest.mark.parametrize("preserve", [False, True])
+@pytest.mark.parametrize(
+    ("kind", "function", "amount"),
+    [
+        (GaussianSmoothing, gaussian_rewards, 2.6),
+        (UniformSmoothing, uniform_rewards, 8),
+        (ExponentialSmoothing, exponential_rewards, 0.7),
+    ],
+)
+def test_a_long_episode_is_passed_on_as_it_goes_with_the_same_rewards(
+    kind, function, amount, preserve
+):
+    class Steps(list):
+        def add(self, step, worker, load):
+            self.append(step["reward"])
+
+    episode, passed = {"reward": np.random.default_rng(0).normal(size=4000)}, Steps()
+    replay = kind(passed, amount, preserve_return=preserve)
+    for t, reward in enumerate(episode["reward"].tolist()):
+        replay.add({"reward": reward, "mixed": [1, np.ones(2), 0.5][t % 3], "is_last": t == 3999})
+        assert t - len(passed) < 1300
+        if t == 1500:
+            state, replay = replay.get_state(), kind(passed, amount, preserve_return=preserve)
+            replay.set_state(state)
+            assert repr(state).count("array(") < 12
+    function(episode, amount, preserve_return=preserve)
+    np.testing.assert_allclose(passed, episode["reward"], rtol=0, atol=1e-13)

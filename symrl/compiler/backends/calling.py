@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 
-from symrl.compiler.devices import CPU, has_gpu
+from symrl.compiler.devices import CPU, has_gpu, refuse_if_forked
 from symrl.graphs.concrete import concrete_function
 
 
@@ -29,6 +29,7 @@ class DirectCall:
         self._call = _unmatched_call(self.concrete)
 
     def __call__(self, tensors: list[tf.Tensor]) -> Sequence[tf.Tensor]:
+        refuse_if_forked()
         if self._device is None:
             return self._call(tensors)
         with tf.device(self._device):

@@ -47,7 +47,11 @@ class XlaSteps:
         if self._stage.device == CPU:
             _prefer_serial_schedule()
         self._call = DirectCall(self._pure, specs, jit=True, device=self._stage.device)
-        self._execute()  # XLA compiles at the first call
+        try:
+            self._execute()  # XLA compiles at the first call
+        except (tf.errors.InvalidArgumentError, tf.errors.UnimplementedError):
+            self.name = "tensorflow"  # slower, but it has every operation
+            self._call = DirectCall(self._pure, specs, jit=False, device=self._stage.device)
 
     def run(self, steps: int) -> list[np.ndarray] | None:
         if not all(map(checks.all_finite, self._buffers)):  # XLA's ReLU would swallow a NaN

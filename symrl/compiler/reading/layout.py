@@ -33,6 +33,12 @@ def _strided_slice_grad(op: Operation, shape: Node, *bounds_and_gradient: Node) 
     *bounds, g = bounds_and_gradient
     sizes = integers(shape)
     places = np.arange(math.prod(sizes)).reshape(sizes)[_index(op, *bounds)]
+    if places.size and places.ndim == len(sizes):
+        corner = np.unravel_index(places.flat[0], sizes)
+        box = tuple(slice(start, start + n) for start, n in zip(corner, places.shape, strict=True))
+        if np.array_equal(places, np.arange(math.prod(sizes)).reshape(sizes)[box]):
+            widths = [(int(x.start), int(n - x.stop)) for x, n in zip(box, sizes, strict=True)]
+            return ops.pad(g, widths, constant(0, g.dtype))  # far quicker than a scatter
     return ops.scatter(constant(places, ops.INDEX), g, sizes)
 
 

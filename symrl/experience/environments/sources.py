@@ -1,7 +1,8 @@
 """Where environments come from: an id, a function, an instance, or nowhere."""
 
+import importlib.util
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import gymnasium as gym
@@ -9,7 +10,10 @@ from gymnasium.wrappers import OrderEnforcing, TimeLimit
 
 from symrl.basics import checks, recipes
 from symrl.basics.spaces import EnvSpec, old_gym_error
+from symrl.basics.types import State
 from symrl.errors import InvalidInputError, MissingExtraError, SymrlError, UsageError
+from symrl.experience.environments import wrappers as wrapping
+from symrl.experience.environments.wrappers import Wrapper
 
 Environment = str | gym.Env[Any, Any] | gym.vector.VectorEnv | Callable[..., object] | EnvSpec
 """An id, an Env, a VectorEnv, a function that makes an Env, or only its spaces."""
@@ -25,22 +29,29 @@ class EnvSource:
     def __init__(
         self,
         env: Any,
-        kwargs: Mapping[str, Any] | None = None,
+        kwargs: Mapping[str, object] | None = None,
+        wrappers: Iterable[Wrapper] | Wrapper | None = None,
         *,
         spec: EnvSpec | None = None,
         missing: str = "This agent was given an EnvSpec: drive it with sample, observe and learn.",
     ) -> None:
         self.id = env.strip() if isinstance(env, str) else None
         self.kwargs = keywords_of(kwargs)
-        self.instance = env if hasattr(env, "step") and not isinstance(env, type) else None
-        self.factory = env if self.instance is None and callable(env) else None
-        self.can_make = self.id is not None or self.factory is not None
+        self.wrappers = wrapping.checked(wrappers)
+        self.can_make = is_makeable(env)
+        self.instance = env if hasattr(env, "step") and not self.can_make else None
+        self.factory = env if self.can_make and self.id is None else None
         self.origin = _origin(self.id, self.kwargs)
         """The id and keywords as JSON data, if they are enough to make the environment again."""
         self._missing = missing
-        self._spare: Any = None
+        self._spare: gym.Env | None = None
         if self.kwargs and not self.can_make:
             raise InvalidInputError("env_kwargs needs an environment id, or a function to call.")
+        if self.wrappers and not self.can_make:
+            raise InvalidInputError(
+                "wrappers apply to the environments that symrl makes, so they need an id or a "
+                "function. Wrap an environment of your own before you pass it."
+            )
         if isinstance(env, EnvSpec):
             self.spec = env
         elif self.instance is not None:
@@ -64,19 +75,19 @@ class EnvSource:
             return env.num_envs
         return None if self.instance is None else 1
 
-    def make(self, **kwargs: Any) -> Any:
+    def make(self) -> gym.Env:
         """A new environment, which the caller closes."""
         if not self.can_make:
             reason = "symrl was handed an environment, and cannot make a second one: pass env=."
             raise UsageError(self._missing if self.instance is None else reason)
-        if self._spare is not None and not kwargs:
+        if self._spare is not None:
             env, self._spare = self._spare, None
             return env
-        env = self._construct(**kwargs)
+        env = self._construct()
         require_spec(_inspected(env), self.spec, "The new environment")
         return env
 
-    def open(self, count: int) -> Any:
+    def open(self, count: int) -> list[gym.Env] | gym.vector.VectorEnv:
         """The vector environment, or a list of `count` single ones."""
         first = self.make() if self.instance is None else self.instance
         if isinstance(first, gym.vector.VectorEnv):
@@ -91,16 +102,29 @@ class EnvSource:
             self._spare.close()
             self._spare = None
 
-    def _construct(self, **kwargs: Any) -> Any:
-        if self.id is not None:
-            return make_by_id(self.id, self.kwargs | kwargs)
-        assert self.factory is not None
-        return self.factory(**self.kwargs | kwargs)
+    def like(self, env: Environment) -> "EnvSource":
+        """For another environment, with these wrappers if symrl makes it and this id's keywords."""
+        kwargs, is_made = self.kwargs if env == self.id else None, is_makeable(env)
+        if is_made and self.wrappers and not self.can_make:  # saved ones, not known to be safe
+            raise UsageError(self._missing)
+        return EnvSource(env, kwargs, self.wrappers if is_made else None)
+
+    def _construct(self) -> gym.Env:
+        env = self.factory(**self.kwargs) if self.factory else make_by_id(str(self.id), self.kwargs)
+        return wrapping.wrap(env, self.wrappers)
 
 
-def make_by_id(name: str, kwargs: Mapping[str, Any]) -> gym.Env:
+def is_makeable(env: object) -> bool:
+    """Whether it is an id, a class or a function, and not an environment itself."""
+    return isinstance(env, str | type) or (callable(env) and not hasattr(env, "step"))
+
+
+def make_by_id(name: str, kwargs: State) -> gym.Env:
     """`gymnasium.make`, in any letter case, with errors that say what to do."""
-    if name.lower().startswith("ale/") or "noframeskip" in name.lower():
+    # Atari's old ids, such as Pong-v4, look like any other, and exist only once ALE is imported.
+    is_unknown = ":" not in name and registered_name(name) not in gym.registry
+    is_atari = name.lower().startswith("ale/") or "noframeskip" in name.lower()
+    if is_atari or (is_unknown and importlib.util.find_spec("ale_py")):
         ale = checks.optional_module("ale_py", extra="atari")
         ale.ALEInterface.setLoggerMode(ale.LoggerMode.Error)
     name = registered_name(name)
@@ -113,7 +137,7 @@ def make_by_id(name: str, kwargs: Mapping[str, Any]) -> gym.Env:
         extra = ' With symrl: pip install "symrl[mujoco]"' if "mujoco" in str(error).lower() else ""
         raise MissingExtraError(f"{name} needs another package: {error}{extra}") from error
     except Exception as error:  # an environment's own code raises what it likes on a bad keyword
-        reason = repr(error) if isinstance(error, LookupError) else error
+        reason = repr(error) if isinstance(error, LookupError) or not str(error) else error
         raise InvalidInputError(f"Cannot make the environment {name!r}: {reason}") from error
     if type(env) is TimeLimit and type(env.env) is OrderEnforcing:  # symrl always resets first
         env.env = env.env.env
@@ -127,13 +151,13 @@ def registered_name(name: str) -> str:
     return {known.lower(): known for known in gym.registry}.get(name.lower(), name)
 
 
-def keywords_of(kwargs: Any) -> dict[str, Any]:
+def keywords_of(kwargs: object) -> State:
     if not isinstance(kwargs, Mapping | None):
         raise InvalidInputError(f"env_kwargs must be a dict, got {kwargs!r:.80}.")
     return dict(kwargs or {})
 
 
-def core(env: Any) -> Any:
+def core(env: object) -> object:
     """The environment under all its wrappers."""
     return getattr(env, "unwrapped", env)
 
@@ -143,14 +167,14 @@ def require_spec(found: EnvSpec, wanted: EnvSpec, what: str) -> None:
         raise InvalidInputError(f"{what} has the spaces {found}, but these must be {wanted}.")
 
 
-def _origin(env_id: str | None, kwargs: Mapping[str, Any]) -> dict[str, Any] | None:
+def _origin(env_id: str | None, kwargs: State) -> State | None:
     described = recipes.describe_if_plain(kwargs)
     return None if env_id is None or described is None else {"id": env_id, "kwargs": described}
 
 
-def _inspected(env: Any) -> EnvSpec:
+def _inspected(env: gym.Env) -> EnvSpec:
     spec = EnvSpec.from_env(env)
-    parameters = inspect.signature(core(env).reset).parameters.values()
+    parameters = inspect.signature(getattr(env, "unwrapped", env).reset).parameters.values()
     if not any(p.name == "seed" or p.kind is p.VAR_KEYWORD for p in parameters):
         raise old_gym_error("its reset takes no seed")
     return spec

@@ -2,13 +2,15 @@
 
 import copy
 from collections import deque
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, MutableMapping
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from symrl.basics import checks
 from symrl.basics.recipes import HasRecipe
+from symrl.basics.types import State
 from symrl.errors import InvalidInputError, UsageError
 from symrl.experience.replay import kernels, states
 from symrl.experience.replay.buffer import ReplayBuffer
@@ -29,6 +31,7 @@ Kernel = Callable[[np.ndarray], np.ndarray]
 Held = deque[tuple[dict[str, Any], bool]]
 
 _IMMUTABLE = (float, int, str, np.number, np.bool_)
+_LONG_EPISODE = 1000
 
 
 def gaussian_rewards(episode: Episode, sigma: float, *, preserve_return: bool = False) -> None:
@@ -57,7 +60,10 @@ def uniform_rewards(
 
 
 class _Smoothing(HasRecipe):
-    """Holds each worker's episode, and passes it on smoothed once it ends."""
+    """Holds each worker's episode, and passes it on smoothed once it ends.
+
+    Of a long episode, the steps that no later reward can change are passed on before.
+    """
 
     _KIND: str
 
@@ -70,6 +76,8 @@ class _Smoothing(HasRecipe):
         self.replay = replay
         self.preserve_return = checks.flag("preserve_return", preserve_return)
         self._held: dict[Worker, Held] = {}
+        # The raw rewards just before the held steps, where those are not the episode's first.
+        self._earlier: dict[Worker, np.ndarray] = {}
         # The latest smoothed reward of each worker whose steps are passed on at once.
         self._averages: dict[Worker, np.ndarray] = {}
 
@@ -107,6 +115,8 @@ class _Smoothing(HasRecipe):
         self._take(step, worker, load)
         if last:
             self._release(worker)
+        elif held and len(held) > _LONG_EPISODE + 2 * self._reach:
+            self._release(worker, keep=self._reach)
 
     def extend(self, steps: Step) -> None:
         """Smooths each episode in `steps`, then hands all to the replay's own `extend`."""
@@ -138,11 +148,12 @@ class _Smoothing(HasRecipe):
     def clear(self) -> None:
         """Drops the held steps, and calls the replay's `clear` if it has one."""
         self._held.clear()
+        self._earlier.clear()
         self._averages.clear()
         if hasattr(self.replay, "clear"):
             self.replay.clear()
 
-    def get_state(self) -> dict[str, Any]:
+    def get_state(self) -> State:
         """The unfinished episodes, and the replay's state if it has `get_state`."""
         return {
             "smoothing": self._KIND,
@@ -151,6 +162,7 @@ class _Smoothing(HasRecipe):
                     "worker": worker,
                     "steps": states.save_values([step for step, _ in held]),
                     "load": np.array([load for _, load in held]),
+                    "earlier": self._earlier.get(worker),
                 }
                 for worker, held in self._held.items()
                 if held
@@ -159,7 +171,7 @@ class _Smoothing(HasRecipe):
             "replay": self.replay.get_state() if hasattr(self.replay, "get_state") else None,
         }
 
-    def set_state(self, state: Mapping[str, Any]) -> None:
+    def set_state(self, state: State) -> None:
         """Restores a copy of what `get_state` gave."""
         with states.reading(self):
             if state["smoothing"] != self._KIND:
@@ -169,14 +181,24 @@ class _Smoothing(HasRecipe):
                 worker_key(worker): checks.finite("average", average).astype(np.float64)
                 for worker, average in state["averages"]
             }
+            earlier = {
+                worker_key(part["worker"]): np.array(checks.finite("earlier", part["earlier"]))
+                for part in state["held"]
+                if part.get("earlier") is not None
+            }
             inner = state["replay"]
             if inner is not None and not hasattr(self.replay, "set_state"):
                 raise ValueError(f"{type(self.replay).__name__} has no set_state for its steps.")
         if inner is not None:
             self.replay.set_state(inner)
-        self._held, self._averages = held, averages
+        self._held, self._averages, self._earlier = held, averages, earlier
 
     def _kernel(self, rewards: np.ndarray) -> np.ndarray:
+        raise NotImplementedError
+
+    @property
+    def _reach(self) -> int:
+        """Beyond this many steps, neither a reward nor an episode's end changes a smoothed one."""
         raise NotImplementedError
 
     def _buffer(self) -> ReplayBuffer | None:
@@ -192,26 +214,31 @@ class _Smoothing(HasRecipe):
         kept = {key: _copy(value) for key, value in step.items()}
         self._held.setdefault(worker, deque()).append((kept, load))
 
-    def _release(self, worker: Worker) -> None:
+    def _release(self, worker: Worker, keep: int = 0) -> None:
         self._averages.pop(worker, None)
-        held = self._held.get(worker)
+        held, earlier = self._held.get(worker), self._earlier.pop(worker, None)
         if held and "reward_raw" not in held[0][0]:
             rewards = np.array([np.ravel(step["reward"]) for step, _ in held], np.float64)
-            for (step, _), reward in zip(held, _smoothed(rewards, self._kernel), strict=True):
+            rewards = rewards if earlier is None else np.concatenate([earlier, rewards])
+            ready = _smoothed(rewards, self._kernel)[-len(held) : len(rewards) - keep]
+            if keep:
+                self._earlier[worker] = rewards[-2 * keep : -keep]
+            for (step, _), reward in zip(held, ready, strict=False):
                 step |= _rewards(reward, step["reward"])
         # One step that a foreign replay refuses must not take the others with it.
         errors = []
-        while held:
+        while held and len(held) > keep:
             step, load = held.popleft()
             try:
                 self.replay.add(step, worker, load)
             except Exception as error:
                 errors.append(error)
-        self._held.pop(worker, None)
+        if not held:
+            self._held.pop(worker, None)
         if errors:
             raise errors[0]
 
-    def _load_held(self, saved: Mapping[str, Any]) -> Held:
+    def _load_held(self, saved: State) -> Held:
         loads = [flag("load", load) for load in saved["load"]]
         steps = states.load_values(saved["steps"], len(loads))
         buffer = self._buffer()
@@ -222,7 +249,7 @@ class _Smoothing(HasRecipe):
                 buffer._ring_for(step)  # noqa: SLF001
         return deque(zip(steps, loads, strict=True))
 
-    def _recipe(self) -> dict[str, Any]:
+    def _recipe(self) -> State:
         return {"replay": self.replay, "preserve_return": self.preserve_return}
 
 
@@ -235,14 +262,20 @@ class GaussianSmoothing(_Smoothing):
 
     _KIND = "gaussian"
 
-    def __init__(self, replay: Any, sigma: float = 3.0, *, preserve_return: bool = False) -> None:
+    def __init__(
+        self, replay: object, sigma: float = 3.0, *, preserve_return: bool = False
+    ) -> None:
         super().__init__(replay, preserve_return)
         self.sigma = _sigma(sigma)
 
     def _kernel(self, rewards: np.ndarray) -> np.ndarray:
         return kernels.gaussian(rewards, self.sigma, self.preserve_return)
 
-    def _recipe(self) -> dict[str, Any]:
+    @property
+    def _reach(self) -> int:
+        return int(8 * self.sigma) + 2
+
+    def _recipe(self) -> State:
         return super()._recipe() | {"sigma": self.sigma}
 
 
@@ -257,7 +290,7 @@ class UniformSmoothing(_Smoothing):
 
     def __init__(
         self,
-        replay: Any,
+        replay: object,
         delta: int = 9,
         kernel_type: str = "uniform",
         *,
@@ -270,7 +303,11 @@ class UniformSmoothing(_Smoothing):
     def _kernel(self, rewards: np.ndarray) -> np.ndarray:
         return kernels.uniform(rewards, self.delta, self.kernel_type, self.preserve_return)
 
-    def _recipe(self) -> dict[str, Any]:
+    @property
+    def _reach(self) -> int:
+        return 2 * self.delta + 1
+
+    def _recipe(self) -> State:
         return super()._recipe() | {"delta": self.delta, "kernel_type": self.kernel_type}
 
 
@@ -283,12 +320,18 @@ class ExponentialSmoothing(_Smoothing):
 
     _KIND = "exponential"
 
-    def __init__(self, replay: Any, alpha: float = 0.33, *, preserve_return: bool = False) -> None:
+    def __init__(
+        self, replay: object, alpha: float = 0.33, *, preserve_return: bool = False
+    ) -> None:
         super().__init__(replay, preserve_return)
         self.alpha = _alpha(alpha)
 
     def _kernel(self, rewards: np.ndarray) -> np.ndarray:
         return kernels.exponential(rewards, self.alpha, self.preserve_return)
+
+    @property
+    def _reach(self) -> int:
+        return int(40 / (1 - self.alpha))  # alpha to this power is below float64's rounding
 
     def _take(self, step: Step, worker: Worker, load: bool) -> None:
         if self.preserve_return or worker in self._held:
@@ -300,19 +343,19 @@ class ExponentialSmoothing(_Smoothing):
         self.replay.add({**step, **_rewards(average, _copy(step["reward"]))}, worker, load)
         self._averages[worker] = average
 
-    def _recipe(self) -> dict[str, Any]:
+    def _recipe(self) -> State:
         return super()._recipe() | {"alpha": self.alpha}
 
 
-def _sigma(value: Any) -> float:
+def _sigma(value: object) -> float:
     return checks.number("sigma", value, at_least=0, at_most=100_000)
 
 
-def _alpha(value: Any) -> float:
+def _alpha(value: object) -> float:
     return checks.number("alpha", value, at_least=0, below=1)
 
 
-def _delta(value: Any) -> int:
+def _delta(value: object) -> int:
     return checks.integer("delta", value, at_least=0, at_most=1_000_000)
 
 
@@ -334,7 +377,7 @@ def _smoothed(rewards: np.ndarray, kernel: Kernel) -> np.ndarray:
     return result.astype(rewards.dtype) if rewards.dtype.kind == "f" else result
 
 
-def _rewards(smoothed: np.ndarray, raw: Any) -> dict[str, Any]:
+def _rewards(smoothed: np.ndarray, raw: object) -> dict[str, object]:
     """A step's two rewards. The flat `smoothed` takes the form of `raw`, in floating point."""
     if type(raw) in (float, int, bool):
         return {"reward": smoothed.item(), "reward_raw": raw}
@@ -343,12 +386,12 @@ def _rewards(smoothed: np.ndarray, raw: Any) -> dict[str, Any]:
     return {"reward": reward[()] if isinstance(raw, np.generic) else reward, "reward_raw": raw}
 
 
-def _check_reward(step: Any) -> None:
+def _check_reward(step: Step) -> None:
     require(step, "reward")
     checks.finite("reward", step["reward"])
 
 
-def _check_like(reward: Any, earlier: Any) -> None:
+def _check_like(reward: ArrayLike, earlier: ArrayLike) -> None:
     if isinstance(reward, _IMMUTABLE) and isinstance(earlier, _IMMUTABLE):
         return
     if np.size(reward) != np.size(earlier):
@@ -358,7 +401,7 @@ def _check_like(reward: Any, earlier: Any) -> None:
         )
 
 
-def _copy(value: Any) -> Any:
+def _copy(value: object) -> object:
     if type(value) is np.ndarray:
         return value.copy()
     return value if isinstance(value, _IMMUTABLE) else copy.deepcopy(value)

@@ -118,8 +118,13 @@ def _whole(name: str, value: object, count: int) -> np.ndarray:
 def save_values(values: list[Any]) -> State:
     """Any nests, such as held steps. Like ones are stacked, so that they make few arrays."""
     first = values[0]
-    if any(_form(value) != _form(first) for value in values):
-        return {"mixed": [save_values([value]) for value in values]}
+    groups: dict[object, list[int]] = {}
+    for place, value in enumerate(values):
+        groups.setdefault(_form(value), []).append(place)
+    if len(groups) > 1:
+        return {
+            "groups": [[np.array(x), save_values([values[i] for i in x])] for x in groups.values()]
+        }
     if isinstance(first, Mapping) and all(isinstance(key, str | int) for key in first):
         return {"dict": [[key, save_values([value[key] for value in values])] for key in first]}
     if isinstance(first, tuple | list):
@@ -139,7 +144,7 @@ def save_values(values: list[Any]) -> State:
 
 def _form(value: object) -> object:
     if isinstance(value, Mapping):
-        return set(value)
+        return frozenset(value)
     if isinstance(value, tuple | list):
         return type(value), len(value)
     return type(value), getattr(value, "shape", None), getattr(value, "dtype", None)
@@ -154,6 +159,11 @@ def load_values(state: State, count: int) -> list[Any]:
     if kind in ("tuple", "list"):
         parts = [load_values(part, count) for part in content]
         return [(tuple if kind == "tuple" else list)(p[i] for p in parts) for i in range(count)]
+    if kind == "groups":
+        placed: dict[int, object] = {}
+        for places, part in content:
+            placed |= dict(zip(places.tolist(), load_values(part, len(places)), strict=True))
+        return [placed[place] for place in range(count)]
     if len(content) != count:
         raise ValueError(f"it has {len(content)} values in the place of {count}.")
     if kind == "mixed":

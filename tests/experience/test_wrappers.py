@@ -1,0 +1,200 @@
+"""Wrappers as an option, the statistics that they keep, and the scale of rewards."""
+
+import functools
+import warnings
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+from gymnasium.wrappers import NormalizeObservation, NormalizeReward, TransformReward
+
+import symrl
+from symrl.experience.environments import local
+from symrl.experience.scaling import RewardScale
+from tests.envs import SMALL, Counter, small, weights
+
+SHORT = {"max_episode_steps": 9}
+NORMALIZING = [NormalizeObservation, "gym.wrappers.NormalizeReward(gamma=0.9)"]
+
+
+class Seen(gym.Wrapper):
+    """Reports its last observation, as the agent would see it."""
+
+    def step(self, action):
+        obs, *rest, _ = self.env.step(action)
+        return obs, *rest, {"seen": obs[0]}
+
+
+def normalized_counter():
+    return Seen(NormalizeObservation(Counter(4)))
+
+
+@pytest.mark.parametrize("stop", [20, 36])  # within episodes, and at their ends
+def test_a_resume_under_normalising_wrappers_is_exact_and_silent(stop, tmp_path):
+    wrappers = [*NORMALIZING, "FrameStackObservation(2)"]
+    options = {"wrappers": wrappers, "env_kwargs": SHORT, "n_envs": 2, "normalize_rewards": True}
+    agent = small("DDPG", "Pendulum-v1", **options).train(stop, progress=False)
+    agent.save(tmp_path)
+    with warnings.catch_warnings(action="error"):
+        loaded = symrl.load(tmp_path)
+        assert loaded.evaluate(1).mean == agent.evaluate(1).mean
+        ends = [weights(one.train(30, progress=False)) for one in (agent, loaded)]
+    assert ends[0].tobytes() == ends[1].tobytes() and agent.spec.observation_space.shape == (2, 3)
+
+
+@pytest.mark.filterwarnings("ignore:The resume is not exact")
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: normalized_counter,
+        normalized_counter,
+        lambda: SyncVectorEnv([normalized_counter] * 2),
+        lambda: AsyncVectorEnv([normalized_counter], context="spawn"),
+        lambda: gym.wrappers.vector.NormalizeObservation(
+            SyncVectorEnv([lambda: Counter(4)], autoreset_mode=AutoresetMode.NEXT_STEP)
+        ),
+    ],
+    ids=["function", "instance", "sync", "async", "vector wrapper"],
+)
+def test_evaluations_and_checkpoints_have_the_statistics_of_the_training(make, tmp_path):
+    agent, stage = small("PPO", make(), rollout_steps=999), normalized_counter()
+    agent.train(400, progress=False).save(tmp_path)
+    loaded = symrl.load(tmp_path, env=make())
+    for evaluate in (agent.evaluate, loaded.evaluate, functools.partial(symrl.evaluate, agent)):
+        # Observations are uniform over 0 to 4. Fresh statistics would give 1.41 for the last one.
+        seen = evaluate(env=stage, episodes=3).info["seen"]
+        mean, variance = (agent.wrapper_statistics[0][key] for key in ("mean", "var"))
+        assert seen == pytest.approx((4 - mean[0]) / variance[0] ** 0.5, abs=1e-6)
+    assert stage.env.obs_rms.count < 1 and stage.env.update_running_mean
+    assert loaded.train(2, progress=False).wrapper_statistics[0]["count"] > 200
+    with pytest.warns(UserWarning, match="export lacks NormalizeObservation"):
+        agent.export(tmp_path / "policy.onnx")
+
+
+def test_a_saved_wrapper_from_elsewhere_needs_permission_and_a_function_is_asked_for(tmp_path):
+    small("PGPE", "CartPole-v1", wrappers=[f"{__name__}:Seen()"]).save(tmp_path / "text")
+    for env in (None, "CartPole-v1"):
+        symrl.load(tmp_path / "text").save(tmp_path / "text")
+        with pytest.raises(symrl.UsageError, match="allow_import"):
+            symrl.load(tmp_path / "text").evaluate(1, env=env)
+    assert "seen" in symrl.load(tmp_path / "text", allow_import=True).evaluate(1).info
+    small("PGPE", "CartPole-v1", wrappers=Seen).save(tmp_path / "function")
+    with pytest.raises(symrl.UsageError, match="wrappers="):
+        symrl.load(tmp_path / "function").train(1)
+    with pytest.raises(symrl.MissingCodeError, match="wrappers="):
+        symrl.load(tmp_path / "function", env="CartPole-v1")
+    assert "seen" in symrl.load(tmp_path / "function", wrappers=[Seen]).evaluate(1).info
+
+
+@pytest.mark.parametrize(
+    ("wrapper", "message"),
+    [
+        ("TimeLimit(2 + 3)", "literal arguments"),
+        ("TimeLimit(env, 3)", "without the environment"),
+        ("TimeLimit(3)(4)", "literal arguments"),
+        ("TimeLimit(3); 4", "literal arguments"),
+        ("gymnasium.wrappers.NormaliseObservation", "Did you mean 'NormalizeObservation'"),
+        ("RescaleAction(0, 1)", "Cannot apply the wrapper RescaleAction"),
+        (lambda env: None, "not an environment"),
+        (3, "function or its name"),
+    ],
+)
+def test_a_bad_wrapper_is_named(wrapper, message):
+    with pytest.raises(symrl.InvalidInputError, match=message):
+        symrl.PPO("CartPole-v1", wrappers=[wrapper])
+
+
+class Curriculum(gym.Wrapper):
+    level = 0
+
+    def reset(self, **options):
+        self.level += 1
+        return self.env.reset(**options)
+
+
+class HiddenBonus(gym.RewardWrapper):
+    def __init__(self, env):
+        super().__init__(env)
+        self.reward = lambda reward, bonus=iter(range(999)): reward + next(bonus)  # noqa: B008
+
+
+@pytest.mark.parametrize(
+    ("env", "wrappers", "steps", "cause"),
+    [
+        ("Pendulum-v1", [Curriculum], 18, "Curriculum.level depends on more"),
+        ("Pendulum-v1", [HiddenBonus], 12, "other rewards"),
+        ("Pendulum-v1", [], 7, "an episode was longer than 6 steps"),
+        ("BipedalWalker-v3", [], 3, "remembers earlier episodes"),
+        (functools.partial(gym.make, "Pendulum-v1"), [], 9, "from an id"),
+    ],
+)
+def test_a_resume_that_cannot_be_exact_says_why(env, wrappers, steps, cause, tmp_path, monkeypatch):
+    if "longer" in cause:
+        monkeypatch.setattr(local, "MAX_REPLAYED_ACTIONS", 6)
+    task = {"env_kwargs": SHORT, "wrappers": wrappers}
+    small("PPO", env, rollout_steps=99, **task).train(steps, progress=False).save(tmp_path)
+    with pytest.warns(UserWarning, match=f"not exact: .*{cause}"):
+        symrl.load(tmp_path, env=env, **task).train(1, progress=False)
+
+
+def test_the_record_of_actions_has_one_bound_for_all_environments(monkeypatch):
+    monkeypatch.setattr(local, "_ROOM_FOR_ACTIONS", 400)
+    agent = small("PPO", "Pendulum-v1", n_envs=4, rollout_steps=999).train(600, progress=False)
+    assert sum(map(len, agent._loop._collector._records)) == 400
+
+
+def test_the_scale_is_the_deviation_of_each_environments_discounted_return():
+    scale = RewardScale(0.5)
+    assert scale.value == 1
+    for rewards, lasts in [([1, 10], [False, True]), ([2, 20], [False, False]), ([4, 2], [0, 0])]:
+        scale.observe([0, 1], rewards, lasts)
+    assert scale.value == pytest.approx(np.std([1, 10, 2.5, 20, 5.25, 12]))
+
+
+@pytest.mark.parametrize("name", SMALL)
+def test_with_normalised_rewards_their_unit_is_irrelevant(name):
+    def train(unit):
+        wrappers, rows = [lambda env: TransformReward(env, lambda reward: reward * unit)], []
+        options = {"wrappers": wrappers, "env_kwargs": SHORT, "normalize_rewards": True}
+        agent = small(name, "Pendulum-v1", **options)
+        agent.train(48, progress=False, callbacks=lambda agent, row: rows.append(row))
+        return weights(agent), rows[-1]["episode_return"] / unit, agent.updates
+
+    tiny, huge = train(2.0**-20), train(2.0**20)  # powers of two round alike
+    assert tiny[0].tobytes() == huge[0].tobytes() and tiny[1] == huge[1] and tiny[2] > 0
+
+
+@pytest.mark.parametrize("mode", AutoresetMode)
+@pytest.mark.parametrize("as_list", [False, True])
+def test_every_form_of_info_is_read(mode, as_list):
+    class Informing(Counter):
+        def step(self, action):
+            info = {"cost": {"fuel": np.float32(2), "deep": {"x": np.ones(1)}}, "a\r\nb": True}
+            return *super().step(action)[:4], info
+
+    env, rows = SyncVectorEnv([Informing] * 2, autoreset_mode=mode), []
+    agent = small("PPO", gym.wrappers.vector.DictInfoToList(env) if as_list else env)
+    agent.train(8, progress=False, callbacks=lambda agent, row: rows.append(row))
+    infos = {key: value for key, value in rows[0].items() if key.startswith("info/")}
+    assert infos == {"info/cost/fuel": 2, "info/cost/deep/x": 1, "info/a b": 1}
+
+
+def test_ids_of_every_age_and_errors_without_words():
+    assert small("PGPE", "breakout-v4", env_kwargs={"obs_type": "ram"}).spec.observation_dim == 128
+
+    def make():
+        raise AssertionError
+
+    gym.register("Speechless-v0", make)
+    with pytest.raises(symrl.InvalidInputError, match="AssertionError"):
+        symrl.PPO("Speechless-v0")
+    with pytest.raises(symrl.InvalidInputError, match="need an id or a function"):
+        symrl.PPO(Counter(), wrappers=[NormalizeReward])
+
+
+def test_pgpe_says_why_it_does_not_learn():
+    with pytest.warns(UserWarning, match="learns only when episodes end"):
+        small("PGPE", "Pendulum-v1", env_kwargs={"max_episode_steps": 10**6}).train(
+            10_100, progress=False
+        )

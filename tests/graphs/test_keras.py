@@ -1,0 +1,223 @@
+"""A Keras model means what it means in Keras."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from gymnasium import spaces
+from keras import layers
+
+import symrl
+from symrl import SGD, Updater
+from tests.envs import SPEC, UNIT, AnySpaces, small
+from tests.runtimes import FORMATS, run_export
+
+OBS = np.random.default_rng(0).uniform(-1, 1, (16, 3)).astype(np.float32)
+TARGET = -OBS.sum(axis=1)
+PENDULUM = symrl.EnvSpec(
+    spaces.Box(np.float32([-1, -1, -8]), np.float32([1, 1, 8])), spaces.Box(-2, 2, (1,))
+)
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    keras.utils.set_random_seed(0)
+
+
+def model(*middle, outputs=1, **last):
+    return keras.Sequential([keras.Input((3,)), *middle, layers.Dense(outputs, **last)])
+
+
+class Penalised(layers.Layer):
+    def call(self, x):
+        self.add_loss(keras.ops.mean(x * x))
+        return x
+
+
+@pytest.mark.parametrize(
+    "middle",
+    [
+        lambda: [layers.Dense(4, kernel_regularizer="l2", bias_regularizer="l1")],
+        lambda: [layers.Dense(4, activity_regularizer=keras.regularizers.L2(0.1))],
+        lambda: [layers.Dense(4), Penalised()],
+        lambda: [layers.Dense(4, kernel_constraint=keras.constraints.MaxNorm(0.5))],
+        lambda: [layers.SpectralNormalization(layers.Dense(4))],
+    ],
+    ids=["regulariser", "activity", "add_loss", "constraint", "spectral"],
+)
+def test_training_equals_keras_own(middle):
+    network = model(*middle())
+    critic = symrl.ValueMLP(SPEC, network=network).define_exe(Updater(SGD(0.1)))
+    step = symrl.compile(lambda ctx, obs, target: critic.update_params(obs, target))
+    network.compile(keras.optimizers.SGD(0.1), "mse", jit_compile=False)
+    for update in (critic.update_params, step, step):
+        update(OBS, TARGET)
+        network.train_on_batch(OBS, TARGET[:, None])
+    np.testing.assert_allclose(critic.get_values(OBS), network(OBS)[:, 0], atol=1e-5)
+
+
+def test_an_executors_backward_includes_the_regulariser():
+    network = model(kernel_regularizer=keras.regularizers.L2(0.5))
+    executor = symrl.executors.Executor(symrl.graphs.Graph(network, {"x": (3,)}))
+    grads = executor.backward(0 * executor.forward({"x": OBS}, training=True))
+    np.testing.assert_allclose(grads["layer1_weight"], executor.params["layer1_weight"])
+
+
+def test_penalty_ppo_heeds_regularisers_and_constraints():
+    def trained(**options):
+        keras.utils.set_random_seed(0)
+        env = AnySpaces(SPEC.observation_space, spaces.Discrete(2))
+        policy = symrl.CategoricalMLPPolicy(env, network=model(outputs=2, **options))
+        agent = small("PenaltyPPO", env, policy=policy, max_kl=100, penalty=0)
+        return agent.train(16, progress=False).policy.params["layer1_weight"]
+
+    assert abs(trained(kernel_regularizer=keras.regularizers.L2(100))).max() < 0.1
+    assert trained(kernel_constraint="non_neg").min() >= 0 > trained().min()
+
+
+def test_a_subclassed_model_drops_out_in_training_only():
+    class Net(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.dense, self.dropout = layers.Dense(64), layers.Dropout(0.5)
+
+        def call(self, x):
+            return self.dropout(self.dense(x))
+
+    executor = symrl.executors.Executor(symrl.graphs.Graph(Net(), {"x": (3,)}))
+    assert 0.4 < (executor.forward({"x": OBS}, training=True) == 0).mean() < 0.6
+    assert executor.forward({"x": OBS}).all()
+
+
+@pytest.mark.parametrize(
+    ("names", "sizes", "as_dict"),
+    [
+        (("action", "observation"), (2, 2), False),
+        (("act_in", "x"), (2, 2), False),
+        (("u", "state"), (2, 2), True),
+        ((None, None), (2, 3), False),
+    ],
+)
+def test_a_critics_inputs_are_found_by_name_or_shape(names, sizes, as_dict):
+    inputs = [keras.Input((size,), name=name) for name, size in zip(names, sizes, strict=True)]
+    output = layers.Dense(1)(layers.Concatenate()(inputs))
+    network = keras.Model(dict(zip(names, inputs, strict=True)) if as_dict else inputs, output)
+    spec = symrl.EnvSpec(*(spaces.Box(-1, 1, (size,)) for size in sizes[::-1]))
+    action, obs = OBS[:, :2], -OBS[:, -sizes[1] :]
+    expected = network(dict(zip(names, (action, obs), strict=True)) if as_dict else [action, obs])
+    got = symrl.ContinuousMLPQ(spec, network=network).get_qvals(obs, action)
+    np.testing.assert_allclose(got, expected[:, 0], atol=1e-6)
+
+
+@pytest.mark.parametrize("as_dict", [True, False])
+def test_models_with_an_input_for_each_key_train_and_export(as_dict, tmp_path):
+    space = spaces.Dict(
+        speed=spaces.Box(-1, 1, (2, 2)), gear=spaces.Discrete(3), lane=spaces.Discrete(4), seed=0
+    )
+
+    def network(**more):
+        shapes = more | {"speed": (2, 2), "lane": (), "gear": (3,)}
+        inputs = {key: keras.Input(shape, name=key) for key, shape in shapes.items()}
+        features = inputs | {"lane": layers.Embedding(4, 2)(inputs["lane"])}
+        joined = layers.Concatenate()([layers.Flatten()(x) for x in features.values()])
+        return keras.Model(inputs if as_dict else [*inputs.values()], layers.Dense(1)(joined))
+
+    env, q = AnySpaces(space, UNIT), network(action=(1,))
+    policy, critic = (
+        symrl.DeterministicMLPPolicy(env, network=network()),
+        symrl.ContinuousMLPQ(env, network=q),
+    )
+    obs = {
+        "speed": OBS[:4, :2].reshape(2, 2, 2),
+        "lane": np.array([3, 1]),
+        "gear": np.array([0, 2]),
+    }
+    inputs = {"action": OBS[:2, :1], **obs, "gear": np.eye(3)[[0, 2]]}
+    expected = q(inputs if as_dict else [*inputs.values()])[:, 0]
+    np.testing.assert_allclose(critic.get_qvals(obs, OBS[:2, :1]), expected, atol=1e-6)
+    agent = symrl.DDPG(env, policy=policy, critic=critic, warmup_steps=4, batch_size=4)
+    path = agent.train(20, progress=False).export(tmp_path / "policy.onnx")
+    np.testing.assert_allclose(
+        run_export(path, "onnx", obs)["action"], agent.predict(obs), atol=1e-5
+    )
+
+
+def test_a_final_softmax_or_tanh_is_applied_once_unless_the_weights_learned_otherwise():
+    soft, squashed = (
+        model(outputs=2, activation="softmax"),
+        model(layers.Dense(1), activation="tanh"),
+    )
+    choice = symrl.EnvSpec(SPEC.observation_space, spaces.Discrete(2))
+    probs = symrl.CategoricalMLPPolicy(choice, network=soft).get_probs(OBS)
+    np.testing.assert_allclose(probs, soft(OBS), atol=1e-6)
+    policy = symrl.DeterministicMLPPolicy(PENDULUM, network=squashed)
+    policy.set_state(state := policy.get_state())
+    np.testing.assert_allclose(policy.get_actions(OBS), 2 * squashed(OBS), atol=1e-6)
+    del state["is_inferred"]  # as the first release saved it
+    policy.set_state(state)
+    np.testing.assert_allclose(policy.get_actions(OBS), 2 * tf.tanh(squashed(OBS)), atol=1e-6)
+
+
+def stack(*frozen):
+    middle = [layers.Dense(3, "tanh", trainable=depth not in frozen) for depth in range(3)]
+    return symrl.DeterministicMLPPolicy(PENDULUM, network=model(*middle))
+
+
+@pytest.mark.parametrize(("before", "after"), [((), (0,)), ((0,), (1,)), ((0, 2), ())])
+def test_weights_stay_with_their_layers_whatever_is_frozen(before, after, tmp_path):
+    agent = small("DDPG", "Pendulum-v1", policy=stack(*before)).train(20, progress=False)
+    agent.save(tmp_path / "agent")
+    symrl.save_state(tmp_path / "part", policy=agent.policy)
+    loaded, bare = symrl.load(tmp_path / "agent", policy=stack(*after)), stack(*after)
+    symrl.restore_state(tmp_path / "part", policy=bare)
+    pairs = (
+        (loaded.policy, agent.policy),
+        (bare, agent.policy),
+        (loaded.target_policy, agent.target_policy),
+    )
+    for new, old in pairs:
+        np.testing.assert_allclose(new.get_actions(OBS), old.get_actions(OBS), atol=1e-6)
+    fixed = {name: loaded.policy.params[name] for name in loaded.policy.graph.state}
+    assert loaded.train(8, progress=False).updates > agent.updates and len(fixed) == 2 * len(after)
+    assert all((loaded.policy.params[name] == value).all() for name, value in fixed.items())
+
+
+def test_a_released_checkpoint_with_a_frozen_layer_and_rules_opens_whole(stored):
+    def policy(trainable):
+        middle = [layers.Dense(3, "tanh", trainable=trainable), layers.BatchNormalization()]
+        middle += [layers.Dense(3, "tanh"), layers.Dropout(0.1), layers.Dense(3, "tanh")]
+        return symrl.DeterministicMLPPolicy(PENDULUM, network=model(*middle))
+
+    expected = np.load(stored / "FrozenKeras.npz")
+    agent = symrl.load(stored / "FrozenKeras", policy=policy(False))
+    np.testing.assert_allclose(agent.predict(expected["obs"]), expected["action"], atol=1e-5)
+    with symrl.eager():
+        agent.train(16, progress=False)
+    np.testing.assert_allclose(agent.predict(expected["obs"]), expected["action_later"], atol=1e-4)
+    with pytest.raises(symrl.CheckpointError, match="other layers frozen"):
+        symrl.load(stored / "FrozenKeras", policy=policy(True))
+
+
+def test_a_layer_that_xla_cannot_compile_runs_without_it():
+    env = AnySpaces(spaces.Box(5, 6, (3,), np.int64), spaces.Discrete(2))
+    middle = layers.IntegerLookup(vocabulary=[5, 6]), layers.Embedding(3, 2), layers.Flatten()
+    policy = symrl.CategoricalMLPPolicy(env, network=model(*middle, outputs=2))
+    agent = small("PPO", env, policy=policy).train(16, progress=False)
+    assert (agent.updates, agent.backend) == (1, "tensorflow")
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_everyday_layers_export(format, tmp_path):
+    network = model(
+        layers.Dense(6, "gelu"),
+        layers.Reshape((3, 2)),
+        layers.Bidirectional(layers.GRU(2, return_sequences=True)),
+        layers.LSTM(3),
+        layers.Dense(4, "relu", dtype="mixed_float16"),
+        dtype="mixed_bfloat16",
+    )
+    policy = symrl.DeterministicMLPPolicy(PENDULUM, network=network)
+    exported = run_export(policy.export(tmp_path / "policy", format=format), format, OBS)["action"]
+    np.testing.assert_allclose(exported, policy.get_actions(OBS), atol=1e-5)
+    np.testing.assert_allclose(exported, 2 * np.tanh(np.float32(network(OBS))), atol=0.01)
+    assert network.layers[-1].compute_dtype == "bfloat16" and not network.layers[3].unroll
