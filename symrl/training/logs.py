@@ -13,6 +13,9 @@ from symrl.errors import StorageError
 from symrl.storage import files
 
 Row = Mapping[str, float | str]
+# symrl's own columns, which a spreadsheet's user may have retyped as "Episode return".
+_OWN = {"steps", "episodes", "seconds", "steps_per_second"}
+_OWN |= {"episode_return", "episode_length", "eval_return", "eval_std"}
 
 
 def read_metrics(path: Path) -> list[dict[str, float | str]]:
@@ -23,7 +26,7 @@ def read_metrics(path: Path) -> list[dict[str, float | str]]:
     try:
         text = path.read_text("utf-8-sig")
         header, *lines = [*csv.reader(io.StringIO(text), strict=True)] or [["steps"]]
-        names = [name.strip() for name in header]
+        names = [n if (n := words.fold(x).replace(" ", "_")) in _OWN else x.strip() for x in header]
         if "steps" not in names:
             raise ValueError(
                 f"its first line, {','.join(header)!r:.80}, has no column named steps. It must be "

@@ -129,6 +129,7 @@ def test_a_file_system_without_locks(number, run, monkeypatch):
         lambda text: text.replace(",", ", ").replace("\n", ",,\n") + ",,,\n\n",
         lambda text: text.replace("\n", ',"good, I think"\n').replace('"good, I think"', "note", 1),
         lambda text: text + "50,1",
+        lambda text: text.replace("steps,", "STEPS,").replace("eval_return", "Eval Return"),
     ],
 )
 def test_resaved_metrics_lose_no_row(run, resave):
