@@ -15,7 +15,7 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
 
 _HOMES = {
-    "agents": "DDPG TD3 SAC PolicyGradient PPO PenaltyPPO PGPE "
+    "agents": "DDPG TD3 SAC XQC PolicyGradient PPO PenaltyPPO PGPE "
     "Agent OffPolicyAgent OnPolicyAgent Builder Batch load",
     "basics.options": "option",
     "basics.schedules": "CosineSchedule LinearSchedule Scheduled",

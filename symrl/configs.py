@@ -7,7 +7,7 @@ from typing import Self
 from symrl.basics import checks
 from symrl.basics.options import Options, option
 from symrl.basics.randomness import check_seed
-from symrl.basics.schedules import Scheduled
+from symrl.basics.schedules import LinearSchedule, Scheduled
 from symrl.errors import InvalidInputError
 
 
@@ -114,6 +114,12 @@ class OffPolicyConfig(AgentConfig):
 
     hidden: tuple[int, ...] = (128, 128)
     normalize_observations: bool = True
+    critic_hidden: tuple[int, ...] | None = option(
+        None,
+        "The widths of the critics' hidden layers, if not those of hidden",
+        check=lambda name, widths: None if widths is None else checks.widths(name, widths),
+        fixed=True,
+    )
     critic_lr: Scheduled = option(1e-3, "The critic's learning rate", at_least=0)
     tau: float = option(
         0.01, "How far the targets move towards their networks at each update", above=0, at_most=1
@@ -157,6 +163,17 @@ class DDPGConfig(OffPolicyConfig):
         at_least=0,
         formerly=0.0,
     )
+    batch_norm: bool = option(False, "Batch norm in the critics", fixed=True)
+    unit_weights: bool = option(
+        False, "Keep the incoming weights of the critics' hidden units at length 1", fixed=True
+    )
+    atoms: int | None = option(
+        None,
+        "Make the critics categorical, over this many values; it needs normalize_rewards",
+        at_least=2,
+        at_most=10_000,
+        fixed=True,
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -179,6 +196,33 @@ class SACConfig(OffPolicyConfig):
     target_entropy: float | None = option(
         None, "The entropy to aim for, of actions scaled to [-1, 1]; minus their number by default"
     )
+
+
+@dataclass(frozen=True, kw_only=True)
+class XQCConfig(SACConfig):
+    normalize_observations: bool = False
+    normalize_rewards: bool = True
+    critic_hidden: tuple[int, ...] | None = (128, 128, 128, 128)
+    critic_activation: str = "relu"
+    layer_norm: bool = option(
+        False, "Layer norm in the critics, in place of batch norm", fixed=True
+    )
+    policy_lr: Scheduled = LinearSchedule(1e-3, 1e-4, steps=100_000)
+    critic_lr: Scheduled = LinearSchedule(1e-3, 1e-4, steps=100_000)
+    n_step: int = 3
+    initial_temperature: float = 0.01
+    target_entropy: float | None = option(
+        None,
+        "The entropy to aim for, of actions scaled to [-1, 1]; minus half their number by default",
+    )
+    atoms: int = option(
+        64,
+        "The values that a critic spreads its belief over",
+        at_least=2,
+        at_most=10_000,
+        fixed=True,
+    )
+    policy_delay: int = option(3, "Critic updates for each one of the policy", at_least=1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -261,7 +305,7 @@ class PGPEConfig(AgentConfig):
 CONFIGS: dict[str, type[AgentConfig]] = {
     config.__name__.removesuffix("Config"): config
     for config in (
-        *(DDPGConfig, TD3Config, SACConfig),
+        *(DDPGConfig, TD3Config, SACConfig, XQCConfig),
         *(PolicyGradientConfig, PPOConfig, PenaltyPPOConfig, PGPEConfig),
     )
 }

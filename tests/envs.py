@@ -26,6 +26,7 @@ SMALL = {
     "DDPG": OFF_POLICY,
     "TD3": OFF_POLICY,
     "SAC": OFF_POLICY,
+    "XQC": OFF_POLICY | {"critic_hidden": (8, 8), "atoms": 21},
     "PolicyGradient": ON_POLICY,
     "PPO": ON_POLICY,
     "PenaltyPPO": ON_POLICY | {"lbfgs_iterations": 3},
@@ -53,6 +54,8 @@ def varied(name):
     options = {"n_envs": 2, "normalize_observations": True, "seed": 1}
     if name in ("DDPG", "TD3"):
         options |= {"noise": symrl.OrnsteinUhlenbeckNoise(), "n_step": 2, "updates_per_step": 0.6}
+    if name == "XQC":
+        options["replay"] = symrl.PrioritizedReplayBuffer(1000)
     if name == "TD3":
         options["replay"] = symrl.GaussianSmoothing(symrl.PrioritizedReplayBuffer(1000), 2)
     env = "CartPole-v1" if name in ("PPO", "PenaltyPPO", "PGPE") else "Pendulum-v1"

@@ -12,8 +12,9 @@ from symrl.agents.policy_gradient import PolicyGradient
 from symrl.agents.ppo import PPO
 from symrl.agents.sac import SAC
 from symrl.agents.td3 import TD3
+from symrl.agents.xqc import XQC
 
 load = Agent.load
 
 __all__ = ["Agent", "Batch", "Builder", "OffPolicyAgent", "OnPolicyAgent", "load"]
-__all__ += ["DDPG", "PGPE", "PPO", "SAC", "TD3", "PenaltyPPO", "PolicyGradient"]
+__all__ += ["DDPG", "PGPE", "PPO", "SAC", "TD3", "XQC", "PenaltyPPO", "PolicyGradient"]

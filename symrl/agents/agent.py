@@ -449,7 +449,7 @@ class Agent:
         self.take_steps(steps)
         self._loop.steps += len(steps.worker)
         if self._rewards is not None:
-            self._rewards.observe(steps.worker, steps.reward, steps.is_last)
+            self._rewards.observe(steps.worker, steps.reward, steps.terminated, steps.is_last)
         if True in steps.is_last:
             for env, is_last in zip(steps.worker, steps.is_last, strict=True):
                 if is_last:

@@ -9,6 +9,7 @@ from typing import Any
 from symrl.agents.inventory import Inventory
 from symrl.basics.types import State
 from symrl.configs import AgentConfig
+from symrl.critics import CategoricalQ
 from symrl.errors import InvalidInputError
 from symrl.experience.environments.sources import EnvSource
 from symrl.parts.observing import ObservingPart
@@ -32,16 +33,25 @@ def settle(
 ) -> AgentConfig:
     """The config, in which the environment and the given parts fill in what the user left out."""
     facts: dict[str, tuple[object, str]] = {}
+    has_critic_widths = (
+        options.get("critic_hidden", getattr(kind, "critic_hidden", None)) is not None
+    )
     if source.fixed_count is not None and not options.get("workers"):
         facts["n_envs"] = source.fixed_count, "the environment (pass an id or a function for more)"
     for name in ("critic", "policy"):
         part = parts.get(name)
         if not isinstance(part, ObservingPart):
             continue
-        if part.hidden is not None and "hidden" in options:
-            facts[f"hidden of {name}"] = part.hidden, f"the {name}"
+        widths = "critic_hidden" if name == "critic" and has_critic_widths else "hidden"
+        if part.hidden is not None and widths in options:
+            facts[f"{widths} of {name}"] = part.hidden, f"the {name}"
+        if name == "critic":  # a given one has its own constraints, or none
+            facts["unit_weights"] = False, "the critic"
+            if isinstance(part, CategoricalQ) or "atoms" in options:
+                facts["atoms"] = getattr(part, "atoms", None), "the critic"
         if name == "critic" and part.layer_norm is not None:
             facts["layer_norm"] = part.layer_norm, "the critic"
+            facts["batch_norm"] = part.batch_norm, "the critic"
             if isinstance(part.activation, str) or "critic_activation" in options:
                 facts["critic_activation"] = part.activation, "the critic"
         if part.normalizer is not None:

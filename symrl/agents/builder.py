@@ -1,5 +1,6 @@
 """`Builder`: makes an agent's networks and state, and so knows them all."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -16,6 +17,7 @@ from symrl.basics.spaces import ActionBounds, continuous_bounds
 from symrl.basics.types import State, Stateful
 from symrl.compiler.devices import find_device
 from symrl.compiler.tracing import Cell
+from symrl.critics import CategoricalQ
 from symrl.errors import InvalidInputError, MissingCodeError
 from symrl.executors import Compiled
 from symrl.executors.methods import Array
@@ -23,6 +25,7 @@ from symrl.experience import Explorer, GaussianNoise, NoiseProtocol, ReplayBuffe
 from symrl.experience.environments.sources import require_spec
 from symrl.experience.exploration.explorers import NoisyExplorer
 from symrl.experience.protocols import require_methods
+from symrl.experience.scaling import RewardScale
 from symrl.experience.steps import check_extra_names
 from symrl.parts import ObservationNormalizer, Part
 from symrl.parts.observing import ObservingPart
@@ -72,7 +75,12 @@ class Builder:
 
     def critic(self, kind: type[Net], *, accepts: type | None = None, **settings: Any) -> Net:
         """As `policy`, for `critic=`. Further critics are its siblings."""
-        return self._network("critic", kind, accepts, "critic_lr", settings)
+        if (widths := getattr(self._config, "critic_hidden", None)) is not None:
+            settings = {"hidden": widths} | settings
+        critic = self._network("critic", kind, accepts, "critic_lr", settings)
+        if isinstance(critic, CategoricalQ):
+            self._limit_values(critic.limit, is_chosen="critic" in self._given)
+        return critic
 
     def network(self, name: str, kind: type[Net], *, rate: str, **settings: Any) -> Net:
         """`kind(spec, **settings)`, by default with the agent's widths, normaliser and dtype."""
@@ -235,6 +243,16 @@ class Builder:
             part.use_normalizer(self._normalizer)
         constraints = None if name in self._given else constraints
         return self.add(name, part, rate=rate, clip_norm=clip_norm, constraints=constraints)
+
+    def _limit_values(self, limit: float, is_chosen: bool) -> None:
+        if isinstance(scale := self._inventory.kept.get("reward_scale"), RewardScale):
+            scale.limit = limit
+        elif self.stated & {"normalize_rewards", "atoms"} and not is_chosen:
+            warnings.warn(
+                f"Without normalize_rewards, the critic cuts values off at ±{limit:g}. Scale the "
+                "rewards to fit, or pass critic=symrl.CategoricalQ(..., limit=).",
+                stacklevel=2,
+            )
 
     def _check_given(self, name: str, part: object) -> None:
         if not isinstance(part, ObservingPart):

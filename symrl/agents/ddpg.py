@@ -7,10 +7,11 @@ from symrl.agents.builder import Builder
 from symrl.agents.off_policy import OffPolicyAgent
 from symrl.basics.spaces import ActionBounds
 from symrl.configs import DDPGConfig
-from symrl.critics import ContinuousMLPQ
+from symrl.critics import CategoricalQ, ContinuousMLPQ
 from symrl.executors import Context
 from symrl.experience import NoiseProtocol
 from symrl.policies import DeterministicMLPPolicy
+from symrl.updaters import UnitLength
 
 
 class DDPG(OffPolicyAgent):
@@ -26,7 +27,12 @@ class DDPG(OffPolicyAgent):
         config, self.action_bounds = self.config, builder.action_bounds()
         self.policy = builder.policy(DeterministicMLPPolicy)
         self.critic = builder.critic(
-            ContinuousMLPQ, layer_norm=config.layer_norm, activation=config.critic_activation
+            CategoricalQ if config.atoms else ContinuousMLPQ,
+            activation=config.critic_activation,
+            layer_norm=config.layer_norm,
+            batch_norm=config.batch_norm,
+            constraints={"fc*_weight": UnitLength()} if config.unit_weights else None,
+            **({"atoms": config.atoms} if config.atoms else {}),
         )
         self.target_policy = builder.target(self.policy)
         self.target_critic = builder.target(self.critic)

@@ -130,8 +130,8 @@ class OffPolicyAgent(Agent):
         if self._normalizer is not None:
             self._normalizer.update(batch["obs"])
         if self._rewards is not None and not self.steps:  # rows in no order: each is a return
-            rows = len(batch["reward"])
-            self._rewards.observe([0] * rows, batch["reward"].tolist(), [True] * rows)
+            rows, ends = len(batch["reward"]), (batch["discount"] == 0).tolist()
+            self._rewards.observe([0] * rows, batch["reward"].tolist(), ends, [True] * rows)
         metrics = named_metrics(self._step(take(self._ordered(batch), None)))
         self.updates += 1
         metrics.pop("td_error", None)

@@ -121,7 +121,8 @@ class OnPolicyAgent(Agent):
         steps["is_last"] = steps["terminated"] | steps.pop("truncated", False)
         if self._rewards is not None:
             rewards, lasts = steps["reward"].tolist(), steps["is_last"].tolist()
-            self._rewards.observe([-1] * len(rewards), rewards, [*lasts[:-1], True])
+            ends = steps["terminated"].tolist()
+            self._rewards.observe([-1] * len(rewards), rewards, ends, [*lasts[:-1], True])
         return self.iterate(steps | {"worker": None})
 
     def prepare_learning(self) -> None:

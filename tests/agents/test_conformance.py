@@ -86,7 +86,7 @@ def test_it_finds_the_best_action(name):
     if is_off_policy(name):
         options = {"hidden": (32, 32), "batch_size": 64, "warmup_steps": 200, "updates_per_step": 4}
         options |= {"critic_lr": 3e-3} | (
-            {"temperature_lr": 0.01} if name in ("SAC", "REDQ") else {}
+            {"temperature_lr": 0.01} if name in ("SAC", "XQC", "REDQ") else {}
         )
         agent = small(name, Bandit(spaces.Box(0, 1, (1,)), 0.1), **options)
         assert agent.train(700, progress=False).predict([1]) == pytest.approx([0.1], abs=0.04)
