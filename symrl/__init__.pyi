@@ -25,7 +25,7 @@ from symrl.training import AgentProtocol, Evaluation, Trainer, evaluate  # fmt: 
 from symrl.updaters import SGD, Adam, RMSProp, UnitLength, Updater  # fmt: skip
 
 __version__: str
-__all__ = ['Adam', 'Agent', 'AgentProtocol', 'AtariRAMPolicy', 'Batch', 'Builder', 'CategoricalMLPPolicy', 'CategoricalQ', 'CheckpointError', 'ContinuousMLPQ', 'CosineSchedule', 'DDPG', 'DamagedCheckpointError', 'DeterministicMLPPolicy', 'DivergenceError', 'EnvSpec', 'Evaluation', 'Explorer', 'ExponentialSmoothing', 'GaussianMLPPolicy', 'GaussianNoise', 'GaussianSmoothing', 'InvalidInputError', 'LearnedScalar', 'LinearSchedule', 'MissingCodeError', 'MissingExtraError', 'Network', 'NoiseProtocol', 'ObservationNormalizer', 'OffPolicyAgent', 'OnPolicyAgent', 'OrnsteinUhlenbeckNoise', 'PGPE', 'PPO', 'PenaltyPPO', 'Policy', 'PolicyGradient', 'PrioritizedReplayBuffer', 'RMSProp', 'ReplayBuffer', 'ReplayProtocol', 'SAC', 'SGD', 'Scheduled', 'StochasticPolicy', 'StorageError', 'SymrlError', 'TD3', 'Trainer', 'UniformSmoothing', 'UnitLength', 'Updater', 'UsageError', 'ValueMLP', 'WorkerError', 'compile', 'eager', 'evaluate', 'load', 'minimize', 'option', 'restore_state', 'save_state', 'configs', 'errors', 'executors', 'experience', 'gradcheck', 'graphs', 'plots', 'search', 'sweeps']  # fmt: skip
+__all__ = ['Adam', 'Agent', 'AgentProtocol', 'AtariRAMPolicy', 'Batch', 'Builder', 'CategoricalMLPPolicy', 'CategoricalQ', 'CheckpointError', 'ContinuousMLPQ', 'CosineSchedule', 'DDPG', 'DamagedCheckpointError', 'DeterministicMLPPolicy', 'DivergenceError', 'EnvSpec', 'Evaluation', 'Explorer', 'ExponentialSmoothing', 'GaussianMLPPolicy', 'GaussianNoise', 'GaussianSmoothing', 'InvalidInputError', 'LearnedScalar', 'LinearSchedule', 'MissingCodeError', 'MissingExtraError', 'Network', 'NoiseProtocol', 'ObservationNormalizer', 'OffPolicyAgent', 'OnPolicyAgent', 'OrnsteinUhlenbeckNoise', 'PGPE', 'PPO', 'PenaltyPPO', 'Policy', 'PolicyGradient', 'PrioritizedReplayBuffer', 'RMSProp', 'ReplayBuffer', 'ReplayProtocol', 'SAC', 'SGD', 'Scheduled', 'StochasticPolicy', 'StorageError', 'SymrlError', 'TD3', 'Trainer', 'UniformSmoothing', 'UnitLength', 'Updater', 'UsageError', 'ValueMLP', 'WorkerError', 'XQC', 'compile', 'eager', 'evaluate', 'load', 'minimize', 'option', 'restore_state', 'save_state', 'configs', 'errors', 'executors', 'experience', 'gradcheck', 'graphs', 'plots', 'search', 'sweeps']  # fmt: skip
 
 class _Making(TypedDict, total=False):
     env_kwargs: Mapping[str, object] | None
@@ -67,6 +67,7 @@ class _AgentConfig(_Making, total=False):
     threads: int | None
 
 class _OffPolicyConfig(_AgentConfig, total=False):
+    critic_hidden: Sequence[int] | int
     critic_lr: Scheduled | str
     tau: float
     batch_size: int
@@ -83,6 +84,9 @@ class _OffPolicyConfig(_AgentConfig, total=False):
 class _DDPGConfig(_OffPolicyConfig, total=False):
     exploration_noise: Scheduled | str
     saturation_penalty: float
+    batch_norm: bool
+    unit_weights: bool
+    atoms: int | None
 
 class _TD3Config(_DDPGConfig, total=False):
     policy_delay: int
@@ -93,6 +97,10 @@ class _SACConfig(_OffPolicyConfig, total=False):
     initial_temperature: float
     temperature_lr: Scheduled | str
     target_entropy: float | None
+
+class _XQCConfig(_SACConfig, total=False):
+    atoms: int
+    policy_delay: int
 
 class _OnPolicyConfig(_AgentConfig, total=False):
     critic_lr: Scheduled | str
@@ -156,6 +164,15 @@ class SAC(_Trains, _agents.SAC):  # type: ignore[misc]
     @classmethod
     def load(  # type: ignore[override]
         cls, path: PathLike, **options: Unpack[_LoadSAC]
+    ) -> Self: ...
+
+class _LoadXQC(_Loading, _XQCConfig): ...
+
+class XQC(_Trains, _agents.XQC):  # type: ignore[misc]
+    def __init__(self, env: Environment, **options: Unpack[_XQCConfig]) -> None: ...
+    @classmethod
+    def load(  # type: ignore[override]
+        cls, path: PathLike, **options: Unpack[_LoadXQC]
     ) -> Self: ...
 
 class _LoadPolicyGradient(_Loading, _PolicyGradientConfig): ...

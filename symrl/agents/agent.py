@@ -20,7 +20,7 @@ from symrl.agents.loading import Loader, Task
 from symrl.basics import checks
 from symrl.basics.spaces import ActionBounds, is_continuous
 from symrl.basics.types import Metrics, Observation, State, Stateful
-from symrl.configs import AgentConfig
+from symrl.configs import AgentConfig, RunOptions
 from symrl.distributed.collector import Learner, RemoteCollector
 from symrl.distributed.worker import Order
 from symrl.errors import InvalidInputError, UsageError
@@ -51,7 +51,7 @@ from symrl.training import Evaluation
 from symrl.training.loop import Loop
 from symrl.training.protocol import Trainee
 from symrl.training.reporting import Callbacks
-from symrl.training.runs import read_newest
+from symrl.training.runs import RunDirectory, read_newest
 
 
 class Agent:
@@ -294,6 +294,12 @@ class Agent:
     def save(self, path: PathLike, *, replay: bool = True) -> None:
         """Writes a checkpoint that `symrl.load` opens. Without the replay it is far smaller."""
         with self._loop.between_steps():
+            if self._loop.is_within_a_step:
+                warnings.warn(
+                    "save was called within a step, as by a signal handler, so a resume may not "
+                    "be exact. Save from a callback or another thread, or use run_dir.",
+                    stacklevel=2,
+                )
             checkpoints.write(path, "agent", self._content(checks.flag("replay", replay)))
 
     @classmethod
@@ -521,6 +527,8 @@ class Agent:
             return f"Resume with: symrl resume {shlex.quote(run_dir)}{permission}"
         arguments = "".join(f", {name}=..." for name in needed) + ", allow_import=True" * imports
         rest = f"{remaining}, run_dir={run_dir!r}" + ", eval_env=..." * (eval_env is not None)
+        usual, used = RunOptions().record(), RunDirectory(run_dir).record["options"]
+        rest += "".join(f", {k}={x!r}" for k, x in used.items() if x != usual[k])
         return f"Resume with: symrl.load({run_dir!r}{arguments}).train({rest})"
 
     def _require_own_class(self) -> None:

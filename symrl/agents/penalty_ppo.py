@@ -34,6 +34,9 @@ class PenaltyPPO(OnPolicyAgent):
         super().build(builder)
         if "policy_lr" in builder.stated:
             warnings.warn("PenaltyPPO ignores policy_lr: L-BFGS-B chooses its steps.", stacklevel=4)
+        if adjusted := self.policy.graph.adjusted:
+            message = f"PenaltyPPO discards what a training pass assigns to {', '.join(adjusted)}"
+            warnings.warn(f"{message}, as that could exceed max_kl. PPO keeps it.", stacklevel=4)
         self.penalty = self.config.penalty
         builder.remember("penalty")
         self._objective = builder.compile(

@@ -34,6 +34,9 @@ class PGPE(Agent):
     def build(self, builder: Builder) -> None:
         config, space = self.config, self.spec.action_space
         super().build(builder)
+        if self.policy.graph.has_penalties or self.policy.graph.adjusted:
+            message = "PGPE never runs the policy in training mode, so regularisers, batch norm's "
+            warnings.warn(message + "statistics and the like have no effect.", stacklevel=4)
         mean, std = self.policy.get_parameters_flat(), config.initial_std
         self.search = {
             "fixed": lambda: search.FixedSearch(mean, std**2),
@@ -46,7 +49,8 @@ class PGPE(Agent):
         self._running: list[tuple[int, float, int]] = []
         """Each environment, with its discounted return and length so far."""
         self._finished: list[tuple[np.ndarray, float]] = []
-        builder.remember("_running", "_finished")
+        self._waited = 0
+        builder.remember("_running", "_finished", "_waited")
         self._has_warned = False
 
         # The policy's updater moves the mean, and one of our own the spread.
@@ -66,19 +70,20 @@ class PGPE(Agent):
         running = {env: (total, length) for env, total, length in self._running}
         for env, step in steps.each(self.policy.observation_format):
             total, length = running.pop(env, (0.0, 0))
+            self._waited += 1
             total += self.config.gamma**length * step["reward"]
             if step["is_last"]:
                 self._finished.append((step["action"], total))
+                self._waited = 0
             else:
                 running[env] = total, length + 1
             if self.policy.normalizer is not None:
                 self.policy.normalizer.observe_checked(step["obs"])
         self._running = [(env, *sums) for env, sums in running.items()]
-        lengths = [length for *_, length in self._running]
-        if sum(lengths) > 10_000 and max(lengths) > 1000 and not self._has_warned:
+        if self._waited > max(10_000, 1000 * len(running)) and not self._has_warned:
             self._has_warned = True
             warnings.warn(
-                f"PGPE learns only when episodes end, and one has lasted {max(lengths):,} steps. "
+                f"PGPE learns only when episodes end, and none has in {self._waited:,} steps. "
                 'If they never end, pass wrappers=["gymnasium.wrappers.TimeLimit(1000)"].',
                 stacklevel=2,
             )

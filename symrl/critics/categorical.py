@@ -10,6 +10,7 @@ from symrl.basics.types import Observation
 from symrl.critics.q_function import ContinuousMLPQ
 from symrl.executors.methods import Array, Operand, graph_method
 from symrl.graphs import Scope
+from symrl.graphs.distributions import safe_log
 from symrl.graphs.initializers import orthogonal
 from symrl.parts import minimize
 
@@ -19,7 +20,8 @@ class CategoricalQ(ContinuousMLPQ):
     """Gives a logit to each of `atoms` values from `-limit` to `limit`; Q is the mean.
 
     It learns by cross-entropy, whose gradient is bounded whatever the error. Rewards must be
-    scaled so that returns fit, as `normalize_rewards` does. A `network` returns the logits.
+    scaled so that returns fit, as `normalize_rewards` does. A `network` returns the logits,
+    or their softmax.
     """
 
     atoms: int = 101
@@ -63,10 +65,14 @@ class CategoricalQ(ContinuousMLPQ):
     def _compute(self, params: Scope, obs: tf.Tensor, *action: tf.Tensor) -> tf.Tensor:
         """The last layer is left to `_logits`, which spends nothing on rows that nobody wants."""
         if self._network is not None:
-            return (self._run_network(params, [self.atoms], obs, *action),)
+            output = self._run_network(params, [self.atoms], obs, *action)
+            return (safe_log(output) if self._ends_in_softmax else output,)
         features = self._mlp(params, self._features(params, obs, *action), None, orthogonal(), None)
         weight = params.get("out_weight", (features.shape[1], self.atoms), orthogonal())
         return features, weight, params.get("out_bias", (self.atoms,))
+
+    def _note_ending(self, operation: str) -> None:
+        self._ends_in_softmax = operation == "Softmax"
 
     def _value(self, inputs: tuple[tf.Tensor, ...]) -> tf.Tensor:
         return self.mean(tf.nn.softmax(self._logits(inputs)))

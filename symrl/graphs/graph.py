@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
@@ -38,7 +39,11 @@ class Graph:
         scope, self._outputs = self._survey(training=False)
         declared = scope.declared
         if scope.depends_on_training:
-            declared |= self._survey(training=True)[0].declared
+            scope = self._survey(training=True)[0]
+            declared |= scope.declared
+        self.has_penalties = bool(scope.losses)
+        self.adjusted = [name for name in scope.new_state if declared[name].dtype.kind == "f"]
+        """What a training pass assigns to, such as batch norm's statistics."""
         if clashes := sorted(set(declared) & set(inputs)):
             raise InvalidInputError(f"{clashes[0]!r} names both an input and a parameter.")
         self.parameters = {name: d for name, d in declared.items() if d.trainable}
@@ -148,6 +153,13 @@ class Graph:
             raise InvalidInputError(
                 "The network creates tf.Variables, which symrl could not train or save. Declare "
                 "parameters with params.get, or pass a Keras model itself as the network."
+            )
+        read = {*map(id, traced.captured_inputs)}
+        if not training and any(x.trainable and id(x.handle) in read for x in traced.variables):
+            warnings.warn(
+                "The network reads tf.Variables from outside, which symrl neither trains nor "
+                "saves. To have a Keras model trained, pass the model itself as the network.",
+                stacklevel=2,
             )
         return found[0]
 

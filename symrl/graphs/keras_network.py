@@ -40,9 +40,28 @@ def declared_inputs(model: object) -> dict[str, keras.KerasTensor]:
     """A functional model's inputs in their own order, by key or else by name."""
     is_functional = isinstance(model, keras.Model) and not isinstance(model, keras.Sequential)
     inputs = getattr(model, "input", ()) if is_functional else ()
-    if isinstance(inputs, Mapping):
-        return {nests.label(path): x for path, x in nests.leaves(inputs)}
-    return {x.name: x for x in tf.nest.flatten(inputs)}
+    found = {}
+    for path, x in keras.tree.flatten_with_path(inputs):
+        keys = tuple(key for key in path if isinstance(key, str))
+        is_wrapped = len(keys) > 1 and re.fullmatch("obs|observations?|states?", keys[0])
+        found[nests.label(keys[bool(is_wrapped) :]) or x.name] = x
+    return found
+
+
+def in_order(outputs: object, model: object) -> object:
+    """A Gaussian's two outputs with the deviations last, if their keys or layers' names tell."""
+    names = [*outputs] if isinstance(outputs, Mapping) else getattr(model, "output_names", None)
+    pieces = [*outputs.values()] if isinstance(outputs, Mapping) else outputs
+    if isinstance(pieces, list | tuple) and names and len(names) == len(pieces) == 2:
+        is_spread = [bool(re.search("std|sigma|scale", name.lower())) for name in names]
+        if is_spread[0] != is_spread[1]:
+            return pieces[::-1] if is_spread[0] else pieces
+    return outputs
+
+
+def _words(name: str) -> str:
+    """inputAction and input-action as input_action."""
+    return re.sub(r"(?<=[a-z])(?=[A-Z])|\W", "_", name).lower()
 
 
 class KerasNetwork:
@@ -69,7 +88,7 @@ class KerasNetwork:
             for name, v in self._variables.items()
         }
         mapping = [(self._variables[name], value) for name, value in values.items()]
-        with self._adjusted(params), _Updates(mapping, collect_losses=params.training) as scope:
+        with _Updates(mapping, collect_losses=params.training) as scope, self._adjusted(params):
             outputs = self._model(x, training=params.training)
             for loss in self._model.losses if params.training else ():
                 params.add_loss(loss)
@@ -87,8 +106,10 @@ class KerasNetwork:
             return inputs[0] if len(inputs) == 1 else list(inputs)
         waiting, placed = dict(zip(self._names, inputs, strict=False)), {}
         for name in [*waiting]:
-            pattern = re.compile(_SPELLINGS.get(name, re.escape(name)), re.IGNORECASE)
-            fitting = [name] if name in slots else [*filter(pattern.fullmatch, slots)]
+            pattern = re.compile(_SPELLINGS.get(name, re.escape(_words(name))))
+            fitting = (
+                [name] if name in slots else [k for k in slots if pattern.fullmatch(_words(k))]
+            )
             if len(fitting) == 1 and fitting[0] not in placed:
                 placed[fitting[0]] = waiting.pop(name)
         free, rest = [key for key in slots if key not in placed], [*waiting.values()]
@@ -112,7 +133,10 @@ class KerasNetwork:
 
     @contextlib.contextmanager
     def _adjusted(self, params: Scope) -> Iterator[None]:
-        """Half precision would need loss scaling, and LiteRT's loops a fixed batch size."""
+        """Half precision would need loss scaling, and LiteRT's loops a fixed batch size.
+
+        A Normalization computes from copies of its variables, which have to be renewed.
+        """
         with contextlib.ExitStack() as undo:
             for layer in _layers(self._model):
                 changes: dict[str, object] = {}
@@ -120,6 +144,12 @@ class KerasNetwork:
                     changes["dtype_policy"] = layer.variable_dtype
                 if params.is_converted and isinstance(layer, keras.layers.RNN):
                     changes["unroll"] = True
+                if isinstance(layer, keras.layers.Normalization) and layer.variables:
+                    for name, x in {
+                        "mean": layer.adapt_mean,
+                        "variance": layer.adapt_variance,
+                    }.items():
+                        changes[name] = keras.ops.reshape(x, getattr(layer, name).shape)
                 for name, value in changes.items():
                     undo.callback(setattr, layer, name, getattr(layer, name))
                     setattr(layer, name, value)

@@ -1,14 +1,17 @@
 """Parts whose graphs take the observations of a space."""
 
+import copy
 import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, Self
 
+import keras
 import numpy as np
 import tensorflow as tf
+from gymnasium import spaces
 from numpy.typing import DTypeLike
 
 from symrl.basics import checks, nests
@@ -20,11 +23,14 @@ from symrl.executors import Executor
 from symrl.executors.methods import Array, operand, same_rows
 from symrl.graphs import Graph, Scope, mlp
 from symrl.graphs.initializers import Initializer
-from symrl.graphs.keras_network import KerasNetwork, as_network, declared_inputs
+from symrl.graphs.keras_network import KerasNetwork, as_network, declared_inputs, in_order
 from symrl.graphs.layers import ACTIVATIONS, flatten
 from symrl.parts.freezing import renamed
 from symrl.parts.normalizer import STATE_NAME, ObservationNormalizer
 from symrl.parts.part import Part
+
+_PASSING = {"Identity", "Cast", "Reshape", "ConcatV2", "Squeeze", "StridedSlice", "Transpose"}
+_PASSING |= {"Maximum", "Minimum"}
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -75,6 +81,14 @@ class ObservingPart(Part):
             self._adapt(self.network)
         self.use_normalizer(self.normalizer)
 
+    def __deepcopy__(self, memo: dict[int, object]) -> Self:
+        """Shares a Keras model, whose weights it never changes, and which may defy copying."""
+        if isinstance(self._network, KerasNetwork):
+            memo[id(self.network)] = self.network
+        twin = memo[id(self)] = object.__new__(type(self))
+        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        return twin
+
     def renamed(self, state: State, source: State) -> State:
         network = self._network
         return renamed(state, source, network) if isinstance(network, KerasNetwork) else state
@@ -83,6 +97,8 @@ class ObservingPart(Part):
         paths, slots = ObservationFormat(self.observation_space).paths, declared_inputs(network)
         if all(path and nests.label(path) in slots for path in paths):
             self._keyed = {key: slots[key].shape[1:] for key in map(nests.label, paths)}
+        elif isinstance(self.observation_space, spaces.Discrete) and _embeds(network):
+            self._keyed = {"obs": (1,)}
         names = [*(self._keyed or ["obs"]), *(field.name for field in self._further_fields())]
         self._network, self.dtype = as_network(network, np.dtype(self.dtype), names)
 
@@ -155,6 +171,12 @@ class ObservingPart(Part):
             fields, leaves, encoded, self._keyed.values(), strict=True
         ):
             shape = field.shape if None in shape else shape
+            if len(long := [n for n in shape if n > 1]) > 1 and field.counts is None:
+                own = [n for n in field.shape if n > 1]
+                if len(own) > 1 and own != long:
+                    raise InvalidInputError(
+                        f"{field.name} has shape {field.shape}, but the model's input {shape}."
+                    )
             is_raw = field.one_hot and math.prod(shape) == field.size
             arranged.append(tf.reshape(raw if is_raw else piece, [-1, *shape]))
         return tuple(arranged)
@@ -182,7 +204,7 @@ class ObservingPart(Part):
     def _run_network(self, params: Scope, sizes: Sequence[int], *inputs: tf.Tensor) -> tf.Tensor:
         """The user's network, whose output must have one of `sizes` values in each row."""
         assert self._network is not None
-        output = self._network(params, *tf.nest.flatten(inputs))
+        output = in_order(self._network(params, *tf.nest.flatten(inputs)), self.network)
         if isinstance(output, list | tuple) and all(map(tf.is_tensor, output)):
             output = tf.concat([flatten(piece) for piece in output], axis=1)
         if tf.is_symbolic_tensor(output):
@@ -258,9 +280,21 @@ class ObservingPart(Part):
 
 
 def _last_operation(tensor: tf.Tensor) -> str:
-    while tensor.op.type in ("Identity", "Cast", "Reshape", "ConcatV2"):
+    """The last one that does more than move or clip; "ScaledTanh" for tanh(x) * a + b."""
+    while tensor.op.type in _PASSING:
         tensor = tensor.op.inputs[0]
+    if tensor.op.type in ("Mul", "AddV2"):
+        varying = [x for x in tensor.op.inputs if tf.get_static_value(x) is None]
+        if len(varying) == 1 and _last_operation(varying[0]).endswith("Tanh"):
+            return "ScaledTanh"
     return tensor.op.type
+
+
+def _embeds(network: object) -> bool:
+    layers = [
+        x for x in getattr(network, "layers", ()) if not isinstance(x, keras.layers.InputLayer)
+    ]
+    return bool(layers) and isinstance(layers[0], keras.layers.Embedding)
 
 
 def batch_of(field: Field, value: tf.Tensor) -> Array:

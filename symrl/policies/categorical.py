@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 import tensorflow as tf
@@ -33,7 +34,7 @@ class CategoricalMLPPolicy(StochasticPolicy):
 
     activation: str | Callable[[tf.Tensor], tf.Tensor] = "tanh"
     output: str = "logits"
-    _ENDING = "Softmax", "logits", "probabilities"
+    _ENDINGS: ClassVar = {None: "logits", "Softmax": "probabilities"}
     noise_kind = "gumbel"  # its logarithms are cheaper in bulk than in each call
 
     def __post_init__(self) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NoReturn
+from typing import ClassVar, NoReturn
 
 import tensorflow as tf
 
@@ -28,16 +28,16 @@ class DeterministicMLPPolicy(Policy):
     """An MLP whose output is squashed by tanh and scaled to a bounded Box.
 
     `network` replaces the MLP: a function `(params, obs)` or a Keras model. `output="unit"` says
-    that it already ends in tanh, and so needs only scaling; of a Keras model, symrl sees that.
+    that it ends in tanh, and `"action"` that it scales that too; of a Keras model, symrl sees it.
     """
 
     hidden: Sequence[int] | None = (128, 128)
     output: str = "linear"
-    _ENDING = "Tanh", "linear", "unit"
+    _ENDINGS: ClassVar = {None: "linear", "Tanh": "unit", "ScaledTanh": "action"}
 
     def __post_init__(self) -> None:
         continuous_bounds("DeterministicMLPPolicy", as_spec(self.spec).action_space, float)
-        kinds = ["linear", "unit"] if self.network else ["linear"]
+        kinds = ["linear", "unit", "action"] if self.network else ["linear"]
         self.output = checks.choice("output", self.output, kinds)
         super().__post_init__()
         self._gradient = Field("grad_from_top", self.action_space, self.dtype)
@@ -91,9 +91,11 @@ class DeterministicMLPPolicy(Policy):
             output = self._mlp(params, obs, self.action_field.size, None, uniform(3e-3))
         else:
             output = self._run_network(params, [self.action_field.size], obs)
-        actions = output if self.output == "unit" else tf.tanh(output)
+        actions = tf.tanh(output) if self.output == "linear" else output
         if len(self.action_field.shape) != 1:
             actions = tf.reshape(actions, [-1, *self.action_field.shape])
+        if self.output == "action":
+            return self._in_space(actions)
         bounds = ActionBounds(self.action_field.space, params.dtype)
         actions = actions * bounds.radius if (bounds.radius != 1).any() else actions
         return self._in_space(actions + bounds.center if bounds.center.any() else actions)

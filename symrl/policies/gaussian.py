@@ -1,6 +1,7 @@
 """Gaussian policies over continuous actions."""
 
 import math
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -67,6 +68,12 @@ class GaussianMLPPolicy(StochasticPolicy):
             radius = (bounds.radius + (bounds.radius == 0)).ravel()
             mean, log_std = bounds.center.ravel() + radius * mean, log_std + np.log(radius)
         return tf.concat([mean, log_std], axis=1)
+
+    def _note_ending(self, operation: str) -> None:
+        if operation == "ScaledTanh" or (self.squash and operation == "Tanh"):
+            done = "squashes and scales" if self.squash else "scales"
+            message = f"The network bounds its means, and the policy {done} them once more"
+            warnings.warn(f"{message}. End the network without an activation.", stacklevel=2)
 
     def from_outputs(self, outputs: tf.Tensor) -> DiagonalGaussian:
         return self._gaussian(*tf.split(outputs, 2, axis=1))

@@ -29,21 +29,21 @@ class Policy(ObservingPart):
         *ObservingPart._REBUILT,  # noqa: SLF001
         *("_host_functions", "_symbols", "_traced", "_frozen_graph"),
     )
-    _ENDING: ClassVar[tuple[str, str, str]] = ("", "", "")
-    """An operation that it would apply to a network's output, with `output` without it and with."""
+    _ENDINGS: ClassVar[dict[str | None, str]] = {}
+    """The `output` that a network's last operation implies; for None, the default one."""
     _is_inferred: bool | None = None
     """Whether the network's own last operation has decided `output`."""
 
     def _note_ending(self, operation: str) -> None:
-        wanted, plain, applied = self._ENDING
-        if self._is_inferred is None and wanted:
-            self._is_inferred = operation == wanted and vars(self)["output"] == plain
-            vars(self)["output"] = applied if self._is_inferred else vars(self)["output"]
+        if self._is_inferred is None and (endings := self._ENDINGS):
+            self._is_inferred = operation in endings and vars(self)["output"] == endings[None]
+            if self._is_inferred:
+                vars(self)["output"] = endings[operation]
 
     def adapt_to(self, state: State) -> None:
         """The first release applied that operation twice, and its weights were learned so."""
         if self._is_inferred and not state.get("is_inferred"):
-            self._is_inferred, vars(self)["output"] = False, self._ENDING[1]
+            self._is_inferred, vars(self)["output"] = False, self._ENDINGS[None]
             self._plans.clear()
             self._host_functions.clear()
 

@@ -4,9 +4,8 @@ import csv
 import io
 import itertools
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from symrl.basics import checks, words
 from symrl.errors import StorageError
@@ -19,9 +18,14 @@ _OWN |= {"episode_return", "episode_length", "eval_return", "eval_std"}
 
 
 def read_metrics(path: Path) -> list[dict[str, float | str]]:
-    """The rows of a metrics file, without empty cells. Text stays text, but `steps` is a number.
+    """The rows of a metrics file, without empty cells. Text stays text, but `steps` is a number."""
+    return [{name: words.number(cell) for name, cell in row.items()} for row in _read(path)[1]]
 
-    Only a last line that lacks both its end and some cells is left out, as cut off by a crash.
+
+def _read(path: Path) -> tuple[list[str], list[dict[str, str]]]:
+    """The columns, and each row's cells as they were typed.
+
+    Only a last line without its end, and shorter than the one before, is left out as a crash's.
     """
     try:
         text = path.read_text("utf-8-sig")
@@ -32,27 +36,28 @@ def read_metrics(path: Path) -> list[dict[str, float | str]]:
                 f"its first line, {','.join(header)!r:.80}, has no column named steps. It must be "
                 "the header, separated by commas"
             )
-        if lines and len(lines[-1]) < len(names) and not text.endswith("\n"):
+        if lines and len(lines[-1]) < len([header, *lines][-2]) and not text.endswith("\n"):
             lines.pop()
-        return [_row(names, cells, n) for n, cells in enumerate(lines, 2) if "".join(cells).strip()]
+        rows = [_row(names, cells, n) for n, cells in enumerate(lines, 2) if "".join(cells).strip()]
+        return [*filter(None, names)], rows
     except FileNotFoundError:
-        return []
+        return ["steps"], []
     except UnicodeDecodeError:
         raise StorageError(f"Cannot read the metrics in {path}: they are not UTF-8 text.") from None
     except (OSError, ValueError, csv.Error) as error:
         raise StorageError(f"Cannot read the metrics in {path}: {error}.") from None
 
 
-def _row(names: list[str], cells: list[str], number: int) -> dict[str, float | str]:
-    row: dict[str, Any] = {}
+def _row(names: list[str], cells: list[str], number: int) -> dict[str, str]:
+    row: dict[str, str] = {}
     for name, cell in itertools.zip_longest(names, cells, fillvalue=""):
         if cell.strip():
             if not name or name in row:
                 raise ValueError(
                     f"row {number} has {cell!r:.40} in a column with no name of its own"
                 )
-            row[name] = words.number(cell)
-    if not isinstance(steps := row.get("steps", ""), int | float):
+            row[name] = cell
+    if not isinstance(words.number(steps := row.get("steps", "")), int | float):
         raise ValueError(f"the steps of row {number} are {steps!r:.40}, not a plain number")
     return row
 
@@ -62,24 +67,32 @@ class CsvLog:
 
     def __init__(self, path: Path, steps: int) -> None:
         self._path = path
-        self._columns = ["steps"]
-        self._rewrite([row for row in read_metrics(path) if float(row["steps"]) <= steps])
+        names, rows = _read(path)
+        self._rewrite(names, [row for row in rows if words.number(row["steps"]) <= steps])
 
     def write(self, row: Row) -> None:
-        if row.keys() - set(self._columns):
-            self._rewrite([*read_metrics(self._path), row])
+        if row.keys() - set(self._columns) or self._stamp() != self._as_left:
+            names, rows = _read(self._path)
+            self._rewrite(names, [*rows, row])
         else:
             with files.writing(self._path), self._path.open("ab") as file:
                 file.write(self._lines([row], header=False))
+            self._as_left = self._stamp()
 
     def close(self) -> None:
         """Nothing stays open between rows."""
 
-    def _rewrite(self, rows: list[Row]) -> None:
-        self._columns = list(dict.fromkeys([*self._columns, *(key for row in rows for key in row)]))
-        files.replace(self._path, self._lines(rows, header=True))
+    def _stamp(self) -> tuple[int, int] | None:
+        """Changes when someone else saves the file, perhaps with other columns."""
+        status = self._path.stat() if self._path.exists() else None
+        return status and (status.st_size, status.st_mtime_ns)
 
-    def _lines(self, rows: list[Row], *, header: bool) -> bytes:
+    def _rewrite(self, names: list[str], rows: Sequence[Row]) -> None:
+        self._columns = list(dict.fromkeys([*names, *(key for row in rows for key in row)]))
+        files.replace(self._path, self._lines(rows, header=True))
+        self._as_left = self._stamp()
+
+    def _lines(self, rows: Sequence[Row], *, header: bool) -> bytes:
         text = io.StringIO()
         writer = csv.DictWriter(text, self._columns, lineterminator="\n")
         if header:

@@ -16,6 +16,7 @@ from symrl.basics.types import State
 from symrl.configs import RunOptions
 from symrl.errors import DivergenceError, InvalidInputError, UsageError
 from symrl.experience.environments.collecting import Collector, Episode
+from symrl.experience.environments.memory import Statistics, warn_of_lasting_memory
 from symrl.experience.environments.sources import Environment, EnvSource, require_spec
 from symrl.experience.transitions import Transitions
 from symrl.storage import files
@@ -24,6 +25,7 @@ from symrl.training.interrupts import Interrupts
 from symrl.training.progress import Progress
 from symrl.training.protocol import Counts, Trainee
 from symrl.training.reporting import Callbacks, Reporter
+from symrl.training.runs import RunDirectory
 
 
 class Loop(Counts):
@@ -35,9 +37,12 @@ class Loop(Counts):
         self._collector: Collector | None = None
         self._paused: list[State] | None = None
         """Where the environments stood, until they are opened again."""
+        self._saved_statistics: list[State] = []
         self._overshoot = 0
         """Steps of the last vector step that lay beyond the target, and count towards the next."""
         self._identity = secrets.token_hex(8)
+        self.is_within_a_step = False
+        """True for a signal handler or an environment, if they hold the lock."""
         self._recent: collections.deque[float] = collections.deque(maxlen=20)
         self.lock, self._turnstile = threading.RLock(), threading.Lock()
         """The first is held while the agent changes; the second by a thread that waits for that."""
@@ -53,13 +58,36 @@ class Loop(Counts):
         finally:
             self.lock.release()
 
+    @contextlib.contextmanager
+    def _stepping(self) -> Iterator[None]:
+        with self.lock:
+            self.is_within_a_step = True
+            try:
+                yield
+            finally:
+                self.is_within_a_step = False
+
+    @contextlib.contextmanager
+    def _resting(self) -> Iterator[None]:
+        """Lets other threads in, for which a callback may even wait."""
+        self.is_within_a_step = False
+        self.lock.release()
+        try:
+            yield
+        finally:
+            with self._turnstile:
+                self.lock.acquire()
+            self.is_within_a_step = True
+
     @property
     def statistics(self) -> list[State]:
         """Those of the normalising wrappers round the first environment."""
         with self.between_steps():
             if self._collector is not None:
                 return self._collector.statistics_of(0)
-            return self._paused[0].get("statistics", []) if self._paused else []
+            if self.source.instance is not None:  # the user may be stepping it
+                return Statistics(self.source.instance).get() or self._saved_statistics
+            return self._saved_statistics
 
     @property
     def credited_steps(self) -> int:
@@ -77,7 +105,9 @@ class Loop(Counts):
     ) -> None:
         """What `train` does."""
         target = self.credited_steps + checks.integer("steps", steps, at_least=0)
-        settings = RunOptions.from_keywords(options)
+        earlier = {} if run_dir is None else RunDirectory(run_dir).record.get("options", {})
+        kept = {k: x for k, x in earlier.items() if k == "keep_checkpoints"}  # or they would go
+        settings = RunOptions.from_keywords(kept | dict(options))
         evaluates = eval_env is not None or settings.target_return is not None
         if evaluates and settings.eval_every is None:
             settings = dataclasses.replace(settings, eval_every=5000)
@@ -93,10 +123,11 @@ class Loop(Counts):
 
         reporter = Reporter(trainee, self, settings, evaluate, callbacks, run_dir, eval_env, target)
         self._overshoot = max(0, self.steps - target)
-        with Interrupts() as interrupts, self.lock:
+        with Interrupts() as interrupts:
             try:
                 reporter.begin(self._identity)
-                self._loop(trainee, collector, target, reporter, interrupts)
+                with self._stepping():
+                    self._loop(trainee, collector, target, reporter, interrupts)
                 reporter.finish(interrupted=interrupts.received is not None and self.steps < target)
             except (DivergenceError, KeyboardInterrupt, SystemExit):
                 raise  # diverged weights or half a step must not displace a good checkpoint
@@ -117,7 +148,10 @@ class Loop(Counts):
         collector = evaluation.open_evaluation(source, seed)
         is_shared = self._collector is not None and self._collector.uses(collector.envs[0])
         try:
-            return evaluation.play(trainee.predict, collector, episodes, self.statistics)
+            result = evaluation.play(trainee.predict, collector, episodes, self.statistics)
+            if source.can_make and self.steps:
+                warn_of_lasting_memory(collector.envs[0])
+            return result
         finally:
             if is_shared:
                 self.abandon_episodes(trainee.end_episode)
@@ -139,7 +173,7 @@ class Loop(Counts):
     def close(self) -> None:
         """Closes the environments that symrl made. Training on would open new ones."""
         if self._collector is not None:
-            self._paused = self._collector.get_state()
+            self._paused, self._saved_statistics = self._collector.get_state(), self.statistics
             self._collector.close()
             self._collector = None
         self.source.close()
@@ -152,6 +186,7 @@ class Loop(Counts):
             "seconds": self.seconds,
             "overshoot": self._overshoot,
             "recent_returns": list(self._recent),
+            "statistics": self.statistics,
             "environments": self._paused
             if self._collector is None
             else self._collector.get_state(),
@@ -166,7 +201,9 @@ class Loop(Counts):
         self.steps, self.episodes, self._overshoot = counts
         self._identity, self.seconds = str(state["identity"]), float(state["seconds"])
         self._recent = collections.deque(map(float, state["recent_returns"]), self._recent.maxlen)
-        self._paused = state["environments"]
+        self._paused, self._saved_statistics = state["environments"], state.get("statistics", [])
+        if self.source.instance is not None:
+            Statistics(self.source.instance).set(self._saved_statistics)
 
     def _loop(
         self,
@@ -199,12 +236,9 @@ class Loop(Counts):
                 if metrics := learn():
                     reporter.metrics = metrics
                 self._overshoot = max(0, self.steps - target)
-                if self.steps >= reporter.due:
-                    reporter.report()
-                if is_awaited():
-                    self.lock.release()
-                    with self._turnstile:
-                        self.lock.acquire()
+                if self.steps >= reporter.due or is_awaited():
+                    with self._resting():
+                        reporter.report()
                 if time.monotonic() >= progress.due:
                     progress.show(self.steps, self._scores(reporter))
         finally:

@@ -84,20 +84,15 @@ class RunDirectory:
 
     def checkpoints(self) -> dict[int, Path]:
         """The finished checkpoints by step, oldest first."""
-        return {n: path for n, path in self._all().items() if checkpoints.exists(path)}
+        return _finished(self.path)
 
     def prune(self, keep: int) -> None:
         """Deletes all but the newest `keep` checkpoints, and unfinished ones."""
         kept = list(self.checkpoints())[-keep:]
         with files.writing(self.path):
-            for steps, path in self._all().items():
+            for steps, path in _all(self.path).items():
                 if steps not in kept and checkpoints.is_ours(path):
                     checkpoints.remove(path)
-
-    def _all(self) -> dict[int, Path]:
-        paths = self.path.glob("checkpoints/step_*")
-        found = {int(p.name[5:]): p for p in paths if re.fullmatch(r"step_[0-9]+", p.name)}
-        return dict(sorted(found.items()))
 
     def _taken(self) -> StorageError:
         return StorageError(
@@ -107,13 +102,23 @@ class RunDirectory:
         )
 
 
+def _all(run: Path) -> dict[int, Path]:
+    paths = run.glob("checkpoints/step_*")
+    found = {int(p.name[5:]): p for p in paths if re.fullmatch(r"step_[0-9]+", p.name)}
+    return dict(sorted(found.items()))
+
+
+def _finished(run: Path) -> dict[int, Path]:
+    return {steps: path for steps, path in _all(run).items() if checkpoints.exists(path)}
+
+
 def read_newest(path: files.PathLike, read: Callable[[Path], T]) -> tuple[Path, T]:
     """Reads the checkpoint `path`; or, of a run that may be moving on, the newest whole one."""
     path = files.as_path(path)
-    if checkpoints.exists(path) or not (path / RECORD).exists():
+    if checkpoints.exists(path) or not ((path / RECORD).exists() or _all(path)):
         return path, read(path)
-    run, damaged = RunDirectory(path), dict[Path, Exception]()
-    while found := [one for one in run.checkpoints().values() if one not in damaged]:
+    damaged: dict[Path, Exception] = {}
+    while found := [one for one in _finished(path).values() if one not in damaged]:
         try:
             content = read(found[-1])
         except CheckpointError as error:

@@ -72,6 +72,43 @@ def test_evaluations_and_checkpoints_have_the_statistics_of_the_training(make, t
         agent.export(tmp_path / "policy.onnx")
 
 
+class Centred(gym.ObservationWrapper):
+    def __init__(self, env):
+        super().__init__(env)
+        self.moments = gym.wrappers.utils.RunningMeanStd(shape=(1,))
+
+    def observation(self, obs):
+        self.moments.update(obs[None])
+        return np.float32(obs - self.moments.mean)
+
+
+class Peak(gym.ObservationWrapper):
+    peak = 0.0
+
+    def observation(self, obs):
+        self.peak = 0.9 * self.peak + 1
+        return obs / self.peak
+
+
+def test_statistics_of_ones_own_are_carried_or_warned_of():
+    agent = small("PPO", lambda: Seen(Centred(Counter(4))), rollout_steps=999)
+    with warnings.catch_warnings(action="error"):
+        seen = agent.train(400, progress=False).evaluate(1).info["seen"]
+    assert seen == pytest.approx(2, abs=0.01) and agent.wrapper_statistics[0]["count"] > 400
+    with pytest.warns(UserWarning, match="Peak.peak lasts from one episode to the next"):
+        small("PPO", lambda: Peak(Counter())).train(5, progress=False).evaluate(1)
+
+
+def test_statistics_are_saved_when_the_user_owns_the_loop(tmp_path):
+    env, fresh = NormalizeObservation(Counter(4)), NormalizeObservation(Counter(4))
+    agent = small("PPO", env)
+    env.reset()
+    env.step(np.zeros(1, np.float32))
+    agent.save(tmp_path)
+    symrl.load(tmp_path, env=fresh)
+    assert fresh.obs_rms.mean == env.obs_rms.mean != 0
+
+
 def test_a_saved_wrapper_from_elsewhere_needs_permission_and_a_function_is_asked_for(tmp_path):
     small("PGPE", "CartPole-v1", wrappers=[f"{__name__}:Seen()"]).save(tmp_path / "text")
     for env in (None, "CartPole-v1"):
@@ -113,6 +150,16 @@ class Curriculum(gym.Wrapper):
         return self.env.reset(**options)
 
 
+class Visited(gym.Wrapper):
+    def __init__(self, env):
+        super().__init__(env)
+        self.starts = []
+
+    def reset(self, **options):
+        self.starts.append(1)
+        return self.env.reset(**options)
+
+
 class HiddenBonus(gym.RewardWrapper):
     def __init__(self, env):
         super().__init__(env)
@@ -123,6 +170,7 @@ class HiddenBonus(gym.RewardWrapper):
     ("env", "wrappers", "steps", "cause"),
     [
         ("Pendulum-v1", [Curriculum], 18, "Curriculum.level depends on more"),
+        ("Pendulum-v1", [Visited], 18, "Visited.starts"),
         ("Pendulum-v1", [HiddenBonus], 12, "other rewards"),
         ("Pendulum-v1", [], 7, "an episode was longer than 6 steps"),
         ("BipedalWalker-v3", [], 3, "remembers earlier episodes"),
@@ -207,3 +255,6 @@ def test_pgpe_says_why_it_does_not_learn():
         small("PGPE", "Pendulum-v1", env_kwargs={"max_episode_steps": 10**6}).train(
             10_100, progress=False
         )
+    with warnings.catch_warnings(action="error"):
+        task = {"env_kwargs": {"max_episode_steps": 900}, "n_envs": 12}
+        small("PGPE", "Pendulum-v1", **task).train(10_200, progress=False)

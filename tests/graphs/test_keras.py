@@ -18,6 +18,8 @@ PENDULUM = symrl.EnvSpec(
     spaces.Box(np.float32([-1, -1, -8]), np.float32([1, 1, 8])), spaces.Box(-2, 2, (1,))
 )
 
+pytestmark = pytest.mark.filterwarnings("error:The network")
+
 
 @pytest.fixture(autouse=True)
 def seeded():
@@ -94,6 +96,7 @@ def test_a_subclassed_model_drops_out_in_training_only():
     [
         (("action", "observation"), (2, 2), False),
         (("act_in", "x"), (2, 2), False),
+        (("inputAction", "input-state"), (2, 2), False),
         (("u", "state"), (2, 2), True),
         ((None, None), (2, 3), False),
     ],
@@ -221,3 +224,60 @@ def test_everyday_layers_export(format, tmp_path):
     np.testing.assert_allclose(exported, policy.get_actions(OBS), atol=1e-5)
     np.testing.assert_allclose(exported, 2 * np.tanh(np.float32(network(OBS))), atol=0.01)
     assert network.layers[-1].compute_dtype == "bfloat16" and not network.layers[3].unroll
+
+
+def test_a_model_that_a_function_only_calls_is_said_to_be_untrained():
+    network = model()
+    with pytest.warns(UserWarning, match="neither trains nor saves"):
+        symrl.ValueMLP(SPEC, network=lambda params, obs: network(obs))
+
+
+def test_a_normalization_layer_loads_with_its_statistics():
+    def critic(data):
+        (normalization := layers.Normalization()).adapt(data)
+        return symrl.ValueMLP(SPEC, network=model(normalization))
+
+    saved, fresh = critic(5 * OBS + 3), critic(OBS)
+    fresh.set_state(saved.get_state())
+    np.testing.assert_array_equal(fresh.get_values(OBS), saved.get_values(OBS))
+
+
+def test_endings_that_scale_or_sum_to_one_are_applied_once():
+    scaled = keras.Sequential([model(activation="tanh"), layers.Rescaling(2)])
+    policy = symrl.DeterministicMLPPolicy(PENDULUM, network=scaled)
+    np.testing.assert_allclose(policy.get_actions(OBS), scaled(OBS), atol=1e-6)
+    with pytest.warns(UserWarning, match="scales them once more"):
+        symrl.GaussianMLPPolicy(PENDULUM, network=scaled)
+    soft = keras.Sequential([keras.Input((4,)), layers.Dense(3, "softmax")])
+    got = symrl.CategoricalQ(PENDULUM, network=soft, atoms=3, limit=1).get_qvals(OBS, OBS[:, :1])
+    expected = soft(np.hstack([OBS, OBS[:, :1]])).numpy() @ [-1, 0, 1]
+    np.testing.assert_allclose(got, expected, atol=1e-6)
+
+
+def test_a_gaussians_outputs_are_told_apart_by_name():
+    obs = keras.Input((3,))
+    spread, mean = layers.Dense(2, name="log_std")(obs), layers.Dense(2, name="mean")(obs)
+    one, other = (
+        symrl.GaussianMLPPolicy(SPEC, network=keras.Model(obs, outputs)).get_pdist(OBS)
+        for outputs in ([spread, mean], [mean, spread])
+    )
+    np.testing.assert_array_equal(one, other)
+
+
+def test_a_choice_reaches_an_embedding_as_a_number_and_a_turned_image_is_refused():
+    network = keras.Sequential([layers.Embedding(4, 1), layers.Flatten()])
+    critic = symrl.ValueMLP(symrl.EnvSpec(spaces.Discrete(4), UNIT), network=network)
+    np.testing.assert_allclose(critic.get_values(np.arange(4)), network.weights[0][:, 0])
+    image = keras.Input((2, 3), name="image")
+    network = keras.Model({"image": image}, layers.Dense(1)(layers.Flatten()(image)))
+    space = spaces.Dict(image=spaces.Box(0, 1, (3, 2)))
+    with pytest.raises(symrl.InvalidInputError, match=r"has shape \(3, 2\)"):
+        symrl.ValueMLP(symrl.EnvSpec(space, UNIT), network=network)
+
+
+@pytest.mark.parametrize("name", ["PGPE", "PenaltyPPO"])
+def test_an_agent_that_cannot_keep_batch_statistics_says_so(name):
+    env = AnySpaces(SPEC.observation_space, spaces.Discrete(2))
+    network = model(layers.BatchNormalization(), outputs=2)
+    with pytest.warns(UserWarning, match=f"{name} (never|discards)"):
+        small(name, env, policy=symrl.CategoricalMLPPolicy(env, network=network))

@@ -50,6 +50,46 @@ def test_a_save_from_another_thread_falls_between_two_steps(tmp_path):
         assert weights(one.train(learner.steps - one.steps, progress=False)).tobytes() == end
 
 
+def test_a_callback_may_wait_for_a_thread_that_saves(tmp_path):
+    def save(learner, row):
+        (thread := threading.Thread(target=learner.save, args=[tmp_path], daemon=True)).start()
+        thread.join(120)
+
+    agent("PGPE").train(5, callbacks=save, progress=False)
+    assert symrl.load(tmp_path).steps == 5
+
+
+def test_a_save_within_a_step_is_warned_of(tmp_path):
+    learner = small("PGPE", Counter(faults={2: lambda _: learner.save(tmp_path)}))
+    with pytest.warns(UserWarning, match="within a step"):
+        learner.train(3, progress=False)
+
+
+def test_training_on_keeps_as_many_checkpoints_as_the_run_did(tmp_path):
+    options = {"run_dir": tmp_path, "checkpoint_every": 5, "progress": False}
+    agent("PGPE").train(25, keep_checkpoints=9, **options).train(5, **options)
+    assert len([*tmp_path.glob("checkpoints/*")]) == 7
+
+
+@pytest.mark.parametrize("harm", [Path.unlink, lambda path: path.write_text("{")])
+def test_checkpoints_load_without_the_runs_record(run, harm):
+    harm(run / "run.json")
+    assert symrl.load(run).steps == 40
+
+
+def test_metrics_that_are_resaved_during_the_run_keep_their_columns(tmp_path):
+    def resave(learner, row):
+        if row["steps"] == 20:
+            lines = [x.split(",") for x in (tmp_path / "metrics.csv").read_text().split()]
+            notes = ["note", *["007"] * len(lines)]
+            turned = [",".join([note, *x[::-1]]) for note, x in zip(notes, lines, strict=False)]
+            (tmp_path / "metrics.csv").write_text("\n".join(turned))
+
+    agent("PGPE").train(40, run_dir=tmp_path, callbacks=resave, **OPTIONS)
+    assert [row["steps"] for row in read_metrics(tmp_path / "metrics.csv")] == [10, 20, 30, 40]
+    assert "\n007," in (tmp_path / "metrics.csv").read_text()
+
+
 def test_best_cannot_displace_the_runs_replay(tmp_path):
     agent().train(20, run_dir=tmp_path, **OPTIONS)
     with pytest.raises(symrl.StorageError, match="best has no replay"):

@@ -1,9 +1,12 @@
 """What an environment carries from one episode into the next."""
 
+import collections
 import contextlib
 import hashlib
+import itertools
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from numbers import Real
 
 import gymnasium as gym
 import numpy as np
@@ -16,43 +19,42 @@ _KINDS = {"obs_rms": "NormalizeObservation", "return_rms": "NormalizeReward"}
 
 
 class Statistics:
-    """Those of Gymnasium's normalising wrappers round one environment, or one `member` of many."""
+    """Those of the normalising wrappers round one environment, or one `member` of many."""
 
     def __init__(self, env: Env, member: int = 0) -> None:
         layers: list[object] = [*_layers(env)]
         if isinstance(inner := layers[-1], SyncVectorEnv):
             layers += _layers(inner.envs[member])
         self._holders = [
-            (layer, kind)
+            (layer, name, _kind(layer, name))
             for layer in layers
-            for kind in _KINDS
-            if isinstance(vars(layer).get(kind), gym.wrappers.utils.RunningMeanStd)
+            for name, value in vars(layer).items()
+            if _is_moments(value)
         ]
         if isinstance(inner, AsyncVectorEnv):
-            remote = _Member(inner, member)
-            self._holders += [(remote, k) for k in _KINDS if all(inner.call("has_wrapper_attr", k))]
+            found = [name for name in _KINDS if all(inner.call("has_wrapper_attr", name))]
+            self._holders += [(_Member(inner, member), name, _KINDS[name]) for name in found]
 
     def get(self) -> list[State]:
         """For each wrapper, the outermost first: its name, `mean`, `var` and `count`."""
         found = []
-        for holder, kind in self._holders:
-            moments = getattr(holder, kind)
+        for holder, name, kind in self._holders:
+            moments = getattr(holder, name)
             state = {key: np.array(getattr(moments, key)) for key in ("mean", "var")}
-            found.append({"wrapper": _KINDS[kind], **state, "count": float(moments.count)})
+            found.append({"wrapper": kind, **state, "count": float(moments.count)})
             if "discounted_reward" in vars(holder):
                 found[-1]["running"] = np.array(vars(holder)["discounted_reward"])
         return found
 
     def set(self, states: list[State]) -> None:
-        for kind, name in _KINDS.items():
-            holders = [holder for holder, own in self._holders if own == kind]
-            for holder, state in zip(
-                holders, (x for x in states if x["wrapper"] == name), strict=False
-            ):
-                moments = getattr(holder, kind)
+        for kind in _KINDS.values():
+            holders = [holder for holder in self._holders if holder[2] == kind]
+            saved = [state for state in states if state["wrapper"] == kind]
+            for (holder, name, _), state in zip(holders, saved, strict=False):
+                moments = getattr(holder, name)
                 moments.mean, moments.var = np.array(state["mean"]), np.array(state["var"])
                 moments.count = state["count"]
-                setattr(holder, kind, moments)
+                setattr(holder, name, moments)
                 if "running" in state and "discounted_reward" in vars(holder):
                     vars(holder)["discounted_reward"] = np.array(state["running"])
 
@@ -67,13 +69,42 @@ class Statistics:
             )
         with contextlib.ExitStack() as undo:
             undo.callback(self.set, own)
-            for holder, kind in self._holders:
-                if any(state["wrapper"] == _KINDS[kind] for state in states):
-                    switch = "update_running_mean"
-                    undo.callback(setattr, holder, switch, getattr(holder, switch, True))
+            for holder, _, kind in self._holders:
+                switch = "update_running_mean"
+                if hasattr(holder, switch) and any(state["wrapper"] == kind for state in states):
+                    undo.callback(setattr, holder, switch, getattr(holder, switch))
                     setattr(holder, switch, False)
             self.set(states)
             yield
+
+
+def _is_moments(value: object) -> bool:
+    """Gymnasium's `RunningMeanStd`, or one of its many copies."""
+    return {"mean", "var", "count"} <= getattr(value, "__dict__", {}).keys() and not isinstance(
+        value, Env
+    )
+
+
+def _kind(layer: object, name: str) -> str:
+    """Which of Gymnasium's wrappers a holder of moments is, or is like."""
+    is_reward = isinstance(layer, gym.RewardWrapper) or name.startswith(("ret", "rew"))
+    return _KINDS["return_rms" if is_reward else "obs_rms"]
+
+
+def warn_of_lasting_memory(env: Env) -> None:
+    """Of a user's observation wrapper that two like resets leave different. It resets `env`."""
+    own = [x for x in _layers(env) if isinstance(x, gym.ObservationWrapper) and _is_users(x)]
+    prints = []
+    for _ in range(2 if own else 0):
+        env.reset(seed=0)
+        prints.append(_digests(x for x in own if not any(map(_is_moments, vars(x).values()))))
+    if changed := prints and [name for name in prints[0] if prints[0][name] != prints[1].get(name)]:
+        warnings.warn(
+            f"{changed[0]} lasts from one episode to the next, and the evaluation's wrapper began "
+            "without the training's. If observations depend on it, the score is wrong: use "
+            "normalize_observations=True, or pass an env= whose wrapper you have prepared.",
+            stacklevel=4,
+        )
 
 
 def observes_through(states: list[State]) -> bool:
@@ -86,12 +117,19 @@ def fingerprint(env: Env) -> dict[str, str]:
 
     symrl cannot restore these, but can tell when a rebuilt episode leaves one different.
     """
-    found = {}
-    for layer in _layers(env):
-        if not type(layer).__module__.startswith(("gymnasium.", "ale_py.")):
-            for name, value in _numbers(type(layer).__name__, layer, depth=2):
-                found[name] = hashlib.sha256(np.asarray(value).tobytes()).hexdigest()[:16]
-    return found
+    return _digests(filter(_is_users, _layers(env)))
+
+
+def _is_users(layer: Env) -> bool:
+    return not type(layer).__module__.startswith(("gymnasium.", "ale_py."))
+
+
+def _digests(layers: Iterable[Env]) -> dict[str, str]:
+    return {
+        name: hashlib.sha256(np.asarray(value, float).tobytes()).hexdigest()[:16]
+        for layer in layers
+        for name, value in _numbers(type(layer).__name__, layer, depth=2)
+    }
 
 
 def keeps_its_world(env: Env) -> bool:
@@ -106,6 +144,9 @@ def _numbers(path: str, owner: object, depth: int) -> Iterator[tuple[str, object
         is_array = isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf"
         if is_array or isinstance(value, int | float):
             yield f"{path}.{name}", value
+        elif isinstance(value, list | dict | set | collections.deque):
+            items = itertools.islice(value.values() if isinstance(value, dict) else value, 1000)
+            yield f"{path}.{name}", [len(value), *(x for x in items if isinstance(x, Real))]
         elif depth > 1 and not (isinstance(value, Env | gym.Space) or callable(value)):
             yield from _numbers(f"{path}.{name}", value, depth - 1)
 
