@@ -6,6 +6,7 @@ from symrl.agents.batches import Batch
 from symrl.agents.builder import Builder
 from symrl.agents.off_policy import OffPolicyAgent
 from symrl.basics.spaces import ActionBounds
+from symrl.basics.types import State
 from symrl.configs import DDPGConfig
 from symrl.critics import CategoricalQ, ContinuousMLPQ
 from symrl.executors import Context
@@ -26,13 +27,14 @@ class DDPG(OffPolicyAgent):
     def build(self, builder: Builder) -> None:
         config, self.action_bounds = self.config, builder.action_bounds()
         self.policy = builder.policy(DeterministicMLPPolicy)
+        atoms: State = {"atoms": config.atoms} if config.atoms else {}
         self.critic = builder.critic(
             CategoricalQ if config.atoms else ContinuousMLPQ,
             activation=config.critic_activation,
             layer_norm=config.layer_norm,
             batch_norm=config.batch_norm,
             constraints={"fc*_weight": UnitLength()} if config.unit_weights else None,
-            **({"atoms": config.atoms} if config.atoms else {}),
+            **atoms,
         )
         self.target_policy = builder.target(self.policy)
         self.target_critic = builder.target(self.critic)

@@ -204,7 +204,7 @@ class ObservingPart(Part):
     def _run_network(self, params: Scope, sizes: Sequence[int], *inputs: tf.Tensor) -> tf.Tensor:
         """The user's network, whose output must have one of `sizes` values in each row."""
         assert self._network is not None
-        output = in_order(self._network(params, *tf.nest.flatten(inputs)), self.network)
+        output: tf.Tensor = in_order(self._network(params, *tf.nest.flatten(inputs)), self.network)
         if isinstance(output, list | tuple) and all(map(tf.is_tensor, output)):
             output = tf.concat([flatten(piece) for piece in output], axis=1)
         if tf.is_symbolic_tensor(output):

@@ -17,7 +17,7 @@ _OWN = {"steps", "episodes", "seconds", "steps_per_second"}
 _OWN |= {"episode_return", "episode_length", "eval_return", "eval_std"}
 
 
-def read_metrics(path: Path) -> list[dict[str, float | str]]:
+def read_metrics(path: Path) -> list[dict[str, object]]:
     """The rows of a metrics file, without empty cells. Text stays text, but `steps` is a number."""
     return [{name: words.number(cell) for name, cell in row.items()} for row in _read(path)[1]]
 
@@ -67,8 +67,9 @@ class CsvLog:
 
     def __init__(self, path: Path, steps: int) -> None:
         self._path = path
+        self._as_left: tuple[int, int] | None = None
         names, rows = _read(path)
-        self._rewrite(names, [row for row in rows if words.number(row["steps"]) <= steps])
+        self._rewrite(names, [row for row in rows if float(row["steps"]) <= steps])
 
     def write(self, row: Row) -> None:
         if row.keys() - set(self._columns) or self._stamp() != self._as_left:

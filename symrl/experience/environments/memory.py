@@ -98,7 +98,8 @@ def warn_of_lasting_memory(env: Env) -> None:
     for _ in range(2 if own else 0):
         env.reset(seed=0)
         prints.append(_digests(x for x in own if not any(map(_is_moments, vars(x).values()))))
-    if changed := prints and [name for name in prints[0] if prints[0][name] != prints[1].get(name)]:
+    first, second = prints or ({}, {})
+    if changed := [name for name in first if first[name] != second.get(name)]:
         warnings.warn(
             f"{changed[0]} lasts from one episode to the next, and the evaluation's wrapper began "
             "without the training's. If observations depend on it, the score is wrong: use "
