@@ -53,6 +53,12 @@ class Symrl:
         )
         return lambda steps: agent.train(steps, progress=False)
 
+    def dqn(self, block):
+        plain = {"n_step": 1, "dueling": False, "normalize_observations": False}
+        sizes = {"hidden": (64, 64), "batch_size": 64, "update_every": block, "updates_per_step": 1}
+        agent = self.symrl.DQN("CartPole-v1", warmup_steps=WARMUP, epsilon=0.05, **plain, **sizes)
+        return lambda steps: agent.train(steps, progress=False)
+
     def ppo(self):
         agent = self.symrl.PPO(
             "CartPole-v1", n_envs=8, rollout_steps=128, batch_size=256, epochs=4, hidden=(64, 64)
@@ -107,6 +113,22 @@ class Peer:
             learning_starts=WARMUP,
             learning_rate=1e-3,
             action_noise=None if algorithm == "SAC" else noise,
+            seed=0,
+        )
+        return lambda steps: model.learn(steps, reset_num_timesteps=False)
+
+    def dqn(self, block):
+        """Theirs has no double Q, and so one pass fewer."""
+        model = self.library.DQN(
+            "MlpPolicy",
+            "CartPole-v1",
+            policy_kwargs={"net_arch": [64, 64]},
+            batch_size=64,
+            train_freq=block,
+            gradient_steps=block,
+            learning_starts=WARMUP,
+            exploration_initial_eps=0.05,
+            exploration_final_eps=0.05,
             seed=0,
         )
         return lambda steps: model.learn(steps, reset_num_timesteps=False)

@@ -11,6 +11,7 @@ import sys
 import time
 from dataclasses import dataclass, field
 
+import gymnasium as gym
 import numpy as np
 
 import symrl
@@ -28,6 +29,22 @@ class Task:
     """What ends a long run early at the goal: "evaluation", or the last 20 "training" episodes."""
 
 
+class Strict(gym.Wrapper):
+    """Ends the run if an action is one that the mask forbids."""
+
+    def reset(self, **options):
+        obs, self.info = self.env.reset(**options)
+        return obs, self.info
+
+    def step(self, action):
+        if not self.info["action_mask"][action]:
+            raise SystemExit(f"The forbidden action {action} was taken.")
+        *outcome, self.info = self.env.step(action)
+        return *outcome, self.info
+
+
+ROBOTS, GOALS = ("HalfCheetah", "Hopper", "Walker2d", "Ant", "Humanoid"), "gymnasium_robotics:"
+TAXI = {"action_masks": True, "wrappers": [Strict]}
 RAM = {
     "env_kwargs": {"obs_type": "ram"},
     "n_envs": 8,
@@ -77,21 +94,39 @@ TASKS = {
         for agent, goals in {"DDPG": (6300, 1200), "TD3": (5500, 1200), "SAC": (6500, 2000)}.items()
         for env, goal in zip(("HalfCheetah", "Hopper"), goals, strict=True)
     },
+    "xqc-pendulum": Task("XQC", "Pendulum-v1", 15_000, -200, episodes=50),
+    "xqc-inverteddoublependulum": Task("XQC", "InvertedDoublePendulum-v5", 50_000, 9100),
+    "xqc-reacher": Task("XQC", "Reacher-v5", 50_000, -3.75, episodes=100),
+    **{
+        f"xqc-{env.lower()}": Task("XQC", f"{env}-v5", 100_000, goal, episodes=10)
+        for env, goal in zip(ROBOTS, (8500, 3000, 3600, 3000, 3000), strict=True)
+    },
+    "dqn-cartpole": Task("DQN", "CartPole-v1", 50_000, 475),
+    "dqn-acrobot": Task("DQN", "Acrobot-v1", 100_000, -85, episodes=50),
+    "dqn-lunarlander": Task("DQN", "LunarLander-v3", 150_000, 200, episodes=50),
+    "dqn-mountaincar": Task("DQN", "MountainCar-v0", 150_000, -110, episodes=50),
+    "dqn-taxi": Task("DQN", "Taxi-v4", 100_000, 7, TAXI, episodes=200),
+    "ppo-taxi": Task("PPO", "Taxi-v4", 500_000, 7, TAXI, episodes=200),
+    # Their goal is a success rate. Fetch needs a MuJoCo before 4.2.
+    "sac-fetchreach": Task("SAC", f"{GOALS}FetchReach-v4", 20_000, 0.9, {"hindsight": 4}, 100),
+    "sac-umaze": Task("SAC", f"{GOALS}PointMaze_UMaze-v3", 100_000, 0.9, {"hindsight": 4}, 100),
 }
 
 
-def run(name, seed, overrides):
-    task, start = TASKS[name], time.perf_counter()
+def run(name, seed, overrides, unit):
+    task, start, cpu = TASKS[name], time.perf_counter(), time.process_time()
     options = task.options | overrides
+    if unit != 1:
+        options["wrappers"] = [lambda env: gym.wrappers.TransformReward(env, lambda r: r * unit)]
     if "boxing" in name:
         options["policy"] = symrl.AtariRAMPolicy(18)
-    if "mountaincar" in name:
+    if name == "ddpg-mountaincar":
         options["noise"] = symrl.OrnsteinUhlenbeckNoise()
     returns, curve = [], []
 
     def watch(agent, row):
         if "episode_return" in row:
-            returns.extend([row["episode_return"]] * (row["episodes"] - len(returns)))
+            returns.extend([row["episode_return"] / unit] * (row["episodes"] - len(returns)))
             curve.append((row["steps"], round(float(np.mean(returns[-20:])), 1)))
             if task.stop == "training":  # these take minutes
                 print(name, seed, *curve[-1], file=sys.stderr)
@@ -105,13 +140,16 @@ def run(name, seed, overrides):
             callbacks=[watch],
             **(stop if task.stop == "evaluation" else {}),
         )
-        seconds = time.perf_counter() - start
-        score = agent.evaluate(task.episodes, seed=1000 + seed).mean
+        seconds, cpu = time.perf_counter() - start, time.process_time() - cpu
+        final = agent.evaluate(task.episodes, seed=1000 + seed)
     result = {"task": name, "seed": seed, "overrides": overrides, "steps": agent.steps}
     return result | {
+        **({} if unit == 1 else {"unit": unit}),
         "seconds": round(seconds),
+        "cpu": round(cpu),
         "training": curve[-1][1],
-        "evaluation": round(score, 1),
+        "evaluation": round(final.mean / unit, 2),
+        **({} if final.success_rate is None else {"success": final.success_rate}),
         "curve": curve,
     }
 
@@ -123,11 +161,12 @@ def main():
     parser.add_argument(
         "--set", default="{}", help="options as a Python dict, in place of the defaults"
     )
+    parser.add_argument("--unit", type=float, default=1, help="multiply the rewards by this")
     parser.add_argument("--out", help="append each result, with its curve, to this file as JSON")
     arguments = parser.parse_args()
     for name in arguments.tasks:
         for seed in arguments.seeds:
-            result = run(name, seed, ast.literal_eval(arguments.set))
+            result = run(name, seed, ast.literal_eval(arguments.set), arguments.unit)
             print(
                 *(f"{key} {value}" for key, value in result.items() if key != "curve"),
                 sep="  ",

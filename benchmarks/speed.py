@@ -32,6 +32,8 @@ def cases():
                 add(algorithm, env, width, block, PEERS + ["parts"] * (algorithm == "DDPG"))
     add("SAC", "HalfCheetah-v5", 128, 16, PEERS)
     add("SAC", "UnitPendulum-v1", 64, 1, ["rltools"], " against RLtools")
+    for block in (1, 16):
+        found[f"DQN CartPole-v1 64 every {block}"] = "dqn", {"block": block}, 128, PEERS
     found["PPO CartPole-v1"] = "ppo", {}, 2048, PEERS
     found["get_action 256-256"] = "acting", {}, 2000, [*PEERS, "numpy"]
     return found

@@ -29,6 +29,16 @@ def make(library, algorithm, env, seed):
     )
 
 
+def score(env, act, episodes):
+    total = 0.0
+    for episode in range(episodes):
+        obs, over = env.reset(seed=1000 + episode)[0], False
+        while not over:
+            obs, reward, terminated, truncated, _ = env.step(act(obs))
+            total, over = total + float(reward), terminated or truncated
+    return total / episodes
+
+
 def contestant(library, algorithm, env_id, seed):
     """Prints the steps and the score of each evaluation, for ever."""
     import gymnasium as gym
@@ -37,13 +47,8 @@ def contestant(library, algorithm, env_id, seed):
     env, (_, period, episodes), steps = gym.make(env_id), TASKS[env_id], 0
     while True:
         train(period)
-        steps, total = steps + period, 0.0
-        for episode in range(episodes):
-            obs, over = env.reset(seed=1000 + episode)[0], False
-            while not over:
-                obs, reward, terminated, truncated, _ = env.step(act(obs))
-                total, over = total + reward, terminated or truncated
-        print(steps, total / episodes, flush=True)
+        steps += period
+        print(steps, score(env, act, episodes), flush=True)
 
 
 def race(python, library, algorithm, env, seed, limit):

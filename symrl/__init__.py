@@ -15,7 +15,7 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
 
 _HOMES = {
-    "agents": "DDPG TD3 SAC XQC PolicyGradient PPO PenaltyPPO PGPE "
+    "agents": "DDPG TD3 SAC XQC DQN PolicyGradient PPO PenaltyPPO PGPE "
     "Agent OffPolicyAgent OnPolicyAgent Builder Batch load",
     "basics.options": "option",
     "basics.schedules": "CosineSchedule LinearSchedule Scheduled",
@@ -25,13 +25,14 @@ _HOMES = {
     "errors": "CheckpointError DamagedCheckpointError DivergenceError InvalidInputError "
     "MissingCodeError MissingExtraError StorageError SymrlError UsageError WorkerError",
     "executors.compiled": "compile",
-    "experience": "Explorer ExponentialSmoothing GaussianNoise GaussianSmoothing NoiseProtocol "
-    "OrnsteinUhlenbeckNoise PrioritizedReplayBuffer ReplayBuffer ReplayProtocol UniformSmoothing",
+    "experience": "EpsilonExplorer Explorer ExponentialSmoothing GaussianNoise GaussianSmoothing "
+    "NoiseProtocol OrnsteinUhlenbeckNoise PrioritizedReplayBuffer ReplayBuffer ReplayProtocol "
+    "UniformSmoothing",
     "parts": "LearnedScalar Network ObservationNormalizer minimize",
     "policies": "AtariRAMPolicy CategoricalMLPPolicy DeterministicMLPPolicy GaussianMLPPolicy "
     "Policy StochasticPolicy",
     "storage.checkpoints": "restore_state save_state",
-    "training": "AgentProtocol Evaluation Trainer evaluate",
+    "training": "AgentProtocol Evaluation Recording Trainer evaluate",
     "updaters": "SGD Adam RMSProp UnitLength Updater",
 }
 _MODULE_OF = {name: module for module, names in _HOMES.items() for name in names.split()}

@@ -10,6 +10,8 @@ from symrl.basics.randomness import check_seed
 from symrl.basics.schedules import LinearSchedule, Scheduled
 from symrl.errors import InvalidInputError
 
+_MASKS = "Take only the actions that the environment's mask allows"
+
 
 @dataclass(frozen=True, kw_only=True)
 class RunOptions(Options):
@@ -109,18 +111,11 @@ class AgentConfig(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
-class OffPolicyConfig(AgentConfig):
+class ReplayConfig(AgentConfig):
     """The options of agents that learn from a replay."""
 
     hidden: tuple[int, ...] = (128, 128)
     normalize_observations: bool = True
-    critic_hidden: tuple[int, ...] | None = option(
-        None,
-        "The widths of the critics' hidden layers, if not those of hidden",
-        check=lambda name, widths: None if widths is None else checks.widths(name, widths),
-        fixed=True,
-    )
-    critic_lr: Scheduled = option(1e-3, "The critic's learning rate", at_least=0)
     tau: float = option(
         0.01, "How far the targets move towards their networks at each update", above=0, at_most=1
     )
@@ -141,6 +136,43 @@ class OffPolicyConfig(AgentConfig):
         1.0, "Updates for each environment step; may be a fraction", at_least=0, at_most=1000
     )
     n_step: int = option(1, "Rewards summed before bootstrapping", at_least=1, at_most=10_000)
+    replay_priority: float = option(
+        0.0,
+        "Above 0, draw steps by their errors to this power, in place of by their newness",
+        at_least=0,
+        at_most=1,
+    )
+    hindsight: int = option(
+        0, "Relabelled goals for each real one, in a goal environment", at_least=0, at_most=1000
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class DQNConfig(ReplayConfig):
+    replay_recency: float = 0.0
+    warmup_steps: int = 1000
+    n_step: int = 3
+    epsilon: Scheduled = option(
+        LinearSchedule(1.0, 0.02, steps=20_000),
+        "The probability of a random action",
+        at_least=0,
+        at_most=1,
+    )
+    dueling: bool = option(True, "Split Q into a value and advantages", fixed=True)
+    action_masks: bool = option(False, _MASKS, fixed=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class OffPolicyConfig(ReplayConfig):
+    """The options of those that have critics."""
+
+    critic_hidden: tuple[int, ...] | None = option(
+        None,
+        "The widths of the critics' hidden layers, if not those of hidden",
+        check=lambda name, widths: None if widths is None else checks.widths(name, widths),
+        fixed=True,
+    )
+    critic_lr: Scheduled = option(1e-3, "The critic's learning rate", at_least=0)
     layer_norm: bool = option(False, "Layer norm in the critics", fixed=True)
     critic_activation: str = option(
         "silu",
@@ -185,6 +217,11 @@ class TD3Config(DDPGConfig):
         0.2, "The standard deviation of noise on target actions, in half action ranges", at_least=0
     )
     target_noise_clip: float = option(0.5, "The limit of that noise", at_least=0)
+    bc_weight: float = option(
+        0.0,
+        "The policy's pull to the replay's actions, against Q at size 1; 0.4 gives TD3+BC",
+        at_least=0,
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -238,6 +275,7 @@ class OnPolicyConfig(AgentConfig):
     gae_lambda: float = option(
         0.95, "The lambda of advantage estimation; 1 gives the reward-to-go", at_least=0, at_most=1
     )
+    action_masks: bool = option(False, _MASKS, fixed=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -305,7 +343,7 @@ class PGPEConfig(AgentConfig):
 CONFIGS: dict[str, type[AgentConfig]] = {
     config.__name__.removesuffix("Config"): config
     for config in (
-        *(DDPGConfig, TD3Config, SACConfig, XQCConfig),
+        *(DDPGConfig, TD3Config, SACConfig, XQCConfig, DQNConfig),
         *(PolicyGradientConfig, PPOConfig, PenaltyPPOConfig, PGPEConfig),
     )
 }

@@ -27,6 +27,7 @@ SMALL = {
     "TD3": OFF_POLICY,
     "SAC": OFF_POLICY,
     "XQC": OFF_POLICY | {"critic_hidden": (8, 8), "atoms": 21},
+    "DQN": OFF_POLICY | {"epsilon": 0.3},
     "PolicyGradient": ON_POLICY,
     "PPO": ON_POLICY,
     "PenaltyPPO": ON_POLICY | {"lbfgs_iterations": 3},
@@ -45,6 +46,10 @@ def is_off_policy(name):
     return "replay_capacity" in SMALL[name]
 
 
+def task_of(name):
+    return "CartPole-v1" if name == "DQN" else "Pendulum-v1"
+
+
 def small(name, env, **options):
     return agent_class(name)(env, **SMALL[name] | options)
 
@@ -54,11 +59,13 @@ def varied(name):
     options = {"n_envs": 2, "normalize_observations": True, "seed": 1}
     if name in ("DDPG", "TD3"):
         options |= {"noise": symrl.OrnsteinUhlenbeckNoise(), "n_step": 2, "updates_per_step": 0.6}
+    if name == "DQN":
+        options |= {"replay_priority": 0.6, "epsilon": "linear:1:0.1:80"}
     if name == "XQC":
         options["replay"] = symrl.PrioritizedReplayBuffer(1000)
     if name == "TD3":
         options["replay"] = symrl.GaussianSmoothing(symrl.PrioritizedReplayBuffer(1000), 2)
-    env = "CartPole-v1" if name in ("PPO", "PenaltyPPO", "PGPE") else "Pendulum-v1"
+    env = "CartPole-v1" if name in ("PPO", "PenaltyPPO", "PGPE") else task_of(name)
     return small(name, env, env_kwargs={"max_episode_steps": 9}, **options)
 
 
@@ -152,3 +159,85 @@ class AnySpaces(Counter):
 
     def reward(self, action):
         return np.array(np.sum(action), np.float32)
+
+
+class Choosy(Counter):
+    """Allows other choices at each step, says so in one of the usual ways, and insists."""
+
+    def __init__(self, way="method", space=None, length=5):
+        super().__init__(length, False, space or spaces.Discrete(4, start=1))
+        space = self.action_space
+        is_binary = isinstance(space, spaces.MultiBinary)
+        counts = space.nvec if isinstance(space, spaces.MultiDiscrete) else space.n
+        self.counts = np.ravel([2] * counts if is_binary else counts)
+        self.way, self.start = way, np.ravel(getattr(space, "start", 0))
+        if way == "method":
+            self.action_masks = lambda: self.mask(self.count) > 0
+        if way == "obs":
+            mask = spaces.Box(0, 1, (self.counts.sum(),))
+            self.observation_space = spaces.Dict(
+                action_mask=mask, observation=self.observation_space
+            )
+
+    def mask(self, count):
+        return np.concatenate(
+            [(np.arange(n) + count + i) % 3 > 0 for i, n in enumerate(self.counts)]
+        ).astype(np.int8)
+
+    def allows(self, count, action):
+        return self.mask(count)[self.counts.cumsum() - self.counts + action - self.start].all()
+
+    def reset(self, **options):
+        self.actions, self.resets = [], 0  # or a resume would rightly warn of them
+        return super().reset(**options)[0], self.info()
+
+    def step(self, action):
+        assert self.allows(self.count, action), (self.count, action)
+        return *super().step(action)[:4], self.info()
+
+    def info(self):
+        return {"action_mask": self.mask(self.count)} if self.way == "info" else {}
+
+    def observation(self):
+        obs = super().observation()
+        mask = np.float32(self.mask(self.count))
+        return {"action_mask": mask, "observation": obs} if self.way == "obs" else obs
+
+    def reward(self, action):
+        return float(np.sum(action))
+
+
+class Line(gym.Env):
+    """Walks along a line towards a goal. Its functions take single steps, and need `info`."""
+
+    place = spaces.Box(-99, 99, (1,))
+    observation_space = spaces.Dict(observation=place, achieved_goal=place, desired_goal=place)
+
+    def __init__(self, length=6, is_discrete=False):
+        self.length, self.action_space = length, spaces.Discrete(2) if is_discrete else UNIT
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.count, self.x, self.goal = 0, 0.0, self.np_random.choice([-3, 3])
+        return self.observation(), {}
+
+    def step(self, action):
+        self.count, self.x = self.count + 1, self.x + (1 if np.sum(action) > 0 else -1)
+        obs, info = self.observation(), {"toll": self.count / 8, "is_success": self.x == self.goal}
+        goals = obs["achieved_goal"], obs["desired_goal"], info
+        outcome = self.compute_reward(*goals), self.compute_terminated(*goals)
+        return obs, *outcome, self.count == self.length, info
+
+    def observation(self):
+        values = {"observation": self.count, "achieved_goal": self.x, "desired_goal": self.goal}
+        return {key: np.float32([value]) for key, value in values.items()}
+
+    def compute_reward(self, reached, wanted, info):
+        return float(reached[0] == wanted[0]) - info["toll"]
+
+    def compute_terminated(self, reached, wanted, info):
+        return bool(np.linalg.norm(reached - wanted) < 0.5)
+
+
+gym.register("Choosy-v0", Choosy)
+gym.register("Line-v0", Line)

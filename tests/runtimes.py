@@ -16,9 +16,12 @@ def describe(path):
     )
 
 
-def run_export(path, format, obs):
+def run_export(path, format, obs, mask=None):
     inputs = {
-        name: np.asarray(functools.reduce(operator.getitem, entry["key"], obs), entry["dtype"])
+        name: np.asarray(
+            mask if entry["key"] is None else functools.reduce(operator.getitem, entry["key"], obs),
+            entry["dtype"],
+        )
         for name, entry in describe(path)["inputs"].items()
     }
     if format == "onnx":

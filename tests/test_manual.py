@@ -33,6 +33,12 @@ assert updater.count == policy.updater.count == 1
 assert (policy.get_actions([[0, 0, 0]]) > actions).all()
 """,
     "deployment.md": "np.testing.assert_allclose(action, agent.predict(obs), atol=1e-5)",
+    "discrete.md": 'assert qvals.shape == (1, 2) and dqn.updates and info["action_mask"][action]',
+    "goals.md": "assert 0 <= rate <= 1 and agent.replay.sample(256)['reward'].mean() > 0.2",
+    "recorded-data.md": """
+gap = lambda agent: abs(agent.predict(data["obs"]) - data["action"]).mean()
+assert gap(pupil) < gap(symrl.PPO("Pendulum-v1")) / 2 and offline.updates == 2000
+""",
     "environments.md": "assert stacked.predict(np.zeros((4, 3))).shape == (1,)",
     "keras.md": """
 o, a = np.ones((1, 3)), np.zeros((1, 1))

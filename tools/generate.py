@@ -23,7 +23,7 @@ MODULES.remove("symrl.errors")
 
 STUB = """# {notice}
 # ruff: noqa
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Self, TypedDict, Unpack
 
 from symrl import {submodules}
@@ -44,6 +44,8 @@ class _Making(TypedDict, total=False):
     critic: ContinuousMLPQ | ValueMLP | None
     replay: ReplayProtocol | None
     noise: NoiseProtocol | None
+    compute_reward: Callable[..., object] | None
+    compute_terminated: Callable[..., object] | None
 
 class _Loading(TypedDict, total=False):
     env: Environment | None

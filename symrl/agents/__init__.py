@@ -4,6 +4,7 @@ from symrl.agents.agent import Agent
 from symrl.agents.batches import Batch
 from symrl.agents.builder import Builder
 from symrl.agents.ddpg import DDPG
+from symrl.agents.dqn import DQN
 from symrl.agents.off_policy import OffPolicyAgent
 from symrl.agents.on_policy import OnPolicyAgent
 from symrl.agents.penalty_ppo import PenaltyPPO
@@ -17,4 +18,4 @@ from symrl.agents.xqc import XQC
 load = Agent.load
 
 __all__ = ["Agent", "Batch", "Builder", "OffPolicyAgent", "OnPolicyAgent", "load"]
-__all__ += ["DDPG", "PGPE", "PPO", "SAC", "TD3", "XQC", "PenaltyPPO", "PolicyGradient"]
+__all__ += ["DDPG", "DQN", "PGPE", "PPO", "SAC", "TD3", "XQC", "PenaltyPPO", "PolicyGradient"]

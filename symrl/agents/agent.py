@@ -3,38 +3,40 @@
 import contextlib
 import copy
 import inspect
-import shlex
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, Self, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from symrl.agents.batches import Batch, checked_steps
+from symrl.agents.advice import Advice
+from symrl.agents.batches import Batch, checked_steps, reported_extras, require_allowed
 from symrl.agents.blueprint import Blueprint, settle, warn_of_a_changed_policy
 from symrl.agents.builder import Builder
-from symrl.agents.inventory import PARTS
+from symrl.agents.cloning import Lesson, clone
+from symrl.agents.inventory import GOAL_FUNCTIONS, PARTS
 from symrl.agents.loading import Loader, Task
 from symrl.basics import checks
 from symrl.basics.spaces import ActionBounds, is_continuous
 from symrl.basics.types import Metrics, Observation, State, Stateful
-from symrl.configs import AgentConfig, RunOptions
+from symrl.configs import AgentConfig
 from symrl.distributed.collector import Learner, RemoteCollector
 from symrl.distributed.worker import Order
 from symrl.errors import InvalidInputError, UsageError
 from symrl.executors.single import HostFunction
 from symrl.experience import ReplayProtocol
-from symrl.experience.environments import wrappers as wrapping
+from symrl.experience.environments import infos
 from symrl.experience.environments.collecting import Collector
 from symrl.experience.environments.local import open_collector
 from symrl.experience.environments.memory import observes_through
 from symrl.experience.environments.sources import Environment, EnvSource
 from symrl.experience.environments.wrappers import Wrapper
 from symrl.experience.exploration.explorers import Choice, Explorer, SamplingExplorer
+from symrl.experience.masks import MASK, NEXT_MASK, mask_within
 from symrl.experience.scaling import RewardScale
-from symrl.experience.transitions import Transitions, chosen_extras
+from symrl.experience.transitions import Transitions, Wants
 from symrl.parts import Part
 from symrl.policies import (
     CategoricalMLPPolicy,
@@ -44,14 +46,15 @@ from symrl.policies import (
     StochasticPolicy,
 )
 from symrl.storage import checkpoints, classes
-from symrl.storage.classes import names_a_module
 from symrl.storage.files import PathLike
 from symrl.storage.space_records import space_to_record
-from symrl.training import Evaluation
+from symrl.training import Evaluation, Recording, datasets
+from symrl.training.datasets import Data
 from symrl.training.loop import Loop
+from symrl.training.offline import ROUND
 from symrl.training.protocol import Trainee
-from symrl.training.reporting import Callbacks
-from symrl.training.runs import RunDirectory, read_newest
+from symrl.training.reporting import Callbacks, Request
+from symrl.training.runs import read_newest
 
 
 class Agent:
@@ -76,6 +79,7 @@ class Agent:
             parts = {name for base in cls.__mro__[:-2] for name in inspect.get_annotations(base)}
             defaults = {name: one.default for name, one in cls.config_type.options().items()}
             defaults |= {name: None for name in PARTS if name in {"policy", *parts}}
+            defaults |= dict.fromkeys(GOAL_FUNCTIONS if "hindsight" in defaults else ())
             named += [
                 inspect.Parameter(k, rest.KEYWORD_ONLY, default=x) for k, x in defaults.items()
             ]
@@ -135,6 +139,9 @@ class Agent:
         elif "explorer" not in kept and isinstance(policy, StochasticPolicy):
             builder.explore(SamplingExplorer(space, policy.noise_kind, policy.noise_size))
         self._explorer = cast(Explorer, kept.setdefault("explorer", Explorer(space)))
+        if policy.mask_field is not None:
+            self._explorer.mask = policy.mask_field
+            self._inventory.extras.append(policy.mask_field)
         self._normalizer = self._inventory.normalizer = (
             policy.normalizer or self._inventory.normalizer
         )
@@ -194,7 +201,7 @@ class Agent:
         `target_return` and `checkpoint_every`.
         """
         self._require_own_class()
-        self._loop.run(self._trainee(), steps, run_dir, eval_env, callbacks, options)
+        self._loop.run(self._trainee(), steps, Request(run_dir, eval_env, callbacks, options))
         return self
 
     def evaluate(
@@ -203,9 +210,48 @@ class Agent:
         """Plays greedy episodes in `env`, or in a new copy of the training environment."""
         return self._loop.assess(self._trainee(), episodes, seed, env)
 
-    def predict(self, obs: Observation) -> np.ndarray:
+    def record(
+        self, episodes: int = 10, *, seed: int | None = 0, env: Environment | None = None
+    ) -> Recording:
+        """The episodes that `evaluate` would play, as arrays for `imitate` and `fit`."""
+        played: list[Transitions] = []
+        result = self._loop.assess(self._trainee(), episodes, seed, env, played)
+        return Recording.of(played, self.spec, result)
+
+    def imitate(
+        self,
+        data: Data,
+        epochs: int = 20,
+        *,
+        batch_size: int = 256,
+        learning_rate: float = 3e-3,
+        progress: bool = True,
+    ) -> Self:
+        """Fits the policy to recorded actions, so that `train` goes on from there.
+
+        `data` is a recording, a dict of arrays with `obs` and `action`, an .npz file of those, or
+        a Minari dataset or its id. The rate falls to 0 over the epochs. Returns the agent.
+        """
+        self._require_own_class()
+        policy, mask = self.policy, self.policy.mask_field
+        lesson = Lesson(epochs, batch_size, learning_rate, progress)
+        steps = datasets.read(data, self.spec, policy.dtype, [mask] if mask else [], outcomes=False)
+        with self._loop.between_steps(), contextlib.ExitStack() as undo:
+            undo.callback(policy.set_state, copy.deepcopy(policy.get_state()))
+            if self._normalizer is not None:
+                self._normalizer.update(steps["obs"])
+            clone(policy, steps, self.config, lesson)
+            undo.pop_all()
+            self._start_from_policy()
+        return self
+
+    def fit(self, data: Data, updates: int, **options: Any) -> Self:
+        """Learns from recorded steps, for which it needs a replay."""
+        raise UsageError(f"{type(self).__name__} learns only from its own steps. Use imitate.")
+
+    def predict(self, obs: Observation, *, mask: ArrayLike | None = None) -> np.ndarray:
         """The greedy action for `env.step`; for a batch of observations, a batch of actions."""
-        return self.policy.predict(obs)
+        return self.policy.predict(obs) if mask is None else self.policy.predict(obs, mask=mask)
 
     def prepare(self) -> None:
         """Compiles acting and learning now, so that neither stalls later. Changes nothing."""
@@ -213,12 +259,14 @@ class Agent:
         self.policy.actor()
         self.prepare_learning()
 
-    def sample(self, obs: Observation) -> np.ndarray:
+    def sample(self, obs: Observation, *, mask: ArrayLike | None = None) -> np.ndarray:
         """An exploring action; or, for a batch with a row for each environment, one for each."""
-        format = self.policy.observation_format
-        is_batch = format.is_batch(obs)
+        is_batch = self.policy.observation_format.is_batch(obs)
+        leaves = self.policy.inputs(obs, mask, is_batch)
         with self._loop.lock:
-            actions, stored, extras = self._explore(format.leaves(obs, is_batch))
+            actions, stored, extras = self._explore(leaves)
+        if self.policy.mask_field is not None:
+            extras = {**extras, MASK: leaves[-1]}
         self._inventory.sampled = {
             env: [action, stored[env], {k: np.asarray(x)[env].copy() for k, x in extras.items()}]
             for env, action in enumerate(actions)
@@ -236,10 +284,12 @@ class Agent:
         *,
         worker: int = 0,
         extras: Mapping[str, ArrayLike] | None = None,
+        info: State | Sequence[State] | None = None,
     ) -> None:
         """Takes one transition of environment `worker`, or a batch with a row for each.
 
-        `extras` has those of the agent's extras that do not come from `sample`.
+        `extras` has those of the agent's extras that do not come from `sample`. `info` is for
+        the functions of `hindsight`.
         """
         self._require_own_class()
         worker, outcome = (
@@ -248,17 +298,22 @@ class Agent:
         )
         steps = checked_steps(self.policy, obs, action, next_obs, outcome, worker)
         steps.action = [*map(self._stored_action, steps.action, steps.worker)]
+        is_batch = self.policy.observation_format.is_batch(obs)
         if self._inventory.extras or extras:
-            is_batch = self.policy.observation_format.is_batch(obs)
-            given = {k: x if is_batch else [x] for k, x in (extras or {}).items()}
-            for name in (
-                column.name for column in self._inventory.extras if column.name not in given
-            ):
-                try:
-                    given[name] = [self._inventory.sampled[env][2][name] for env in steps.worker]
-                except LookupError:
-                    raise InvalidInputError(f"observe needs extras={{{name!r}: ...}}.") from None
-            steps.extras = chosen_extras(self._inventory.extras, given, len(steps))
+            given: State = dict(extras or {})
+            for name, holder in {MASK: obs, NEXT_MASK: next_obs}.items():
+                is_wanted = any(column.name == name for column in self._inventory.extras)
+                if is_wanted and mask_within(holder) is not None:
+                    given.setdefault(name, mask_within(holder))
+            given = given if is_batch else {name: [x] for name, x in given.items()}
+            steps.extras = reported_extras(
+                self._inventory.extras, steps, given, self._inventory.sampled
+            )
+        if self.policy.mask_field is not None:
+            require_allowed(self.policy, steps.extras[MASK], steps.action)
+        if info is not None and self._inventory.keeps_infos:
+            told = [infos.of_member(row, info) for row in range(len(steps))] if is_batch else [info]
+            steps.infos = [*map(infos.storable, told)]
         with self._loop.lock:
             self._record(steps)
 
@@ -274,8 +329,7 @@ class Agent:
         if not batch and (max_updates == 0 or not self.is_due()):
             return {}
         with self._loop.lock:
-            for follow in self._inventory.followers:
-                follow(self.steps)
+            self._follow_schedules()
             metrics = self.learn_batch(batch) if batch else self.learn_due(max_updates)
         if not self._is_audited and self.updates:  # now, and not at a save after hours
             self._audit()
@@ -346,7 +400,7 @@ class Agent:
         """A copy or a pickle is a checkpoint in memory, with all that a file could not hold."""
         with self._loop.between_steps():
             state, source = copy.deepcopy(self._content(replay=True)), self._loop.source
-        parts = {name: getattr(self, name) for name in self._unsaved_parts()}
+        parts = {name: self._inventory.part(self, name) for name in self._unsaved_parts()}
         if self.replay is not None and state["replay"] is None:
             parts["replay"] = self.replay
         env = (source.id or source.factory, source.kwargs, source.wrappers)
@@ -409,6 +463,17 @@ class Agent:
 
     def _complete(self, builder: Builder) -> None:
         """Adds what a family of agents needs, so that `build` need not call its base's."""
+
+    def _follow_schedules(self) -> None:
+        for follow in self._inventory.followers:
+            follow(self._loop.steps + self._loop.offline.steps // ROUND * ROUND)
+
+    def _start_from_policy(self) -> None:
+        """Follows a policy whose weights have come from elsewhere."""
+        self._explorer.is_primed = True
+        self._explorer.reset()
+        if isinstance(target := self._inventory.kept.get("target_policy"), Part):
+            self.policy.sync_weights_to(target)
 
     def _content(self, replay: bool) -> State:
         self._require_own_class()
@@ -474,6 +539,7 @@ class Agent:
         return cast(ArrayLike, stored)
 
     def _trainee(self) -> Trainee:
+        source = self._loop.source
         return Trainee(
             self,
             self._open_collector,
@@ -483,7 +549,8 @@ class Agent:
             self.predict,
             self.end_episode,
             lambda path, replay: self.save(path, replay=replay),
-            self._resume_advice,
+            lambda *run: Advice(source, classes.name_of(type(self)), self._unsaved_parts())(*run),
+            self.policy.mask_field,
         )
 
     def _open_collector(self) -> Collector:
@@ -510,26 +577,12 @@ class Agent:
             )
         else:
             collector = open_collector(source, config.n_envs, config.seed, dtype)
-        collector.extras = self._inventory.extras
+        collector.provide(Wants(self._inventory.extras, self._inventory.keeps_infos))
         return collector
 
     def _unsaved_parts(self) -> list[str]:
         recipes = self._inventory.recipes(self)
         return [name for name, recipe in recipes.items() if not (recipe["part"] or recipe["made"])]
-
-    def _resume_advice(self, run_dir: str, remaining: int, eval_env: object) -> str:
-        source, home = self._loop.source, classes.name_of(type(self))
-        needed = self._unsaved_parts() + ([] if source.origin else ["env"])
-        needed += ["wrappers"] * any(map(callable, source.wrappers))
-        imports = names_a_module(source.id) or any(map(wrapping.imports, source.wrappers))
-        if not needed and "<locals>" not in home and isinstance(eval_env, str | None):
-            permission = " --allow-import" * (imports or any(map(names_a_module, (eval_env, home))))
-            return f"Resume with: symrl resume {shlex.quote(run_dir)}{permission}"
-        arguments = "".join(f", {name}=..." for name in needed) + ", allow_import=True" * imports
-        rest = f"{remaining}, run_dir={run_dir!r}" + ", eval_env=..." * (eval_env is not None)
-        usual, used = RunOptions().record(), RunDirectory(run_dir).record["options"]
-        rest += "".join(f", {k}={x!r}" for k, x in used.items() if x != usual[k])
-        return f"Resume with: symrl.load({run_dir!r}{arguments}).train({rest})"
 
     def _require_own_class(self) -> None:
         if self._inventory.refusal is not None:

@@ -11,8 +11,9 @@ from symrl.basics.fields import Column, Field
 from symrl.basics.types import Metrics, Observation
 from symrl.errors import InvalidInputError
 from symrl.executors.methods import column, same_rows
+from symrl.experience.masks import MASK, NEXT_MASK, Mask
 from symrl.experience.steps import flags, length
-from symrl.experience.transitions import Transitions, checked_outcome
+from symrl.experience.transitions import Transitions, checked_outcome, chosen_extras
 from symrl.policies import Policy
 
 Batch = dict[str, Any]
@@ -48,6 +49,25 @@ def checked_steps(
     return Transitions(leaves, actions, following, rewards, terminations, lasts, envs)
 
 
+def reported_extras(
+    columns: Sequence[Column],
+    steps: Transitions,
+    given: Mapping[str, object],
+    sampled: Mapping[int, list[Any]],
+) -> dict[str, np.ndarray]:
+    """Those that the user gives, and else those that `sample` made for each environment."""
+    found = dict(given)
+    for extra in (extra for extra in columns if extra.name not in given):
+        if extra.name == NEXT_MASK and all(steps.terminated):
+            found[NEXT_MASK] = np.ones((len(steps), extra.size))
+            continue
+        try:
+            found[extra.name] = [sampled[env][2][extra.name] for env in steps.worker]
+        except LookupError:
+            raise InvalidInputError(f"observe needs extras={{{extra.name!r}: ...}}.") from None
+    return chosen_extras(columns, found, len(steps))
+
+
 def checked_batch(
     policy: Policy,
     batch: Batch,
@@ -65,7 +85,7 @@ def checked_batch(
         raise InvalidInputError(
             f"learn needs {', '.join(required)}; missing: {', '.join(missing)}."
         )
-    checked = {}
+    checked: Batch = {}
     for name, value in batch.items():
         if name in ("obs", "next_obs"):
             checked[name] = policy.observation_format.batch(value)
@@ -76,6 +96,8 @@ def checked_batch(
         else:
             checked[name] = column(name, checks.array(name, value), policy.dtype)
     same_rows(**checked)
+    if policy.mask_field is not None:
+        require_allowed(policy, checked[MASK], checked["action"])
     return checked
 
 
@@ -83,10 +105,9 @@ def blank_batch(policy: Policy, rows: tuple[int, ...], extras: Sequence[Column])
     """Valid zero-like `obs`, `action` and extras with the leading shape `rows`."""
 
     def blank(x: Column) -> np.ndarray:
-        has_start = isinstance(x, Field) and x.start is not None
-        value = (
-            x.start.reshape(x.shape) if isinstance(x, Field) and has_start else np.zeros(x.shape)
-        )
+        value = np.full(x.shape, isinstance(x, Mask))
+        if isinstance(x, Field) and x.start is not None:
+            value = value + x.start.reshape(x.shape)
         return np.broadcast_to(value.astype(x.dtype), (*rows, *x.shape))
 
     format = policy.observation_format
@@ -107,3 +128,14 @@ def last_values(metrics: Mapping[str, np.ndarray]) -> Metrics:
 
 def take(nest: Any, rows: object) -> Any:
     return nests.apply(lambda leaf: leaf[rows], nest)
+
+
+def mask_of(batch: Batch) -> Batch:
+    """`mask=` for a policy's methods; nothing without masks, which its overrides may not take."""
+    return {"mask": batch[MASK]} if MASK in batch else {}
+
+
+def require_allowed(policy: Policy, masks: np.ndarray, actions: ArrayLike) -> None:
+    assert policy.mask_field is not None
+    for row in np.flatnonzero(~policy.mask_field.allows(masks, np.asarray(actions)))[:1]:
+        raise InvalidInputError(f"The action of row {row:,} is one that its {MASK} forbids.")

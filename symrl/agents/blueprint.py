@@ -13,7 +13,7 @@ from symrl.critics import CategoricalQ
 from symrl.errors import InvalidInputError
 from symrl.experience.environments.sources import EnvSource
 from symrl.parts.observing import ObservingPart
-from symrl.policies import StochasticPolicy
+from symrl.policies import CategoricalMLPPolicy, StochasticPolicy
 
 
 @dataclass
@@ -25,6 +25,7 @@ class Blueprint:
     parts: dict[str, Any] = field(default_factory=dict)
     recipes: dict[str, State] = field(default_factory=dict)
     """What a checkpoint knows of the parts that `build` did not make."""
+    is_loading: bool = False
     inventory: Inventory = field(default_factory=Inventory)
 
 
@@ -58,6 +59,10 @@ def settle(
             facts["normalize_observations"] = True, f"the {name}"
         elif part.has_parameters:
             facts.setdefault("normalize_observations", (False, f"the {name}"))
+        if isinstance(part, CategoricalMLPPolicy):
+            facts["dueling"] = part.dueling, "the policy"
+            if part.masked:
+                facts["action_masks"] = True, "the policy"
         if isinstance(part, StochasticPolicy) and part.surrogate != "ratio":
             facts["surrogate"] = part.surrogate, "the policy"
         if part.updater is not None:
@@ -103,4 +108,6 @@ def replay_options(replay: object) -> dict[str, object]:
     """The options that a given replay settles. A foreign one may mean anything by these names."""
     capacity, recency = (getattr(replay, name, None) for name in ("capacity", "recency"))
     options: dict[str, object] = {"replay_recency": recency if isinstance(recency, Real) else 0.0}
+    priority = getattr(replay, "priority", None)
+    options["replay_priority"] = priority if isinstance(priority, Real) else 0.0
     return options | ({"replay_capacity": capacity} if isinstance(capacity, Real) else {})

@@ -21,7 +21,14 @@ from symrl.critics import CategoricalQ
 from symrl.errors import InvalidInputError, MissingCodeError
 from symrl.executors import Compiled
 from symrl.executors.methods import Array
-from symrl.experience import Explorer, GaussianNoise, NoiseProtocol, ReplayBuffer, ReplayProtocol
+from symrl.experience import (
+    Explorer,
+    GaussianNoise,
+    NoiseProtocol,
+    PrioritizedReplayBuffer,
+    ReplayBuffer,
+    ReplayProtocol,
+)
 from symrl.experience.environments.sources import require_spec
 from symrl.experience.exploration.explorers import NoisyExplorer
 from symrl.experience.protocols import require_methods
@@ -29,6 +36,7 @@ from symrl.experience.scaling import RewardScale
 from symrl.experience.steps import check_extra_names
 from symrl.parts import ObservationNormalizer, Part
 from symrl.parts.observing import ObservingPart
+from symrl.policies import Policy
 from symrl.updaters import Adam, Updater
 
 P = TypeVar("P", bound=Part)
@@ -51,6 +59,8 @@ class Builder:
         self._recipes, self._device = blueprint.recipes, find_device(self._config.device)
         self.stated = blueprint.stated
         """The options that the user gave, as against defaults and those of a checkpoint."""
+        self.is_loading = blueprint.is_loading
+        """Whether a checkpoint's state will be set once all is built."""
         networks = {k: self._given[k] for k in ("policy", "critic") if k in self._given}
         for name, part in networks.items():
             self._check_given(name, part)
@@ -196,11 +206,22 @@ class Builder:
 
         def make() -> ReplayProtocol:
             capacity, recency = self._option("replay_capacity"), self._option("replay_recency")
+            if alpha := getattr(self._config, "replay_priority", 0):
+                if "replay_recency" in self.stated and recency:
+                    raise InvalidInputError("replay_priority takes the place of replay_recency.")
+                return PrioritizedReplayBuffer(capacity, self.seed("replay"), alpha=alpha)
             return ReplayBuffer(capacity, self.seed("replay"), recency=recency)
 
         replay = self._part("replay", make if default is None else lambda: default)
         require_methods("replay", replay, ReplayProtocol)
         return replay
+
+    def function(self, name: str) -> Callable[..., object] | None:
+        """The user's `compute_reward=` or `compute_terminated=`, if it is given."""
+        function = self._part(name, lambda: None)
+        if name in self._given and not callable(function):
+            raise InvalidInputError(f"{name} must be a function, got {function!r:.80}.")
+        return function
 
     def action_bounds(self) -> ActionBounds:
         """`low`, `high`, `center` and `radius`. Refuses any actions but those of a bounded Box."""
@@ -241,6 +262,12 @@ class Builder:
             )
         if name in self._given and part.normalizer is not self._normalizer:
             part.use_normalizer(self._normalizer)
+        if (
+            isinstance(part, Policy)
+            and name == "policy"
+            and getattr(self._config, "action_masks", False)
+        ):
+            part.use_masks()
         constraints = None if name in self._given else constraints
         return self.add(name, part, rate=rate, clip_norm=clip_norm, constraints=constraints)
 

@@ -16,7 +16,8 @@ from symrl.parts import ObservationNormalizer, Part
 from symrl.storage import classes
 from symrl.updaters import Updater
 
-PARTS = ("policy", "critic", "replay", "noise")
+GOAL_FUNCTIONS = ("compute_reward", "compute_terminated")
+PARTS = ("policy", "critic", "replay", "noise", *GOAL_FUNCTIONS)
 """The keywords that take a part, and not an option."""
 _TRANSIENT = ("updates", "_is_audited", "_is_prepared", "_has_warned")
 
@@ -33,6 +34,7 @@ class Inventory:
     followers: list[Callable[[int], None]] = field(default_factory=list)
     """Each brings something to its scheduled value, given the environment steps."""
     extras: list[Column] = field(default_factory=list)
+    keeps_infos: bool = False
     asked: dict[str, tuple[object, bool]] = field(default_factory=dict)
     """Each part that the user could have given, and whether `build` made it instead."""
     sampled: dict[int, list[Any]] = field(default_factory=dict)
@@ -60,14 +62,20 @@ class Inventory:
                     f"{kind} is to remember {name!r}, but has no such attribute."
                 )
         self._plain["agent"] = PlainAttributes(agent, {*_TRANSIENT, *self.remembered}, earlier)
-        self._plain["explorer"] = PlainAttributes(self.kept["explorer"], ("steps", "random_steps"))
+        self._plain["explorer"] = PlainAttributes(
+            self.kept["explorer"], ("steps", "random_steps", "is_primed")
+        )
+
+    def part(self, agent: object, name: str) -> object:
+        """The agent's attribute, which the user may have replaced, or else what `build` got."""
+        return self.asked[name][0] if getattr(agent, name, None) is None else getattr(agent, name)
 
     def recipes(self, agent: object) -> dict[str, State]:
         """How to make the parts again; None in the place of what holds the user's code."""
         found: dict[str, State] = {}
         for name in self.asked.keys() & PARTS:
             asked, is_made = self.asked[name]
-            part = asked if getattr(agent, name, None) is None else getattr(agent, name)
+            part = self.part(agent, name)
             pieces = {"part": part}
             if isinstance(part, Part):
                 pieces |= {"updater": part.updater, "grad_req": part.executor.grad_req}

@@ -41,7 +41,11 @@ from symrl.training.runs import RunDirectory
 from symrl.updaters import Updater
 
 _SETTINGS = {
-    "replay": {"replay_capacity": "capacity", "replay_recency": "recency"},
+    "replay": {
+        "replay_capacity": "capacity",
+        "replay_recency": "recency",
+        "replay_priority": "alpha",
+    },
     "noise": {"exploration_noise": "sigma"},
 }
 """The options that reach into a part's recipe."""
@@ -166,7 +170,9 @@ class Loader:
             stored = kind.config_type.from_keywords(kind.config_type.completed(record))
         config = self._config(stored, options)
         changed = {name for name in known if getattr(config, name) != getattr(stored, name)}
-        blueprint = Blueprint(self._source, config, changed | options.keys(), dict(self._given))
+        blueprint = Blueprint(
+            self._source, config, changed | options.keys(), dict(self._given), is_loading=True
+        )
         with checkpoints.restoring(str(self._path)):
             is_bare = kind.config_type is AgentConfig and refusal is not None
             (self._add_policy if is_bare else self._add_parts)(blueprint)
@@ -189,8 +195,10 @@ class Loader:
         progress = {k: x for k, x in state["progress"].items() if k not in blueprint.stated}
         if state["replay"] is not None:
             agent.replay.set_state(state["replay"])
-        elif state["parts"]["trainer"]["steps"]:
-            progress |= {"refilled": 0, "updates_due": 0.0}
+        else:
+            progress.pop("fitted", None)
+            if state["parts"]["trainer"]["steps"]:
+                progress |= {"refilled": 0, "updates_due": 0.0}
         saved = state.get("attributes", {})
         own = {k: x for k, x in saved.get("agent", {}).items() if k not in self._options}
         inventory.set_state(
@@ -285,6 +293,8 @@ class Loader:
         """Those that recipes give. `build` makes the rest as it did before."""
         parts, stated = blueprint.parts, blueprint.stated
         is_new = {"replay": "replay" in self._resets or self._omits_replay}
+        if "replay_priority" in stated and self._state["recipes"].get("replay", {}).get("made"):
+            del self._state["recipes"]["replay"]  # another kind, which takes the same steps
         is_new["noise"] = "exploration_noise" in stated
         has_own_news = bool(stated.difference(*(kind.options() for kind in CONFIGS.values())))
         for name, recipe in self._state["recipes"].items():
@@ -292,7 +302,9 @@ class Loader:
                 is_made = recipe.get("made")
             else:  # whoever holds a replay or a noise can change its settings, so its recipe counts
                 is_made = recipe.get("made") and (has_own_news or not recipe["part"])
-                if not (is_made or recipe["part"] or name in parts) and (is_made := is_new[name]):
+                if not (is_made or recipe["part"] or name in parts) and (
+                    is_made := is_new.get(name)
+                ):
                     self._warn_of_a_plain(name)
             if name in parts or not is_made:
                 blueprint.recipes[name] = recipe
@@ -339,6 +351,8 @@ class Loader:
         else:
             raise MissingCodeError("its policy is code of yours: pass it to symrl.load as policy=.")
         if not isinstance(policy, StoredPolicy):
+            if self._state["config"].get("action_masks"):
+                cast(Policy, policy).use_masks()
             self._fit(cast(Part, policy), "policy")
         blueprint.parts = {"policy": policy}
 

@@ -1,32 +1,44 @@
 """Learning from a replay: the warm-up, and blocks of updates."""
 
+import contextlib
 import math
 import warnings
-from typing import ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
 from symrl.agents.agent import Agent
 from symrl.agents.batches import Batch, blank_batch, checked_batch, last_values, named_metrics, take
 from symrl.agents.builder import Builder
+from symrl.agents.goals import add_hindsight
+from symrl.basics import checks
 from symrl.basics.spaces import ActionBounds, is_continuous
-from symrl.basics.types import Metrics
-from symrl.configs import OffPolicyConfig
+from symrl.basics.types import Metrics, State
+from symrl.configs import OffPolicyConfig, ReplayConfig
 from symrl.errors import InvalidInputError
 from symrl.executors import Context
 from symrl.experience import ReplayProtocol
+from symrl.experience.environments.sources import Environment
+from symrl.experience.masks import NEXT_MASK, Mask
+from symrl.experience.steps import Step
 from symrl.experience.transitions import Transitions
+from symrl.storage.files import PathLike
+from symrl.training import datasets
+from symrl.training.datasets import Data
+from symrl.training.offline import run_offline
+from symrl.training.reporting import Callbacks, Request
 
 # Longer blocks are split, so that image observations do not take gigabytes.
 _MAX_BLOCK_BYTES = 64 * 2**20
 _MAX_BLOCK = 256
+_RECORDED, _RELABELLED = -1, -2  # in the place of an environment's number
 
 
 class OffPolicyAgent(Agent):
     """Owns a replay and the schedule of updates. Subclasses write `build` and `update`."""
 
-    config_type: ClassVar[type[OffPolicyConfig]] = OffPolicyConfig
-    config: OffPolicyConfig
+    config_type: ClassVar[type[ReplayConfig]] = OffPolicyConfig
+    config: ReplayConfig
     replay: ReplayProtocol
 
     def update(self, ctx: Context, batch: Batch) -> Batch | None:
@@ -37,8 +49,63 @@ class OffPolicyAgent(Agent):
         """
         raise NotImplementedError(f"{type(self).__name__} needs an update(self, ctx, batch).")
 
+    def fit(
+        self,
+        data: Data,
+        updates: int,
+        *,
+        run_dir: PathLike | None = None,
+        eval_env: Environment | None = None,
+        callbacks: Callbacks = (),
+        **options: Any,
+    ) -> Self:
+        """Puts recorded steps into the replay, once, and makes `updates` more updates from it.
+
+        The other arguments are those of `train`, but count updates. Returns the agent.
+        """
+        self._require_own_class()
+        request = Request(run_dir, eval_env, callbacks, options)
+        checks.integer("updates", updates, at_least=0)
+        extras = self._inventory.extras
+        steps = datasets.read(data, self.spec, self.policy.dtype, extras, outcomes=True)
+        with self._loop.between_steps():
+            self._take_data(steps)
+        name = datasets.name_of(data)
+        run_offline(self._loop, self._trainee(), self._learn_offline, updates, request, name)
+        return self
+
+    def _take_data(self, steps: State) -> None:
+        size, key = len(steps["action"]), datasets.digest(steps)
+        capacity = getattr(self.replay, "capacity", math.inf)
+        if size > capacity:
+            raise InvalidInputError(
+                f"The data has {size:,} steps, but replay_capacity is {capacity:,}. Raise that."
+            )
+        if key in self._fitted and (len(self.replay) < capacity or size == capacity):
+            return
+        format, extras = self.policy.observation_format, self._inventory.extras
+        obs, next_obs = (format.split(steps[name]) for name in ("obs", "next_obs"))
+        outcomes = {name: steps[name].tolist() for name in ("reward", "terminated", "is_last")}
+        named = {column.name: steps[column.name] for column in extras}
+        taken = Transitions(
+            obs, steps["action"], next_obs, **outcomes, worker=[_RECORDED] * size, extras=named
+        )
+        for env, step in taken.each(format):
+            self._store(step, env)
+        if self._rewards is not None:
+            self._rewards.observe(taken.worker, taken.reward, taken.terminated, taken.is_last)
+        self._fitted.append(key)
+        self._explorer.is_primed = True
+
+    def _learn_offline(self, updates: int) -> Metrics:
+        self._follow_schedules()
+        with getattr(self.replay, "timeless", contextlib.nullcontext)():
+            return self._update_from_replay(updates)
+
     def _complete(self, builder: Builder) -> None:
         config, extras, space = self.config, self._inventory.extras, self.spec.action_space
+        if self.policy.mask_field is not None:
+            extras.append(Mask(space, NEXT_MASK))
         self._limits = ActionBounds(space, builder.dtype) if is_continuous(space) else None
         if config.warmup == "random":
             self._explorer.random_steps = config.warmup_steps
@@ -50,6 +117,10 @@ class OffPolicyAgent(Agent):
         if reserve := getattr(replay, "reserve", None):
             named = {"extras": self._keys[5:]} if extras else {}
             reserve(blank_batch(self.policy, (), extras), **named)
+        self._as_success = None
+        if config.hindsight:
+            hindsight = add_hindsight(builder, replay, self._loop.source, config.hindsight)
+            self._as_success, self._inventory.keeps_infos = hindsight.as_success, True
         builder.check_rows("batch_size", config.batch_size)
 
         self._is_prioritized = hasattr(replay, "update_priorities")
@@ -58,7 +129,9 @@ class OffPolicyAgent(Agent):
         self._steps_in_block, self._updates_due = 0, 0.0
         self._refilled: int | None = None
         """The steps since it was loaded without its replay, until there are enough again."""
-        builder.remember("_steps_in_block", "_updates_due", "_refilled")
+        self._fitted: list[str] = []
+        """The digests of the recorded data in the replay."""
+        builder.remember("_steps_in_block", "_updates_due", "_refilled", "_fitted")
         blocks_at_once = math.ceil(config.n_envs / config.update_every)
         wanted = math.ceil(blocks_at_once * config.update_every * config.updates_per_step)
         row_bytes = 2 * self.policy.observation_format.nbytes + sum(x.nbytes for x in extras)
@@ -68,9 +141,7 @@ class OffPolicyAgent(Agent):
     def take_steps(self, steps: Transitions) -> None:
         config, policy, position = self.config, self.policy, self._loop.steps
         for env, step in steps.each(policy.observation_format):
-            self.replay.add(step, env)
-            if self._normalizer is not None:
-                self._normalizer.observe_checked(step["obs"])
+            self._store(step, env)
             if self._refilled is not None:
                 self._refilled += 1
                 enough = min(max(config.warmup_steps, config.batch_size), config.replay_capacity)
@@ -82,6 +153,18 @@ class OffPolicyAgent(Agent):
                     self._steps_in_block = 0
                     self._updates_due += config.update_every * config.updates_per_step
             position += 1
+
+    def _store(self, step: Step, env: int) -> None:
+        success = None if self._as_success is None else self._as_success(step)
+        self.replay.add(step, env)
+        if self._normalizer is not None:
+            self._normalizer.observe_checked(step["obs"])
+        # The statistics must cover relabelled steps too, whose goals and rewards may be others.
+        if success and self._normalizer is not None:
+            self._normalizer.observe_checked(success["obs"])
+        if success and self._rewards is not None:
+            is_end = success["terminated"]
+            self._rewards.observe([_RELABELLED], [success["reward"]], [is_end], [is_end])
 
     def cut_episodes(self, env: int | None) -> None:
         if hasattr(self.replay, "end_episode"):
@@ -98,13 +181,16 @@ class OffPolicyAgent(Agent):
                 message = "Nothing is learned, as the replay holds its steps until an episode ends."
                 warnings.warn(message, stacklevel=2)
             return {}
+        self._updates_due -= (count := min(due, limit or due))
+        return self._update_from_replay(count)
+
+    def _update_from_replay(self, remaining: int) -> Metrics:
         if not self._is_prepared:  # one program for all block lengths, so a resumed run has it too
             self.prepare_learning()
-        config, remaining = self.config, min(due, limit or due)
+        config = self.config
         while remaining:
             blocks = min(remaining, self._block)
             remaining -= blocks
-            self._updates_due -= blocks
             batch = self.replay.sample(
                 config.batch_size, blocks=blocks, gamma=config.gamma, n_step=config.n_step
             )

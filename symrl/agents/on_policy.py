@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from symrl.agents.agent import Agent
-from symrl.agents.batches import Batch, blank_batch, checked_batch, named_metrics
+from symrl.agents.batches import Batch, blank_batch, checked_batch, mask_of, named_metrics
 from symrl.agents.builder import Builder
 from symrl.basics import nests
 from symrl.basics.randomness import Streams
@@ -71,9 +71,11 @@ class OnPolicyAgent(Agent):
         data = {key: steps[key] for key in ("obs", "action", *self._extra_names)}
         value = next_value = np.zeros_like(steps["reward"])
         if self.critic is not None:
-            data["pdist"], value, next_value = self._assess(steps["obs"], steps["next_obs"])
+            data["pdist"], value, next_value = self._assess(
+                steps["obs"], steps["next_obs"], mask_of(steps)
+            )
         else:  # by a graph for any length, which such rollouts may have
-            data["pdist"] = self.policy.get_pdist(steps["obs"])
+            data["pdist"] = self.policy.get_pdist(steps["obs"], **mask_of(steps))
         ends = steps["terminated"], steps["is_last"]
         advantage = generalized_advantages(
             steps["reward"] / self.reward_scale,
@@ -128,7 +130,7 @@ class OnPolicyAgent(Agent):
     def prepare_learning(self) -> None:
         config, data = self.config, self.blank_data()
         if self.critic is not None:
-            self._assess.prepare(data["obs"], data["obs"])
+            self._assess.prepare(data["obs"], data["obs"], mask_of(data))
         if self.critic is not None or type(self).update is not OnPolicyAgent.update:
             batch_size = min(config.batch_size, config.rollout_size)
             blocks = config.epochs * (config.rollout_size // batch_size)
@@ -150,6 +152,10 @@ class OnPolicyAgent(Agent):
             "step", self._on_rows, repeat=True, shared=["data"], seed=builder.seed("update")
         )
 
+    def _start_from_policy(self) -> None:
+        super()._start_from_policy()
+        self.rollout.set_state(None)  # those steps are another policy's
+
     def _audit(self) -> None:
         super()._audit()
         if self.critic is not None and not self._inventory.trains(self.critic):
@@ -160,8 +166,8 @@ class OnPolicyAgent(Agent):
         return self.update(ctx, nests.apply(lambda leaf: tf.gather(leaf, rows), data))
 
     def _assessment(
-        self, ctx: Context, obs: tf.Tensor, next_obs: tf.Tensor
+        self, ctx: Context, obs: tf.Tensor, next_obs: tf.Tensor, mask: Batch
     ) -> tuple[tf.Tensor, ...]:
         assert self.critic is not None
-        pdist = self.policy.distribution(obs).pdist()
+        pdist = self.policy.distribution(obs, **mask).pdist()
         return pdist, self.critic.get_values(obs), self.critic.get_values(next_obs)

@@ -7,7 +7,7 @@ import numpy as np
 import scipy.optimize
 import tensorflow as tf
 
-from symrl.agents.batches import Batch
+from symrl.agents.batches import Batch, mask_of
 from symrl.agents.builder import Builder
 from symrl.agents.on_policy import OnPolicyAgent
 from symrl.basics.types import Metrics
@@ -47,12 +47,14 @@ class PenaltyPPO(OnPolicyAgent):
     def _lagrangian(self, ctx: Context, penalty: tf.Tensor, data: Batch) -> tuple[tf.Tensor, ...]:
         batch = data["pdist"], data["obs"], data["action"], data["advantage"]
         return self.policy.compute_lagrangian(
-            penalty, *batch, surrogate=self.config.surrogate, training=True
+            penalty, *batch, surrogate=self.config.surrogate, training=True, **mask_of(data)
         )
 
     def _measurements(self, ctx: Context, data: Batch) -> tuple[tf.Tensor, ...]:
         batch = data["pdist"], data["obs"], data["action"], data["advantage"]
-        surrogate, kl = self.policy.compute_surr_kl(*batch, surrogate=self.config.surrogate)
+        surrogate, kl = self.policy.compute_surr_kl(
+            *batch, surrogate=self.config.surrogate, **mask_of(data)
+        )
         return surrogate, kl, tf.reduce_mean(self.policy.compute_entropy(data["pdist"]))
 
     def improve(self, data: Batch) -> Metrics:

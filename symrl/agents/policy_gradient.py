@@ -5,10 +5,10 @@ import math
 import numpy as np
 import tensorflow as tf
 
-from symrl.agents.batches import Batch, checked_batch, take
+from symrl.agents.batches import Batch, checked_batch, mask_of, take
 from symrl.agents.builder import Builder
 from symrl.agents.on_policy import OnPolicyAgent
-from symrl.basics.types import Metrics
+from symrl.basics.types import Metrics, Observation
 from symrl.configs import PolicyGradientConfig
 from symrl.errors import InvalidInputError
 from symrl.executors import Context
@@ -42,18 +42,16 @@ class PolicyGradient(OnPolicyAgent):
         return None
 
     def _reinforce(
-        self, ctx: Context, obs: tf.Tensor, action: tf.Tensor, advantage: tf.Tensor
+        self, ctx: Context, obs: tf.Tensor, action: tf.Tensor, advantage: tf.Tensor, mask: Batch
     ) -> tf.Tensor:
-        return self.policy.update_params(obs, action, advantage)
+        return self.policy.update_params(obs, action, advantage, **mask)
 
-    def _padded(self, data: Batch) -> tuple[np.ndarray, ...]:
+    def _padded(self, data: Batch) -> tuple[object, ...]:
         """The same loss on a whole number of rollouts, so that few shapes are compiled."""
         length, size = len(data["advantage"]), self.config.rollout_size
         rows = np.arange(math.ceil(length / size) * size)
-        obs, action, advantage = take(
-            (data["obs"], data["action"], data["advantage"]), rows % length
-        )
-        return obs, action, advantage * (rows < length) * (len(rows) / length)
+        obs, action, advantage, mask = take(_arguments(data), rows % length)
+        return obs, action, advantage * (rows < length) * (len(rows) / length), mask
 
     @property
     def backend(self) -> str:
@@ -65,7 +63,7 @@ class PolicyGradient(OnPolicyAgent):
 
     def improve(self, data: Batch) -> Metrics:
         if self._obstacle:
-            loss = self.policy.update_params(data["obs"], data["action"], data["advantage"])
+            loss = self.policy.update_params(*_arguments(data)[:3], **mask_of(data))
         else:
             loss = self._step(*self._padded(data))
         return {"loss": float(loss)} | ({} if self.critic is None else super().improve(data))
@@ -80,10 +78,13 @@ class PolicyGradient(OnPolicyAgent):
         return self.iterate(self.rollout.take(size))
 
     def learn_batch(self, batch: Batch) -> Metrics:
-        batch = checked_batch(self.policy, batch, ("obs", "action", "reward"))
+        masks = [self.policy.mask_field] if self.policy.mask_field else []
+        batch = checked_batch(self.policy, batch, ("obs", "action", "reward"), (), masks)
         if self.policy.normalizer is not None:
             self.policy.normalizer.update(batch["obs"])
-        loss = self.policy.update_params(batch["obs"], batch["action"], batch["reward"])
+        loss = self.policy.update_params(
+            batch["obs"], batch["action"], batch["reward"], **mask_of(batch)
+        )
         self.updates += 1
         return {"loss": float(loss)}
 
@@ -95,5 +96,9 @@ class PolicyGradient(OnPolicyAgent):
             if self.critic is None:  # a rollout that waits for its episode's end
                 self._step.prepare(*self._padded(take(data, [0] * (self.config.rollout_size + 1))))
             return
-        self.policy.update_params(data["obs"], data["action"], np.zeros_like(data["advantage"]))
+        self.policy.update_params(*_arguments(data)[:3], **mask_of(data))
         self.policy.set_state(state)
+
+
+def _arguments(data: Batch) -> tuple[Observation, np.ndarray, np.ndarray, Batch]:
+    return data["obs"], data["action"], data["advantage"], mask_of(data)

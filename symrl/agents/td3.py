@@ -4,9 +4,11 @@ import tensorflow as tf
 
 from symrl.agents.batches import Batch
 from symrl.agents.builder import Builder
+from symrl.agents.cloning import squared_error
 from symrl.agents.ddpg import DDPG
 from symrl.configs import TD3Config
 from symrl.executors import Context
+from symrl.parts import minimize
 
 
 class TD3(DDPG):
@@ -37,10 +39,25 @@ class TD3(DDPG):
         metrics["twin_critic_loss"] = self.twin_critic.fit(batch, y)["critic_loss"]
 
         def update_policy_and_targets() -> None:
-            self.update_policy(obs)
+            if config.bc_weight:
+                self.update_policy_towards(obs, batch["action"])
+            else:
+                self.update_policy(obs)
             self.policy.sync_weights_to(self.target_policy, tau=config.tau)
             self.critic.sync_weights_to(self.target_critic, tau=config.tau)
             self.twin_critic.sync_weights_to(self.target_twin_critic, tau=config.tau)
 
         ctx.every(config.policy_delay, update_policy_and_targets)
         return metrics | {"target_q": tf.reduce_mean(y)}
+
+    def update_policy_towards(self, obs: tf.Tensor, recorded: tf.Tensor) -> None:
+        """TD3+BC (Fujimoto and Gu, 2021): up the critic, but not far from the recorded actions."""
+
+        def loss() -> tf.Tensor:
+            action = self.policy.get_actions(obs)
+            q = self.critic.get_qvals(obs, action)
+            size = tf.stop_gradient(tf.maximum(tf.reduce_mean(tf.abs(q)), 1e-12))
+            pull = self.config.bc_weight * squared_error(self.policy, action, recorded)
+            return pull - tf.reduce_mean(q) / size
+
+        minimize(loss, self.policy)

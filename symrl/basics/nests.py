@@ -58,6 +58,12 @@ def stack(rows: Sequence[object]) -> Any:
     return rebuild(rows[0], [np.array([pick(row, path) for row in rows]) for path in paths])
 
 
+def concatenate(parts: Sequence[object]) -> Any:
+    """Nests of one structure as a single nest whose leaves are joined along their first axis."""
+    paths = [path for path, _ in leaves(parts[0])]
+    return rebuild(parts[0], [np.concatenate([pick(x, path) for x in parts]) for path in paths])
+
+
 def unstack(nest: object) -> list[Observation]:
     """The inverse of `stack`."""
     if type(nest) is np.ndarray:

@@ -23,6 +23,9 @@ _ELSEWHERE = """
     target_noise target_policy_noise policy_noise
     policy_delay policy_frequency
     gae_lambda lam
+    hindsight n_sampled_goal replay_buffer_class her
+    epsilon exploration_fraction exploration_initial_eps exploration_final_eps
+    tau target_update_interval target_network_frequency
     n_envs num_envs
     steps total_timesteps timesteps
     progress verbose progress_bar

@@ -21,6 +21,8 @@ __all__ = ["main"]
 _COMMANDS = {
     "train": "Train an agent, and keep its metrics and checkpoints in a run directory.",
     "resume": "Go on with a run from its newest checkpoint.",
+    "fit": "Train an agent with a replay on recorded data, without stepping an environment.",
+    "imitate": "Clone recorded actions into an agent's policy, and save the agent.",
     "sweep": "Train several seeds and settings on Ray Tune, and compare them.",
     "eval": "Play greedy episodes with a trained agent, and record them if asked.",
     "export": "Write a trained policy as a SavedModel, ONNX or LiteRT model.",

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+from typing import cast
 
 from symrl.basics.words import number
 from symrl.cli import parsing
@@ -16,6 +17,7 @@ def add_arguments(parser: parsing.Parser, argv: list[str]) -> None:
     add("--env", metavar="ENV", help="Play in this environment, not in the one of the training.")
     parsing.add_env_kwargs(parser)
     add("--video", metavar="FILE", help="Record the episodes in an .mp4 or .gif file.")
+    add("--record", metavar="FILE", help="Save the episodes as an .npz file, for fit and imitate.")
     parsing.add_allow_import(parser)
 
 
@@ -26,6 +28,7 @@ def run(args: argparse.Namespace) -> None:
     from symrl.experience.environments.wrappers import wrap
     from symrl.launching import planning, records, running
     from symrl.plots import video
+    from symrl.training import Evaluation
 
     episodes, seed = checks.integer("episodes", args.episodes), check_seed(args.seed)
     path, which = records.choose_checkpoint(args.dir, args.latest)
@@ -45,7 +48,12 @@ def run(args: argparse.Namespace) -> None:
         else video.recording(name, kwargs, args.video) as env,
         running.load_for_acting(path, args.allow_import) as agent,
     ):
-        result = agent.evaluate(episodes, seed=seed, env=wrap(env, wrappers))
+        if args.record is None:
+            result = agent.evaluate(episodes, seed=seed, env=wrap(env, wrappers))
+        else:
+            recording = agent.record(episodes, seed=seed, env=wrap(env, wrappers))
+            recording.save(args.record)
+            result = cast(Evaluation, recording.evaluation)
     print(f"{launch.algo} on {name}, from {which} ({path}, step {agent.steps:,})")
     played = f"{episodes} episode{'s' * (episodes > 1)}"
     print(f"Return: {result.mean:.2f} ± {result.std:.2f} over {played}")
@@ -53,5 +61,7 @@ def run(args: argparse.Namespace) -> None:
     print(f"Mean length: {result.lengths.mean():.1f}")
     for key, value in result.info.items():
         print(f"Mean {key}: {value:.4g}")
-    if args.video is not None:
-        print(f"Wrote {args.video}")
+    if result.success_rate is not None:
+        print(f"Success rate: {result.success_rate:.0%}")
+    for file in filter(None, (args.video, args.record)):
+        print(f"Wrote {file}")

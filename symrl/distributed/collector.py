@@ -136,7 +136,7 @@ class RemoteCollector(Collector):
             dtype=self._dtype,
             explorer=self._learner.explorer,
             program=self._learner.program(count),
-            extras=self.extras,
+            wants=self._wants,
         )
         try:
             pickled = self._ray.cloudpickle.dumps(assignment)

@@ -9,7 +9,6 @@ from typing import Protocol
 import gymnasium as gym
 import numpy as np
 
-from symrl.basics.fields import Column
 from symrl.basics.randomness import derive
 from symrl.basics.spaces import EnvSpec
 from symrl.basics.types import State
@@ -18,7 +17,7 @@ from symrl.experience.environments.local import open_collector
 from symrl.experience.environments.sources import Environment, EnvSource
 from symrl.experience.environments.wrappers import Wrapper
 from symrl.experience.exploration.explorers import Explorer
-from symrl.experience.transitions import Transitions
+from symrl.experience.transitions import Transitions, Wants
 
 
 class Program(Protocol):
@@ -43,7 +42,7 @@ class Assignment:
     dtype: np.dtype
     explorer: Explorer
     program: Program
-    extras: Sequence[Column]
+    wants: Wants
     statistics: list[list[State]]
     """Those with which the wrappers of each environment begin."""
 
@@ -82,7 +81,8 @@ class Worker:
         )
         for own, states in zip(self._collector.statistics, assignment.statistics, strict=True):
             own.set(states)
-        self._collector.extras, self._steps = assignment.extras, 0
+        self._collector.provide(assignment.wants)
+        self._steps = 0
         self._program, self._explorer = assignment.program, assignment.explorer
         self._explorer.reseed(derive(assignment.seed, "explore"))
         self._explorer.reset()

@@ -1,6 +1,6 @@
 """Collecting and storing experience. Nothing here imports TensorFlow."""
 
-from symrl.experience.exploration.explorers import Explorer
+from symrl.experience.exploration.explorers import EpsilonExplorer, Explorer
 from symrl.experience.exploration.noise import GaussianNoise, OrnsteinUhlenbeckNoise
 from symrl.experience.protocols import NoiseProtocol, ReplayProtocol
 from symrl.experience.replay.buffer import ReplayBuffer
@@ -16,6 +16,7 @@ from symrl.experience.replay.smoothing import (
 from symrl.experience.returns import generalized_advantages
 
 __all__ = [
+    "EpsilonExplorer",
     "Explorer",
     "ExponentialSmoothing",
     "GaussianNoise",

@@ -14,7 +14,7 @@ Worker = int | str
 _TAKEN = (
     *("obs", "action", "reward", "next_obs", "terminated", "truncated", "is_first", "is_last"),
     *("discount", "weight", "index", "link", "worker", "reward_raw", "max_updates", "extras"),
-    *("pdist", "advantage", "return"),
+    *("pdist", "advantage", "return", "info"),
 )
 
 

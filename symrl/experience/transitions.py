@@ -31,6 +31,8 @@ class Transitions:
     is_last: list[bool]
     worker: list[int]
     extras: dict[str, np.ndarray] = field(default_factory=dict)
+    infos: list[State] = field(default_factory=list)
+    """Each step's `info`, where the agent asks for it."""
 
     def __len__(self) -> int:
         return len(self.worker)
@@ -43,6 +45,7 @@ class Transitions:
             [leaf[index] for leaf in self.next_obs],
             **{key: [getattr(self, key)[row] for row in rows] for key in _SCALARS},
             extras={name: values[index] for name, values in self.extras.items()},
+            infos=[self.infos[row] for row in rows] if self.infos else [],
         )
 
     def each(self, format: ObservationFormat) -> Iterator[tuple[int, Step]]:
@@ -59,6 +62,8 @@ class Transitions:
             }
             for name, values in self.extras.items():
                 step[name] = values[row]
+            if self.infos:
+                step["info"] = self.infos[row]
             yield worker, step
 
     def get_state(self) -> State:
@@ -85,7 +90,17 @@ class Transitions:
         action = np.concatenate([part.action for part in parts])
         scalars = {key: [x for part in parts for x in getattr(part, key)] for key in _SCALARS}
         extras = {k: np.concatenate([part.extras[k] for part in parts]) for k in parts[0].extras}
-        return cls(obs, action, next_obs, **scalars, extras=extras)
+        infos = [info for part in parts for info in part.infos]
+        return cls(obs, action, next_obs, **scalars, extras=extras, infos=infos)
+
+
+@dataclass(frozen=True)
+class Wants:
+    """What an agent needs of each step, beside what all get."""
+
+    extras: Sequence[Column] = ()
+    """Each comes from the choice if that has it, and else from the step's `info`."""
+    infos: bool = False
 
 
 def chosen_extras(

@@ -8,7 +8,9 @@ import numpy as np
 import tensorflow as tf
 
 from symrl.basics import nests
+from symrl.basics.fields import Field
 from symrl.basics.spaces import ActionBounds, EnvSpec, ObservationFormat, is_continuous
+from symrl.basics.types import State
 from symrl.errors import InvalidInputError
 
 DESCRIPTION_FORMAT = "symrl-export"
@@ -18,19 +20,31 @@ class Model:
     """`function(*leaves) -> dict of tensors`, with its weights as float32 constants.
 
     `reference` gives what the policy itself answers, and `examples` are leaves to compare on.
+    With a `mask`, those come after the leaves. An observation's own mask is one input for both.
     """
 
     def __init__(
         self,
         function: Callable[..., dict[str, tf.Tensor]],
         spec: EnvSpec,
-        reference: Callable[[Sequence[np.ndarray]], dict[str, np.ndarray]],
+        reference: Callable[..., dict[str, np.ndarray]],
         examples: Sequence[np.ndarray],
+        mask: Field | None = None,
     ) -> None:
-        self._spec = spec
-        self._format = ObservationFormat(spec.observation_space, np.float32)
-        fields = self._format.fields
-        names = _input_names(self._format.paths)
+        self._spec, format = spec, ObservationFormat(spec.observation_space, np.float32)
+        fields, names, examples = [*format.fields], _input_names(format.paths), [*examples]
+        self._paths: list[nests.Path | None] = [*format.paths]
+        if mask is not None and (mask.name,) in format.paths:
+            place = format.paths.index((mask.name,))
+            names[place], examples[place] = (
+                mask.name,
+                examples.pop().reshape(-1, *fields[place].shape),
+            )
+            function, reference = (_also_as_mask(f, place, mask) for f in (function, reference))
+        elif mask is not None:
+            fields, names = [*fields, mask], [*names, mask.name]
+            self._paths.append(None)
+        self._fields = fields
         self.inputs = [
             tf.TensorSpec([None, *field.shape], field.dtype, name)
             for name, field in zip(names, fields, strict=True)
@@ -45,7 +59,7 @@ class Model:
             )
         leaves = [x.astype(field.dtype) for x, field in zip(examples, fields, strict=True)]
         self.examples = dict(zip(names, leaves, strict=True))
-        self._expected = reference(leaves)
+        self._expected = reference(*leaves)
 
     def check(self, format: str, outputs: dict[str, np.ndarray]) -> None:
         """Refuses a converted model whose `outputs` for the examples are not the policy's."""
@@ -68,10 +82,12 @@ class Model:
     def describe(self, format: str) -> dict[str, Any]:
         """The inputs and outputs as JSON data. `key` leads to an input in an observation."""
         inputs = {
-            spec.name: {"key": list(path), **_tensor(spec), "space": str(field.space)}
-            for spec, path, field in zip(
-                self.inputs, self._format.paths, self._format.fields, strict=True
-            )
+            spec.name: {
+                "key": None if path is None else [*path],
+                **_tensor(spec),
+                "space": str(field.space),
+            }
+            for spec, path, field in zip(self.inputs, self._paths, self._fields, strict=True)
         }
         outputs = {name: _tensor(x) for name, x in self.concrete.structured_outputs.items()}
         space: Any = self._spec.action_space
@@ -85,6 +101,13 @@ class Model:
             "inputs": inputs,
             "outputs": outputs,
         }
+
+
+def _also_as_mask(function: Callable[..., State], place: int, mask: Field) -> Callable[..., State]:
+    def shared(*leaves: tf.Tensor) -> State:
+        return function(*leaves, tf.reshape(tf.cast(leaves[place], mask.dtype), [-1, mask.size]))
+
+    return shared
 
 
 def _tensor(tensor: Any) -> dict[str, Any]:

@@ -25,8 +25,8 @@ class Launch:
     """None stands for a function."""
 
     @classmethod
-    def of_checkpoint(cls, path: files.PathLike) -> "Launch":
-        """Of a checkpoint, or of a run's newest."""
+    def of_checkpoint(cls, path: files.PathLike, is_offline: bool = False) -> "Launch":
+        """Of a checkpoint, or of a run's newest. For an offline run, `steps` are its updates."""
         path, manifest = read_newest(path, checkpoints.read_manifest)  # arrays may be gigabytes
         with checkpoints.restoring(str(path)):
             if manifest["kind"] != "agent":
@@ -37,6 +37,7 @@ class Launch:
             config, loop = _completed(state["agent"], state["config"]), state["parts"]["trainer"]
             name = state.get("home", state["class"])
             steps, wrappers = loop["steps"] - loop["overshoot"], [*state.get("wrappers", [])]
+            steps = loop.get("offline", {}).get("steps", 0) if is_offline else steps
             return cls(name, origin["id"], kwargs, config, steps, wrappers)
 
     @classmethod

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import shlex
 import sys
 import warnings
@@ -48,6 +49,20 @@ def start(path: files.PathLike, record: State) -> None:
         raise
 
 
+def imitate(path: files.PathLike, record: State, data: str) -> None:
+    """Clones `data` into the agent of a planned run, whose steps are epochs, and saves that."""
+    run = RunDirectory(path := files.as_path(path))
+    run.record = record  # which is not written
+    launch = Launch.of_record(run)
+    if path.exists() and (not path.is_dir() or files.names_in(path)):
+        raise UsageError(f"{path} is not empty. Give the agent a directory of its own.")
+    planning.permit_wrappers(launch.text_wrappers(), allowed=True)
+    planning.permit_import(launch.env, allowed=True)
+    with _construct(launch, record.get("origin"), {}) as agent:
+        epochs = record["target_steps"] - launch.steps
+        agent.imitate(data, epochs, progress=record["options"]["progress"]).save(path)
+
+
 def resume(path: files.PathLike, more: int | None, allow_import: bool, **overrides: object) -> None:
     """Trains to the run's target, or `more` steps beyond its newest checkpoint."""
     more = None if more is None else checks.integer("steps", more)
@@ -63,11 +78,18 @@ def resume(path: files.PathLike, more: int | None, allow_import: bool, **overrid
         return
 
     is_new = not run.checkpoints() and "launch" in run.record and "identity" not in run.record
-    launch = Launch.of_record(run) if is_new else Launch.of_checkpoint(run.path)
+    launch = (
+        Launch.of_record(run) if is_new else Launch.of_checkpoint(run.path, "data" in run.record)
+    )
     if launch.env is None or run.record.get("eval_env") is False:
         raise UsageError(
             f"The run in {run.path} was not given its environments as ids. Resume it in Python, "
             "with symrl.load(path, env=...)."
+        )
+    if run.record.get("data") is False:
+        raise UsageError(
+            f"The run in {run.path} was not given its data by name. Resume it in Python, with "
+            "symrl.load(path).fit(data, ...)."
         )
     for env in (launch.algo, launch.env, run.record.get("eval_env")):
         planning.permit_import(env, allow_import)
@@ -126,10 +148,13 @@ def _construct(launch: Launch, origin: State | None, overrides: State) -> "Agent
 
 
 def _train(agent: "Agent", run: RunDirectory, steps: int, settings: State) -> None:
-    agent.train(steps, run_dir=run.path, eval_env=run.record.get("eval_env"), **settings)
+    learn = (
+        functools.partial(agent.fit, run.record["data"]) if "data" in run.record else agent.train
+    )
+    learn(steps, run_dir=run.path, eval_env=run.record.get("eval_env"), **settings)
     record = RunDirectory(run.path).record
     outcome = "Reached the target return" if record["stopped_at"] else "Finished"
-    print(f"{outcome} at step {agent.steps:,}. The run is in {run.path}.")
+    print(f"{outcome} at step {max(run.checkpoints()):,}. The run is in {run.path}.")
     if "best_return" in record:
         print(f"Best mean return: {record['best_return']:,.1f}, at step {record['best_steps']:,}.")
 

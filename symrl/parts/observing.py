@@ -273,7 +273,7 @@ class ObservingPart(Part):
     def _recipe(self) -> dict[str, object]:
         """It can be described only while `network` is None."""
         fields = {x.name for x in dataclasses.fields(self) if x.init} - {"spec", "normalizer"}
-        fields -= set() if self.batch_norm else {"batch_norm"}
+        fields -= {x for x in ("batch_norm", "masked", "dueling") if not getattr(self, x, True)}
         return {name: getattr(self, name) for name in sorted(fields)} | {
             "dtype": self.graph.dtype.name
         }

@@ -16,12 +16,16 @@ from symrl.basics.spaces import EnvSpec, as_spec
 from symrl.basics.types import Observation
 from symrl.errors import InvalidInputError
 from symrl.executors import Executor
-from symrl.executors.methods import Array
+from symrl.executors.methods import Array, Operand
+from symrl.experience.masks import Mask
 from symrl.graphs import Categorical, Scope
 from symrl.graphs.distributions import safe_log
 from symrl.graphs.initializers import normal, orthogonal
 from symrl.parts import ObservationNormalizer
 from symrl.policies.stochastic import StochasticPolicy
+
+# Below any value, yet nothing in a KL once multiplied by the 1e-30 that stands in for 0.
+_FORBIDDEN = -1e20
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -30,10 +34,14 @@ class CategoricalMLPPolicy(StochasticPolicy):
 
     `network` replaces the MLP: a function `(params, obs)` or a Keras model.
     `output="probabilities"` says that it gives those, as is assumed if it ends in a softmax.
+    A `masked` policy takes a `mask` with each observation, and never chooses what that forbids.
+    `dueling` makes the MLP's logits a value plus advantages of mean 0, as suits Q-values.
     """
 
     activation: str | Callable[[tf.Tensor], tf.Tensor] = "tanh"
     output: str = "logits"
+    masked: bool = False
+    dueling: bool = False
     _ENDINGS: ClassVar = {None: "logits", "Softmax": "probabilities"}
     noise_kind = "gumbel"  # its logarithms are cheaper in bulk than in each call
 
@@ -51,22 +59,52 @@ class CategoricalMLPPolicy(StochasticPolicy):
         self.noise_size = self.pdist_size = int(action.counts.sum())
         kinds = ["logits", "probabilities"] if self.network else ["logits"]
         self.output = checks.choice("output", self.output, kinds)
+        self.masked = checks.flag("masked", self.masked)
+        self.mask_field = Mask(action.space) if self.masked else None
+        if checks.flag("dueling", self.dueling) and self.network is not None:
+            raise InvalidInputError("dueling shapes the default MLP, which a network replaces.")
         super().__post_init__()
         if self.output == "probabilities":
-            inputs = dict(zip(self.graph.inputs, self.typical_observations(), strict=True))
+            leaves = self.typical_observations()
+            masks = [np.ones((len(leaves[0]), self.pdist_size))] * self.masked
+            inputs = dict(zip(self.graph.inputs, leaves + masks, strict=True))
             with tf.init_scope():
                 logits = Executor(self.graph).forward(inputs)
             self._check_pdist(np.exp(logits), "The network's output")
 
-    def get_probs(self, obs: Observation) -> Array:
-        """The probabilities of all choices, `(B, P)`, one component after another."""
-        return self.get_pdist(obs)
+    def use_masks(self) -> None:
+        if self.has_parameters and not self.masked:
+            raise InvalidInputError(
+                "This policy has made its parameters already. Make it with masked=True."
+            )
+        if not self.masked:
+            self.masked, self.mask_field = True, Mask(self.action_space)
+            self.use_normalizer(self.normalizer)
 
-    def _compute(self, params: Scope, obs: tf.Tensor, *action: tf.Tensor) -> tf.Tensor:
-        if self._network is None:
-            return self._mlp(params, obs, self.pdist_size, orthogonal(2**0.5), orthogonal(0.01))
-        output = self._run_network(params, [self.pdist_size], obs)
-        return output if self.output == "logits" else safe_log(output)
+    def get_logits(self, obs: Observation, *, mask: "Operand | None" = None) -> Array:
+        """The scores of all choices, `(B, P)`: for DQN, Q-values. Forbidden ones are -1e20."""
+        return self._raw(self._observations(obs, mask))
+
+    def get_probs(self, obs: Observation, *, mask: "Operand | None" = None) -> Array:
+        """The probabilities of all choices, `(B, P)`, one component after another."""
+        return self.get_pdist(obs, mask=mask)
+
+    def _compute(self, params: Scope, obs: tf.Tensor, *mask: tf.Tensor) -> tf.Tensor:
+        logits = self._logits(params, obs)  # masked last, or the duelling mean would be ruined
+        if not mask:
+            return logits
+        return tf.where(tf.cast(mask[0], params.dtype) > 0, logits, _FORBIDDEN)
+
+    def _logits(self, params: Scope, obs: tf.Tensor) -> tf.Tensor:
+        if self._network is not None:
+            output = self._run_network(params, [self.pdist_size], obs)
+            return output if self.output == "logits" else safe_log(output)
+        features = self._mlp(params, obs, None, orthogonal(2**0.5), None)
+        logits = graphs.dense(params, "out", features, self.pdist_size, init=orthogonal(0.01))
+        if not self.dueling:
+            return logits
+        value = graphs.dense(params, "value", features, 1, init=orthogonal(0.01))
+        return value + logits - tf.reduce_mean(logits, axis=1, keepdims=True)
 
     def from_outputs(self, outputs: tf.Tensor) -> Categorical:
         return Categorical(outputs, **self._layout)

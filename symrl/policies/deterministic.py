@@ -51,8 +51,8 @@ class DeterministicMLPPolicy(Policy):
         self._recent: tuple[int, int, tuple[Array, ...]] = (0, 0, ())
         """The parameters' version, the batches seen with it, and the last of them."""
 
-    def get_actions(self, obs: Observation) -> Array:
-        leaves = self._observations(obs)
+    def get_actions(self, obs: Observation, *, mask: "Operand | None" = None) -> Array:
+        leaves = self._observations(obs, mask)
         if tracing.current() is None:
             version = self.params.flat_cell.version
             self._recent = version, self._batches_since_update() + 1, leaves

@@ -8,16 +8,20 @@ from typing import ClassVar
 
 import numpy as np
 import tensorflow as tf
+from numpy.typing import ArrayLike
 
+from symrl.basics.fields import Field
 from symrl.basics.spaces import ActionBounds, ObservationFormat, is_continuous
 from symrl.basics.types import Observation, State
 from symrl.compiler.devices import CPU, refuse_if_forked
+from symrl.errors import InvalidInputError
 from symrl.executors import Executor
-from symrl.executors.methods import Array, graph_method
+from symrl.executors.methods import Array, Operand, graph_method, same_rows
 from symrl.executors.single import HostFunction
+from symrl.experience.masks import NEXT_MASK, Mask, mask_within
 from symrl.export import Model, write_model
 from symrl.graphs.concrete import concrete_function
-from symrl.parts.observing import ObservingPart
+from symrl.parts.observing import ObservingPart, batch_of
 
 _MAX_HOST_FUNCTIONS = 8
 
@@ -31,6 +35,8 @@ class Policy(ObservingPart):
     )
     _ENDINGS: ClassVar[dict[str | None, str]] = {}
     """The `output` that a network's last operation implies; for None, the default one."""
+    mask_field: Mask | None = None
+    """The form of its action masks, if it takes any."""
     _is_inferred: bool | None = None
     """Whether the network's own last operation has decided `output`."""
 
@@ -59,18 +65,61 @@ class Policy(ObservingPart):
         self._host_functions: dict[tuple[int, bool], HostFunction] = {}
         self._wanted_backend = "auto"
 
-    def get_action(self, obs: Observation) -> np.ndarray:
+    def use_masks(self) -> None:
+        """From now on it takes a `mask` with each observation. Only some policies can."""
+        if self.mask_field is None:
+            Mask(self.action_space)  # refuses continuous actions in its own words
+            raise InvalidInputError(f"A {type(self).__name__} cannot take action masks.")
+
+    def inputs(self, obs: Observation, mask: ArrayLike | None, is_batch: bool) -> list[np.ndarray]:
+        """What an `actor` takes: the checked leaves as batches, and then any masks."""
+        leaves = self.observation_format.leaves(obs, is_batch)
+        if mask is None and self.mask_field is None:
+            return leaves
+        field, mask = self._mask_for(obs, mask)
+        return [*leaves, field.batch(mask, len(leaves[0])) if is_batch else field.one(mask)[None]]
+
+    def _observations(self, obs: Observation, mask: "Operand | None" = None) -> tuple[Array, ...]:
+        leaves = super()._observations(obs)
+        if mask is None and self.mask_field is None:
+            return leaves
+        masks = batch_of(*self._mask_for(obs, mask))
+        same_rows(obs=leaves[0], mask=masks)
+        return (*leaves, masks)
+
+    def _mask_for(self, obs: Observation, mask: "Operand | None") -> tuple[Mask, Operand]:
+        if self.mask_field is None:
+            raise InvalidInputError("This policy takes no mask: its agent needs action_masks=True.")
+        if mask is None and (mask := mask_within(obs)) is None:
+            raise InvalidInputError("This policy was made for action masks, so it needs mask=.")
+        return self.mask_field, mask
+
+    def _further_fields(self) -> list[Field]:
+        return [] if self.mask_field is None else [self.mask_field]
+
+    def _typical_inputs(self) -> list[np.ndarray]:
+        leaves = self.typical_observations()
+        if (field := self.mask_field) is not None:
+            masks = np.random.default_rng(0).integers(2, size=(len(leaves[0]), field.size))
+            leaves.append(Mask(self.action_space, NEXT_MASK).batch(masks))
+        return leaves
+
+    def get_action(self, obs: Observation, *, mask: ArrayLike | None = None) -> np.ndarray:
         """The greedy action for one observation, from the single-observation executor."""
-        return self.actor()(*self.observation_format.row(obs))[0][0]
+        if mask is None and self.mask_field is None:
+            return self.actor()(*self.observation_format.row(obs))[0][0]
+        return self.actor()(*self.inputs(obs, mask, False))[0][0]
 
-    def get_actions(self, obs: Observation) -> Array:
+    def get_actions(self, obs: Observation, *, mask: "Operand | None" = None) -> Array:
         """The greedy actions for a batch, `(B, *action_shape)`, from the batch executor."""
-        return self._actions(self._observations(obs))
+        return self._actions(self._observations(obs, mask))
 
-    def predict(self, obs: Observation) -> np.ndarray:
+    def predict(self, obs: Observation, *, mask: ArrayLike | None = None) -> np.ndarray:
         """What `env.step` takes: the greedy action, or for a batch of observations one for each."""
-        is_batch = self.observation_format.is_batch(obs)
-        actions = self._actions(self._observations(obs)) if is_batch else self.get_action(obs)
+        if self.observation_format.is_batch(obs):
+            actions = self._actions(self._observations(obs, mask))
+        else:
+            actions = self.get_action(obs) if mask is None else self.get_action(obs, mask=mask)
         return actions.astype(self.action_space.dtype, copy=False)
 
     @property
@@ -109,7 +158,9 @@ class Policy(ObservingPart):
 
         refuse_if_forked()
         with tf.device(CPU):  # a GPU's TF32 products are too rough for the check
-            model = Model(constant, self.spec, self._reference, self.typical_observations())
+            model = Model(
+                constant, self.spec, self._reference, self._typical_inputs(), self.mask_field
+            )
             return write_model(model, path, format)
 
     def frozen(self) -> State | None:
@@ -117,11 +168,14 @@ class Policy(ObservingPart):
         if self._frozen_graph is None:
             return None
         graph, captured = self._frozen_graph
-        return graph | {"values": self._float32_values() + captured}
+        return graph | {
+            "values": self._float32_values() + captured,
+            "masked": bool(self.mask_field),
+        }
 
     @functools.cached_property
     def _frozen_graph(self) -> tuple[State, list[np.ndarray]] | None:
-        fields = ObservationFormat(self.observation_space).fields
+        fields = ObservationFormat(self.observation_space).fields + self._further_fields()
         specs = [tf.TensorSpec([None, *field.shape], field.dtype) for field in fields]
         specs += [tf.TensorSpec(value.shape, value.dtype) for value in self._float32_values()]
         count = len(fields)
@@ -190,13 +244,16 @@ class Policy(ObservingPart):
     def _outputs(self, leaves: tuple[tf.Tensor, ...]) -> dict[str, tf.Tensor]:
         return self._exported(self._forward(*leaves))
 
-    def _reference(self, leaves: Sequence[np.ndarray]) -> dict[str, np.ndarray]:
+    def _reference(self, *leaves: ArrayLike) -> dict[str, np.ndarray]:
         """What the policy answers in its own dtype, computed on the caller's device."""
         values = {
             name: tf.constant(self.params[name])
             for name in self.graph.parameters | self.graph.state
         }
-        inputs = self._observations(self.observation_format.join(list(leaves)))
+        specs = self.graph.inputs.values()
+        inputs = [
+            np.asarray(x, spec.dtype.as_numpy_dtype) for x, spec in zip(leaves, specs, strict=True)
+        ]
 
         def run() -> dict[str, tf.Tensor]:
             return self._exported(self.graph.apply(values, [*map(tf.constant, inputs)])[0])

@@ -44,31 +44,41 @@ class StochasticPolicy(Policy):
         self.surrogate = self._surrogate_kind(None)
         super().__post_init__()
 
-    def get_action(self, obs: Observation, *, sample: bool = False) -> np.ndarray:
+    def get_action(
+        self, obs: Observation, *, sample: bool = False, mask: ArrayLike | None = None
+    ) -> np.ndarray:
         """The greedy action for one observation, or a sampled one, clipped to the space."""
         if not sample:
-            return super().get_action(obs)
-        row = self.observation_format.row(obs)
+            return super().get_action(obs, mask=mask)
+        row = self.inputs(obs, mask, False)
         noise = self.streams.draw(0, self.noise_kind, (1, self.noise_size))
         return self.actor(1, sampling=True)(*row, noise)[0][0]
 
-    def distribution(self, obs: Observation) -> Distribution:
+    def distribution(self, obs: Observation, *, mask: "Operand | None" = None) -> Distribution:
         """The distribution for a batch. Its methods return tensors."""
-        distribution = self.from_outputs(tf.convert_to_tensor(self._raw(self._observations(obs))))
+        outputs = self._raw(self._observations(obs, mask))
+        distribution = self.from_outputs(tf.convert_to_tensor(outputs))
         distribution.draw = self._draw
         return distribution
 
-    def get_pdist(self, obs: Observation) -> Array:
+    def get_pdist(self, obs: Observation, *, mask: "Operand | None" = None) -> Array:
         """The parameters of each row's distribution, `(B, P)`."""
-        return self._outputs(self._observations(obs))["pdist"]
+        return self._outputs(self._observations(obs, mask))["pdist"]
 
-    def step(self, obs: Observation) -> dict[str, Array]:
+    def step(self, obs: Observation, *, mask: "Operand | None" = None) -> dict[str, Array]:
         """A sampled `action`, not clipped, and the `pdist` that it came from, for each row."""
-        return self._step(self._observations(obs))
+        return self._step(self._observations(obs, mask))
 
-    def update_params(self, obs: Observation, action: Operand, advantage: Operand) -> Array:
+    def update_params(
+        self,
+        obs: Observation,
+        action: Operand,
+        advantage: Operand,
+        *,
+        mask: "Operand | None" = None,
+    ) -> Array:
         """One step on mean(-log π · advantage), which it returns as it was before the step."""
-        return self._update_params(*self._experience(obs, action, advantage))
+        return self._update_params(*self._experience(obs, action, advantage, mask))
 
     def compute_surr_kl(
         self,
@@ -78,9 +88,10 @@ class StochasticPolicy(Policy):
         advantage: Operand,
         *,
         surrogate: str | None = None,
+        mask: "Operand | None" = None,
     ) -> tuple[Array, Array]:
         """The surrogate, and the mean KL from the distributions `pdist` to the present ones."""
-        batch = self._batch(pdist, obs, action, advantage)
+        batch = self._batch(pdist, obs, action, advantage, mask)
         return self._surr_kl(*batch, surrogate=self._surrogate_kind(surrogate))
 
     def compute_gradient(
@@ -124,10 +135,11 @@ class StochasticPolicy(Policy):
         *,
         surrogate: str | None = None,
         training: bool = False,
+        mask: "Operand | None" = None,
     ) -> tuple[Array, Array]:
         """surrogate - lam · KL and its flat gradient, from one pass."""
         lam = operand("lam", lam if tf.is_tensor(lam) else checks.number("lam", lam), self.dtype)
-        batch = self._batch(pdist, obs, action, advantage)
+        batch = self._batch(pdist, obs, action, advantage, mask)
         kind = self._surrogate_kind(surrogate)
         return self._lagrangian(*batch, lam, surrogate=kind, training=bool(training))
 
@@ -187,20 +199,25 @@ class StochasticPolicy(Policy):
         return checks.choice("surrogate", surrogate or self.surrogate, SURROGATES)
 
     def _pair(self, state: Observation, action: ArrayLike) -> tuple[_Leaves, np.ndarray]:
-        return tuple(self.observation_format.row(state)), self.action_field.one(action)[None]
+        return tuple(self.inputs(state, None, False)), self.action_field.one(action)[None]
 
     def _experience(
-        self, obs: Observation, action: Operand, advantage: Operand
+        self, obs: Observation, action: Operand, advantage: Operand, mask: "Operand | None"
     ) -> tuple[_Leaves, Array, Array]:
-        leaves, action = self._observations(obs), batch_of(self.action_field, action)
+        leaves, action = self._observations(obs, mask), batch_of(self.action_field, action)
         advantage = column("advantage", advantage, self.dtype)
         same_rows(obs=leaves[0], action=action, advantage=advantage)
         return leaves, action, advantage
 
     def _batch(
-        self, pdist: Operand, obs: Observation, action: Operand, advantage: Operand
+        self,
+        pdist: Operand,
+        obs: Observation,
+        action: Operand,
+        advantage: Operand,
+        mask: "Operand | None",
     ) -> tuple[Array, _Leaves, Array, Array]:
-        pdist, experience = self._pdist(pdist), self._experience(obs, action, advantage)
+        pdist, experience = self._pdist(pdist), self._experience(obs, action, advantage, mask)
         same_rows(pdist=pdist, action=experience[1])
         return pdist, *experience
 

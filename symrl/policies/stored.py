@@ -8,6 +8,7 @@ import tensorflow as tf
 from symrl.basics.spaces import EnvSpec
 from symrl.basics.types import State
 from symrl.errors import MissingCodeError
+from symrl.experience.masks import Mask
 from symrl.graphs import Scope
 from symrl.policies.policy import Policy
 
@@ -31,13 +32,14 @@ class StoredPolicy(Policy):
                     f"its policy uses {op}, which may do more than compute. If you trust it, pass "
                     "allow_import=True, or --allow-import on the command line."
                 )
+        self.mask_field = Mask(spec.action_space) if frozen.get("masked") else None
         super().__init__(spec, network=self._run)
 
     def _encode(self, params: Scope, leaves: Sequence[tf.Tensor]) -> Sequence[tf.Tensor]:
         return leaves
 
     def _compute(self, params: Scope, obs: tf.Tensor, *inputs: tf.Tensor) -> tf.Tensor:
-        return self._run(params, *obs)
+        return self._run(params, *obs, *inputs)
 
     def _run(self, params: Scope, *leaves: tf.Tensor) -> dict[str, tf.Tensor]:
         frozen = self._frozen

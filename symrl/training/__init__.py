@@ -2,6 +2,7 @@
 
 from symrl.training.evaluation import Evaluation, evaluate
 from symrl.training.protocol import AgentProtocol
+from symrl.training.recordings import Recording
 from symrl.training.trainer import Trainer
 
-__all__ = ["AgentProtocol", "Evaluation", "Trainer", "evaluate"]
+__all__ = ["AgentProtocol", "Evaluation", "Recording", "Trainer", "evaluate"]

@@ -11,13 +11,14 @@ from numpy.typing import ArrayLike
 
 from symrl.basics import checks
 from symrl.basics.randomness import check_seed, derive
-from symrl.basics.types import Observation, State
+from symrl.basics.types import State
 from symrl.errors import UsageError
 from symrl.experience.environments.collecting import Collector, Episode
 from symrl.experience.environments.local import open_collector
 from symrl.experience.environments.sources import Environment, EnvSource, is_makeable
 from symrl.experience.exploration.explorers import Choice
-from symrl.experience.transitions import Transitions
+from symrl.experience.masks import NEXT_MASK, Mask
+from symrl.experience.transitions import Transitions, Wants
 
 MAX_EPISODE_STEPS = 200_000
 
@@ -29,6 +30,8 @@ class Evaluation:
     returns: np.ndarray
     lengths: np.ndarray
     info: dict[str, float] = field(default_factory=dict)
+    success_rate: float | None = None
+    """The share of episodes whose last `info` has a true `is_success`, if any has that key."""
 
     @property
     def mean(self) -> float:
@@ -39,7 +42,8 @@ class Evaluation:
         return float(self.returns.std())
 
     def __repr__(self) -> str:
-        return f"{self.mean:.1f} ± {self.std:.1f} over {len(self.returns)} episodes"
+        success = "" if self.success_rate is None else f", {self.success_rate:.0%} successful"
+        return f"{self.mean:.1f} ± {self.std:.1f} over {len(self.returns)} episodes{success}"
 
 
 def evaluate(
@@ -49,7 +53,9 @@ def evaluate(
     episodes, seed = checks.integer("episodes", episodes), check_seed(seed)
     wrappers = getattr(agent, "wrappers", None) if is_makeable(env) else None
     collector = open_evaluation(EnvSource(env, None, wrappers), seed)
+    mask = getattr(getattr(agent, "policy", agent), "mask_field", None)
     try:
+        collector.provide(wants(mask, is_kept=False))
         return play(agent.predict, collector, episodes, getattr(agent, "wrapper_statistics", []))
     finally:
         collector.close()
@@ -59,36 +65,56 @@ def open_evaluation(source: EnvSource, seed: int) -> Collector:
     return open_collector(source, 1, derive(seed, "evaluation"), np.float64, reseed=True)
 
 
+def wants(mask: Mask | None, *, is_kept: bool) -> Wants:
+    """A recording also has the masks after its steps, which Q-learning needs."""
+    return Wants([mask, *[Mask(mask.action.space, NEXT_MASK)] * is_kept] if mask else [])
+
+
 def play(
-    predict: Callable[[Observation], ArrayLike],
+    predict: Callable[..., ArrayLike],
     collector: Collector,
     episodes: int,
     statistics: list[State],
+    kept: list[Transitions] | None = None,
 ) -> Evaluation:
-    """`statistics` are those of the training's wrappers, which the collector's then keep to."""
+    """`statistics` are those of the training's wrappers, which the collector's then keep to.
+
+    `kept` receives the steps of each episode.
+    """
     with contextlib.ExitStack() as stack:
         for own in collector.statistics:
             stack.enter_context(own.frozen_at(statistics))
-        return _play(predict, collector, episodes)
+        return _play(predict, collector, episodes, kept)
 
 
 def _play(
-    predict: Callable[[Observation], ArrayLike], collector: Collector, episodes: int
+    predict: Callable[..., ArrayLike],
+    collector: Collector,
+    episodes: int,
+    kept: list[Transitions] | None,
 ) -> Evaluation:
     # Each member of a vector environment has a quota, or short episodes would count too often.
     quota = collections.Counter(i % collector.count for i in range(episodes))
     finished: list[Episode] = []
+    running: dict[int, list[Transitions]] = collections.defaultdict(list)
     waited = position = 0
 
     def choose(leaves: list[np.ndarray]) -> Choice:
-        actions = np.array([predict(obs) for obs in collector.format.rows(leaves)])
+        rows, masks = collector.format.rows(leaves), leaves[len(collector.format.fields) :]
+        named = [{"mask": mask} for mask in masks[0]] if masks else [{}] * len(rows)
+        actions = np.array([predict(obs, **x) for obs, x in zip(rows, named, strict=True)])
         return actions, actions, {}
 
     def take(steps: Transitions, ended: dict[int, Episode]) -> None:
         nonlocal waited, position
         position += len(steps)
+        for row, env in enumerate(steps.worker if kept is not None else ()):
+            running[env].append(steps.rows([row]))
         for env, episode in ended.items():
+            played = running.pop(env, [])
             if quota[env]:
+                if kept is not None:
+                    kept.append(Transitions.concatenate(played))
                 quota[env] -= 1
                 finished.append(episode)
                 waited = 0
@@ -102,9 +128,14 @@ def _play(
                 "Wrap the environment in gymnasium.wrappers.TimeLimit."
             )
     returns = np.array([episode.total_reward for episode in finished])
-    return Evaluation(
-        returns, np.array([episode.length for episode in finished]), mean_info(finished)
-    )
+    lengths = np.array([episode.length for episode in finished])
+    return Evaluation(returns, lengths, mean_info(finished), success_rate(finished))
+
+
+def success_rate(episodes: Iterable[Episode]) -> float | None:
+    """Gymnasium-Robotics' mazes call it `success`. An episode without either key has failed."""
+    told = [x.info.get("is_success", x.info.get("success")) for x in episodes]
+    return None if all(x is None for x in told) else sum(map(bool, told)) / len(told)
 
 
 def mean_info(episodes: Iterable[Episode]) -> dict[str, float]:

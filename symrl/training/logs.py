@@ -6,6 +6,7 @@ import itertools
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import cast
 
 from symrl.basics import checks, words
 from symrl.errors import StorageError
@@ -17,9 +18,12 @@ _OWN = {"steps", "episodes", "seconds", "steps_per_second"}
 _OWN |= {"episode_return", "episode_length", "eval_return", "eval_std"}
 
 
-def read_metrics(path: Path) -> list[dict[str, object]]:
+def read_metrics(path: Path) -> list[dict[str, float | str]]:
     """The rows of a metrics file, without empty cells. Text stays text, but `steps` is a number."""
-    return [{name: words.number(cell) for name, cell in row.items()} for row in _read(path)[1]]
+    return [
+        {name: cast(float | str, words.number(cell)) for name, cell in row.items()}
+        for row in _read(path)[1]
+    ]
 
 
 def _read(path: Path) -> tuple[list[str], list[dict[str, str]]]:

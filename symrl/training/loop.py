@@ -6,26 +6,23 @@ import dataclasses
 import secrets
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
 from symrl.basics import checks
 from symrl.basics.randomness import check_seed
 from symrl.basics.types import State
-from symrl.configs import RunOptions
 from symrl.errors import DivergenceError, InvalidInputError, UsageError
 from symrl.experience.environments.collecting import Collector, Episode
 from symrl.experience.environments.memory import Statistics, warn_of_lasting_memory
 from symrl.experience.environments.sources import Environment, EnvSource, require_spec
 from symrl.experience.transitions import Transitions
-from symrl.storage import files
 from symrl.training import evaluation
 from symrl.training.interrupts import Interrupts
 from symrl.training.progress import Progress
 from symrl.training.protocol import Counts, Trainee
-from symrl.training.reporting import Callbacks, Reporter
-from symrl.training.runs import RunDirectory
+from symrl.training.reporting import Reporter, Request
 
 
 class Loop(Counts):
@@ -34,6 +31,8 @@ class Loop(Counts):
     def __init__(self, source: EnvSource, seed: int | None) -> None:
         super().__init__()
         self.source, self._seed = source, check_seed(seed)
+        self.offline = Counts()
+        """Of learning from recorded data, whose steps are updates."""
         self._collector: Collector | None = None
         self._paused: list[State] | None = None
         """Where the environments stood, until they are opened again."""
@@ -68,7 +67,7 @@ class Loop(Counts):
                 self.is_within_a_step = False
 
     @contextlib.contextmanager
-    def _resting(self) -> Iterator[None]:
+    def resting(self) -> Iterator[None]:
         """Lets other threads in, for which a callback may even wait."""
         self.is_within_a_step = False
         self.lock.release()
@@ -94,26 +93,22 @@ class Loop(Counts):
         """Where the next run counts from."""
         return self.steps - self._overshoot
 
-    def run(
-        self,
-        trainee: Trainee,
-        steps: int,
-        run_dir: files.PathLike | None,
-        eval_env: Environment | None,
-        callbacks: Callbacks,
-        options: Mapping[str, object],
-    ) -> None:
+    def run(self, trainee: Trainee, steps: int, request: Request) -> None:
         """What `train` does."""
         target = self.credited_steps + checks.integer("steps", steps, at_least=0)
-        earlier = {} if run_dir is None else RunDirectory(run_dir).record.get("options", {})
-        kept = {k: x for k, x in earlier.items() if k == "keep_checkpoints"}  # or they would go
-        settings = RunOptions.from_keywords(kept | dict(options))
-        evaluates = eval_env is not None or settings.target_return is not None
-        if evaluates and settings.eval_every is None:
-            settings = dataclasses.replace(settings, eval_every=5000)
         collector = self._open(trainee)
-        source = self._evaluation_source(eval_env) if settings.eval_every else None
-        if source is not None and source.instance is not None and collector.uses(source.instance):
+        with self.reporting(trainee, self, target, request) as (reporter, goes_on):
+            self._overshoot = max(0, self.steps - target)
+            self._loop(trainee, collector, target, reporter, goes_on)
+
+    @contextlib.contextmanager
+    def reporting(
+        self, trainee: Trainee, counts: Counts, target: int, request: Request, **record: object
+    ) -> Iterator[tuple[Reporter, Callable[[], bool]]]:
+        """Goes round a loop. Gives its reporter, and a function that says whether to go on."""
+        settings, collector = request.settings, self._collector
+        source = self._evaluation_source(request.eval_env) if settings.eval_every else None
+        if source and source.instance is not None and collector and collector.uses(source.instance):
             raise InvalidInputError(
                 "eval_env must be another environment than the one that trains."
             )
@@ -121,14 +116,18 @@ class Loop(Counts):
         def evaluate() -> evaluation.Evaluation:
             return self.assess(trainee, settings.eval_episodes, self._seed, source)
 
-        reporter = Reporter(trainee, self, settings, evaluate, callbacks, run_dir, eval_env, target)
-        self._overshoot = max(0, self.steps - target)
+        def goes_on() -> bool:
+            return counts.steps < target and interrupts.received is None and not reporter.wants_stop
+
+        reporter = Reporter(trainee, counts, request, evaluate, target)
         with Interrupts() as interrupts:
             try:
-                reporter.begin(self._identity)
+                # A directory's steps are of one kind.
+                reporter.begin(self._identity + "-offline" * (counts is self.offline), **record)
                 with self._stepping():
-                    self._loop(trainee, collector, target, reporter, interrupts)
-                reporter.finish(interrupted=interrupts.received is not None and self.steps < target)
+                    yield reporter, goes_on
+                is_cut = interrupts.received is not None and counts.steps < target
+                reporter.finish(interrupted=is_cut)
             except (DivergenceError, KeyboardInterrupt, SystemExit):
                 raise  # diverged weights or half a step must not displace a good checkpoint
             except Exception:
@@ -140,15 +139,21 @@ class Loop(Counts):
                     source.close()
 
     def assess(
-        self, trainee: Trainee, episodes: int, seed: int | None, env: Environment | EnvSource | None
+        self,
+        trainee: Trainee,
+        episodes: int,
+        seed: int | None,
+        env: Environment | EnvSource | None,
+        kept: list[Transitions] | None = None,
     ) -> evaluation.Evaluation:
-        """What `evaluate` does."""
+        """What `evaluate` does. `kept` receives the steps of each episode."""
         episodes, seed = checks.integer("episodes", episodes), check_seed(seed)
         source = self._evaluation_source(env)
         collector = evaluation.open_evaluation(source, seed)
         is_shared = self._collector is not None and self._collector.uses(collector.envs[0])
         try:
-            result = evaluation.play(trainee.predict, collector, episodes, self.statistics)
+            collector.provide(evaluation.wants(trainee.mask, is_kept=kept is not None))
+            result = evaluation.play(trainee.predict, collector, episodes, self.statistics, kept)
             if source.can_make and self.steps:
                 warn_of_lasting_memory(collector.envs[0])
             return result
@@ -185,6 +190,7 @@ class Loop(Counts):
             "episodes": self.episodes,
             "seconds": self.seconds,
             "overshoot": self._overshoot,
+            "offline": dataclasses.asdict(self.offline),
             "recent_returns": list(self._recent),
             "statistics": self.statistics,
             "environments": self._paused
@@ -199,6 +205,7 @@ class Loop(Counts):
         ]
         self.close()
         self.steps, self.episodes, self._overshoot = counts
+        self.offline = Counts(**state.get("offline", {}))
         self._identity, self.seconds = str(state["identity"]), float(state["seconds"])
         self._recent = collections.deque(map(float, state["recent_returns"]), self._recent.maxlen)
         self._paused, self._saved_statistics = state["environments"], state.get("statistics", [])
@@ -211,7 +218,7 @@ class Loop(Counts):
         collector: Collector,
         target: int,
         reporter: Reporter,
-        interrupts: Interrupts,
+        goes_on: Callable[[], bool],
     ) -> None:
         name = type(trainee.agent).__name__
         title = f"{name} on {self.source.id}" if self.source.id else name
@@ -227,7 +234,7 @@ class Loop(Counts):
             record(steps)
 
         try:
-            while self.steps < target and interrupts.received is None and not reporter.wants_stop:
+            while goes_on():
                 try:
                     collector.collect(choose, take, self.steps)
                 except BaseException:
@@ -237,7 +244,7 @@ class Loop(Counts):
                     reporter.metrics = metrics
                 self._overshoot = max(0, self.steps - target)
                 if self.steps >= reporter.due or is_awaited():
-                    with self._resting():
+                    with self.resting():
                         reporter.report()
                 if time.monotonic() >= progress.due:
                     progress.show(self.steps, self._scores(reporter))
@@ -246,9 +253,7 @@ class Loop(Counts):
 
     def _scores(self, reporter: Reporter) -> dict[str, float]:
         scores = {"return": float(np.mean(self._recent))} if self._recent else {}
-        return (
-            scores if reporter.evaluation is None else scores | {"eval": reporter.evaluation.mean}
-        )
+        return scores | reporter.scores
 
     def _open(self, trainee: Trainee) -> Collector:
         if self._collector is None:

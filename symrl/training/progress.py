@@ -12,8 +12,10 @@ from rich.table import Column
 class Progress:
     """Shows nothing unless `enabled`. The loop calls `show` whenever the clock passes `due`."""
 
-    def __init__(self, title: str, first: int, target: int, enabled: bool) -> None:
-        self._title, self._target = title, target
+    def __init__(
+        self, title: str, first: int, target: int, enabled: bool, unit: str = "steps"
+    ) -> None:
+        self._title, self._target, self._unit = title, target, unit
         self._console = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
         self._last = self._start = (time.monotonic(), first)
         self._speed = 0.0
@@ -42,10 +44,10 @@ class Progress:
         speed = (steps - self._last[1]) / max(now - self._last[0], 1e-9)
         self._speed = 0.7 * self._speed + 0.3 * speed if self._speed and self._bar else speed
         self._last, self.due = (now, steps), now + self._interval
-        status = "".join(f"{name} {value:,.1f}  " for name, value in scores.items())
-        status += f"{self._speed:,.0f} steps/s"
+        status = "".join(f"{k} {x:{'.3g' if k == 'loss' else ',.1f'}}  " for k, x in scores.items())
+        status += f"{self._speed:,.0f} {self._unit}/s"
         if self._bar is None:
-            self._console.print(f"{self._title}  {steps:,}/{self._target:,} steps  {status}")
+            self._console.print(f"{self._title}  {steps:,}/{self._target:,} {self._unit}  {status}")
         else:
             self._bar.update(self._task, completed=steps, status=status, refresh=True)
 

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 
 from symrl.basics.types import Observation
 from symrl.experience.environments.collecting import Choose, Collector
+from symrl.experience.masks import Mask
 from symrl.experience.transitions import Transitions
 
 
@@ -54,12 +55,14 @@ class Trainee:
     record: Callable[[Transitions], None]
     """Takes steps, and adds them to the loop's count."""
     learn: Callable[[], Mapping[str, float] | None]
-    predict: Callable[[Observation], ArrayLike]
+    predict: Callable[..., ArrayLike]
     end_episode: Callable[[int | None], None]
     save: Callable[[Path, bool], None] | None
     """Writes a checkpoint, with or without the replay."""
     advise: Callable[[str, int, object], str]
     """How to resume, given the run directory, the remaining steps and `eval_env`."""
+    mask: Mask | None = None
+    """The form of the action masks that `predict` needs."""
 
 
 @dataclass(eq=False)

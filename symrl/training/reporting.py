@@ -14,8 +14,9 @@ from symrl.basics import checks
 from symrl.configs import RunOptions
 from symrl.errors import InvalidInputError, StorageError
 from symrl.experience.environments.collecting import Episode
+from symrl.experience.environments.sources import Environment
 from symrl.storage import files
-from symrl.training.evaluation import Evaluation, mean_info
+from symrl.training.evaluation import Evaluation, mean_info, success_rate
 from symrl.training.logs import CsvLog, TensorBoardLog
 from symrl.training.protocol import Counts, Trainee
 from symrl.training.runs import RunDirectory
@@ -27,6 +28,32 @@ Callbacks = Iterable[Callback] | Callback
 _CHECKPOINT_EVERY, _MAX_INFO_NAMES = 50_000, 100
 
 
+class Request:
+    """What `train` or `fit` is told, beside how long."""
+
+    def __init__(
+        self,
+        run_dir: files.PathLike | None,
+        eval_env: Environment | None,
+        callbacks: Callbacks,
+        options: Mapping[str, object],
+    ) -> None:
+        self.run_dir, self.eval_env = run_dir, eval_env
+        earlier = {} if run_dir is None else RunDirectory(run_dir).record.get("options", {})
+        kept = {k: x for k, x in earlier.items() if k == "keep_checkpoints"}  # or they would go
+        self.settings = settings = RunOptions.from_keywords(kept | dict(options))
+        evaluates = eval_env is not None or settings.target_return is not None
+        if evaluates and settings.eval_every is None:
+            self.settings = dataclasses.replace(settings, eval_every=5000)
+        self.callbacks = list(callbacks) if isinstance(callbacks, Iterable) else [callbacks]
+        if not all(map(callable, self.callbacks)):
+            raise InvalidInputError("callbacks must be functions (agent, metrics).")
+        if run_dir is None and (settings.checkpoint_every or settings.tensorboard):
+            raise InvalidInputError("checkpoint_every and tensorboard need a run_dir to write to.")
+        if settings.tensorboard:
+            checks.optional_module("tensorboard", extra="tensorboard")
+
+
 class Reporter:
     """Serves one call of `train`. The loop calls `report` whenever its steps reach `due`."""
 
@@ -34,24 +61,15 @@ class Reporter:
         self,
         trainee: Trainee,
         counts: Counts,
-        options: RunOptions,
+        request: Request,
         evaluate: Callable[[], Evaluation],
-        callbacks: Callbacks,
-        run_dir: files.PathLike | None,
-        eval_env: object,
         target: int,
     ) -> None:
-        self._callbacks = list(callbacks) if isinstance(callbacks, Iterable) else [callbacks]
-        if not all(map(callable, self._callbacks)):
-            raise InvalidInputError("callbacks must be functions (agent, metrics).")
-        if run_dir is None and (options.checkpoint_every or options.tensorboard):
-            raise InvalidInputError("checkpoint_every and tensorboard need a run_dir to write to.")
-        if options.tensorboard:
-            checks.optional_module("tensorboard", extra="tensorboard")
+        options, run_dir, self._callbacks = request.settings, request.run_dir, request.callbacks
         self._trainee, self._counts = trainee, counts
         self.options, self._evaluate = options, evaluate
         self._run = None if run_dir is None else RunDirectory(run_dir)
-        self._eval_env, self._target = eval_env, target
+        self._eval_env, self._target = request.eval_env, target
         self._logs: list[CsvLog | TensorBoardLog] = []
         self._episodes: list[Episode] = []
         self.note_episode = self._episodes.append
@@ -70,7 +88,12 @@ class Reporter:
         self._saved_at: int | None = None
         self._schedule()
 
-    def begin(self, identity: str) -> None:
+    @property
+    def scores(self) -> dict[str, float]:
+        """Of the latest evaluation."""
+        return {} if self.evaluation is None else {"eval": self.evaluation.mean}
+
+    def begin(self, identity: str, **record: object) -> None:
         run, steps = self._run, self._counts.steps
         if run is None:
             return
@@ -82,6 +105,7 @@ class Reporter:
             options=dataclasses.asdict(self.options),
             eval_env=self._eval_env if is_id else False,  # False: one that a file cannot hold
             stopped_at=None,
+            **record,
         )
         if not run.checkpoints():
             self._save()
@@ -153,6 +177,8 @@ class Reporter:
             run.update(best_return=result.mean, best_steps=self._counts.steps)
         self.wants_stop = goal is not None and result.mean >= goal
         info = self._columns("eval_info", result.info)
+        if result.success_rate is not None:
+            info = {"eval_success_rate": result.success_rate} | info
         self._write_row({"eval_return": result.mean, "eval_std": result.std, **info})
 
     def _columns(self, prefix: str, info: Mapping[str, float]) -> dict[str, float]:
@@ -179,6 +205,8 @@ class Reporter:
         if episodes:
             row["episode_return"] = float(np.mean([episode.total_reward for episode in episodes]))
             row["episode_length"] = float(np.mean([episode.length for episode in episodes]))
+        if (rate := success_rate(episodes)) is not None:
+            row["success_rate"] = rate
         row |= evaluated
         row |= {str(k): float(np.mean(v)) for k, v in self.metrics.items() if k not in row}
         row |= self._columns("info", mean_info(episodes))

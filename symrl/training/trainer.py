@@ -15,7 +15,7 @@ from symrl.storage.files import PathLike
 from symrl.training.evaluation import Evaluation
 from symrl.training.loop import Loop
 from symrl.training.protocol import AgentProtocol, Trainee
-from symrl.training.reporting import Callbacks
+from symrl.training.reporting import Callbacks, Request
 
 
 class Trainer(Loop):
@@ -48,7 +48,7 @@ class Trainer(Loop):
         **options: object,
     ) -> None:
         """Runs `steps` more environment steps. `options` are the fields of `RunOptions`."""
-        self.run(self._trainee(), steps, run_dir, eval_env, callbacks, options)
+        self.run(self._trainee(), steps, Request(run_dir, eval_env, callbacks, options))
 
     def evaluate(
         self, episodes: int = 10, *, seed: int | None = 0, env: Environment | None = None

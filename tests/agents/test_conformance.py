@@ -12,7 +12,17 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 import symrl
 from symrl.basics import nests
-from tests.envs import SMALL, AnySpaces, Bandit, Counter, is_off_policy, small, varied, weights
+from tests.envs import (
+    SMALL,
+    UNIT,
+    AnySpaces,
+    Bandit,
+    Counter,
+    is_off_policy,
+    small,
+    varied,
+    weights,
+)
 from tests.runtimes import FORMATS, run_export
 
 OBSERVATIONS = {
@@ -49,6 +59,7 @@ def test_it_trains_saves_and_exports_in_every_kind_of_space(name, observation, t
     # Each agent meets every choice in each list; the shift varies which ones meet each other.
     turn = list(OBSERVATIONS).index(observation) + list(SMALL).index(name)
     actions = BOUNDED if is_off_policy(name) else BOUNDED + OTHERS
+    actions = OTHERS[:1] if name == "DQN" else actions
     action_space, layout = actions[turn % len(actions)], LAYOUTS[turn % len(LAYOUTS)]
     make = functools.partial(AnySpaces, OBSERVATIONS[observation], action_space)
     env = (
@@ -83,7 +94,11 @@ def test_it_trains_saves_and_exports_in_every_kind_of_space(name, observation, t
 
 @pytest.mark.parametrize("name", SMALL)
 def test_it_finds_the_best_action(name):
-    if is_off_policy(name):
+    if name == "DQN":
+        agent = small(name, Bandit(spaces.Discrete(3, start=2), 4), policy_lr=0.02)
+        qvals = agent.train(640, progress=False).policy.get_logits([[1]])
+        assert agent.predict([1]) == 4 and qvals[0] == pytest.approx([-2, -1, 0], abs=0.05)
+    elif is_off_policy(name):
         options = {"hidden": (32, 32), "batch_size": 64, "warmup_steps": 200, "updates_per_step": 4}
         options |= {"critic_lr": 3e-3} | (
             {"temperature_lr": 0.01} if name in ("SAC", "XQC", "REDQ") else {}
@@ -100,8 +115,9 @@ def test_it_finds_the_best_action(name):
 
 @pytest.mark.parametrize("name", SMALL)
 def test_the_seed_decides_and_a_loop_of_ones_own_equals_train(name):
-    trained, other = (small(name, Counter(5), seed=x).train(40, progress=False) for x in (1, 2))
-    env = Counter(5)
+    make = functools.partial(Counter, 5, action_space=spaces.Discrete(2) if name == "DQN" else UNIT)
+    trained, other = (small(name, make(), seed=x).train(40, progress=False) for x in (1, 2))
+    env = make()
     agent, (obs, _) = small(name, symrl.EnvSpec.from_env(env), seed=1), env.reset()
     agent.prepare()
     for _ in range(40):

@@ -18,7 +18,18 @@ import symrl
 from symrl.graphs import dense
 from tests.agents.own import OffPolicyAuditor, OnPolicyAuditor
 from tests.distributed.nodes import two_nodes
-from tests.envs import SMALL, Bandit, Constant, Counter, Telling, Witness, small, weights
+from tests.envs import (
+    SMALL,
+    Bandit,
+    Choosy,
+    Constant,
+    Counter,
+    Line,
+    Telling,
+    Witness,
+    small,
+    weights,
+)
 
 
 @pytest.fixture(scope="module")
@@ -61,7 +72,12 @@ def next_episodes(agent):
 
 @pytest.mark.parametrize("name", SMALL)
 def test_every_agent_trains_with_a_worker(cluster, name):
-    with small(name, Counter, workers=1, n_envs=2) as agent:
+    env, options = Counter, {}
+    if name in ("PPO", "DQN"):
+        env, options = Choosy, {"action_masks": True}
+    if name == "SAC":
+        env, options = Line, {"hindsight": 4}  # whose rewards need the steps' info
+    with small(name, env, workers=1, n_envs=2, **options) as agent:
         before = weights(agent)
         assert agent.train(64, progress=False).updates > 0 and (weights(agent) != before).any()
 

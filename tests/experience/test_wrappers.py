@@ -12,7 +12,7 @@ from gymnasium.wrappers import NormalizeObservation, NormalizeReward, TransformR
 import symrl
 from symrl.experience.environments import local
 from symrl.experience.scaling import RewardScale
-from tests.envs import SMALL, Counter, small, weights
+from tests.envs import SMALL, Counter, small, task_of, weights
 
 SHORT = {"max_episode_steps": 9}
 NORMALIZING = [NormalizeObservation, "gym.wrappers.NormalizeReward(gamma=0.9)"]
@@ -214,7 +214,7 @@ def test_with_normalised_rewards_their_unit_is_irrelevant(name):
     def train(unit):
         wrappers, rows = [lambda env: TransformReward(env, lambda reward: reward * unit)], []
         options = {"wrappers": wrappers, "env_kwargs": SHORT, "normalize_rewards": True}
-        agent = small(name, "Pendulum-v1", **options)
+        agent = small(name, task_of(name), **options)
         agent.train(48, progress=False, callbacks=lambda agent, row: rows.append(row))
         return weights(agent), rows[-1]["episode_return"] / unit, agent.updates
 

@@ -10,7 +10,6 @@ from typing import SupportsFloat
 import numpy as np
 from numpy.typing import DTypeLike
 
-from symrl.basics.fields import Column
 from symrl.basics.spaces import ObservationFormat
 from symrl.basics.types import Observation, State
 from symrl.errors import InvalidInputError
@@ -18,8 +17,15 @@ from symrl.experience.environments import infos
 from symrl.experience.environments.memory import Env, Statistics
 from symrl.experience.environments.sources import EnvSource, core
 from symrl.experience.exploration.explorers import Choice
+from symrl.experience.masks import MASK, NEXT_MASK, Mask, mask_within
 from symrl.experience.steps import require
-from symrl.experience.transitions import LARGEST_REWARD, Transitions, checked_outcome, chosen_extras
+from symrl.experience.transitions import (
+    LARGEST_REWARD,
+    Transitions,
+    Wants,
+    checked_outcome,
+    chosen_extras,
+)
 
 _needs_reset = operator.attrgetter("needs_reset")
 
@@ -34,7 +40,7 @@ class Episode:
 
 
 Choose = Callable[[list[np.ndarray]], Choice]
-"""Turns the leaves of a batch, with a row for each environment, into actions."""
+"""Turns the leaves of a batch, with a row for each environment, and any masks into actions."""
 Take = Callable[[Transitions, dict[int, Episode]], None]
 """Receives one step of several environments, and the episodes that ended, by environment."""
 Outcome = tuple[Observation, SupportsFloat, bool, bool, State]
@@ -68,8 +74,14 @@ class Collector:
         self._progress = [Progress() for _ in range(count)]
         self._indices = list(range(count))
         self._position = 0
-        self.extras: Sequence[Column] = ()
-        """Kept with each step: from the choice if it has them, and else from the step's `info`."""
+        self.provide(Wants())
+
+    def provide(self, wants: Wants) -> None:
+        """Says, before the first step, what to keep with each."""
+        self._wants, self._is_plain = wants, not (wants.extras or wants.infos)
+        self._mask_fields = {x.name: x for x in wants.extras if isinstance(x, Mask)}
+        mask = self._mask_fields.get(MASK)
+        self._masks = None if mask is None else np.ones((self.count, mask.size), mask.dtype)
 
     def collect(self, choose: Choose, take: Take, position: int) -> None:
         """One step of each environment, after the run's first `position` steps.
@@ -82,7 +94,11 @@ class Collector:
             self._obs = [leaf.copy() for leaf in self._obs]
             self._restart([env for env, one in enumerate(self._progress) if one.needs_reset])
         obs, count = self._obs, self.count
-        actions, stored, extras = choose(obs)
+        if self._masks is None:
+            actions, stored, extras = choose(obs)
+        else:
+            actions, stored, extras = choose([*obs, self._masks.copy()])
+            extras = {**extras, MASK: self._masks}
         self._obs = [*map(np.ndarray.copy, obs)]
         steps = Transitions(
             obs, stored, self._obs, [0.0] * count, [False] * count, [False] * count, self._indices
@@ -90,8 +106,9 @@ class Collector:
         episodes: dict[int, Episode] = {}
         done: list[int] = []
         outcomes = self._step(actions)
-        if self.extras or extras:
-            steps.extras = chosen_extras(self.extras, extras, count)
+        if extras or not self._is_plain:
+            steps.extras = chosen_extras(self._wants.extras, extras, count)
+            steps.infos = [{}] * count if self._wants.infos else []
             outcomes = self._noting_infos(steps, extras, outcomes)
         try:
             self._fill(steps, episodes, done, outcomes)
@@ -103,7 +120,13 @@ class Collector:
         self, steps: Transitions, chosen: Container[str], outcomes: Iterable[tuple[int, Outcome]]
     ) -> Iterable[tuple[int, Outcome]]:
         for env, outcome in outcomes:
-            for column in (column for column in self.extras if column.name not in chosen):
+            if steps.infos:
+                steps.infos[env] = infos.storable(outcome[-1])
+            if self._masks is not None:
+                self._note_next_mask(steps, env, outcome)
+            for column in self._wants.extras:
+                if column.name in chosen or column.name in self._mask_fields:
+                    continue
                 try:
                     require(outcome[-1], column.name)
                     steps.extras[column.name][env] = column.one(outcome[-1][column.name])
@@ -113,6 +136,40 @@ class Collector:
                         f"give the extra {column.name!r}: {error}"
                     ) from None
             yield env, outcome
+
+    def _note_next_mask(self, steps: Transitions, env: int, outcome: Outcome) -> None:
+        obs, _, terminated, truncated, info = outcome
+        kept, where = steps.extras.get(NEXT_MASK), f"at step {self._position + env + 1:,}"
+        mask: np.ndarray | int = 1
+        if not (terminated or truncated):
+            mask = self._read_mask(env, obs, info, where)
+        elif kept is not None and not terminated:
+            mask = self._read_mask(env, obs, info, where, NEXT_MASK)
+        if kept is not None:
+            kept[env] = mask
+
+    def _read_mask(
+        self, env: int, obs: Observation, info: State, where: str, name: str = MASK
+    ) -> np.ndarray:
+        """From the observation, or else from `action_masks()`, or else from `info`."""
+        assert self._masks is not None
+        found = mask_within(obs)
+        found = self._asked_mask(env) if found is None else found
+        found = mask_within(info) if found is None else found
+        if found is None:
+            raise InvalidInputError(
+                f"Environment {env} gave no action mask {where}. It needs a method "
+                f"action_masks(), or {MASK!r} in its info or in its Dict observation."
+            )
+        try:
+            self._masks[env] = mask = self._mask_fields[name].one(found)
+        except InvalidInputError as error:
+            raise InvalidInputError(f"Environment {env} gave a bad mask {where}: {error}") from None
+        return mask
+
+    def _asked_mask(self, env: int) -> object:
+        """What the environment's `action_masks()` gives, if it has that method."""
+        raise NotImplementedError
 
     def _fill(
         self,
@@ -211,7 +268,9 @@ class Collector:
     def _set_statistics(self, env: int, states: list[State]) -> None:
         self.statistics[env].set(states)
 
-    def _begin(self, env: int, obs: Observation) -> None:
+    def _begin(self, env: int, obs: Observation, info: State) -> None:
+        if self._masks is not None:
+            self._read_mask(env, obs, info, f"on reset after step {self._position:,}")
         try:
             self.format.put(self._obs, env, obs)
         except InvalidInputError as error:

@@ -1,6 +1,8 @@
 """Collectors for environments in this process: a list of single ones, or a vector environment."""
 
-from collections.abc import Iterable
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import cast
 
 import gymnasium as gym
 import numpy as np
@@ -10,11 +12,13 @@ from numpy.typing import DTypeLike
 from symrl.basics.randomness import derive
 from symrl.basics.spaces import old_gym_error
 from symrl.basics.types import Observation, State
+from symrl.errors import InvalidInputError
 from symrl.experience.environments import infos, memory
 from symrl.experience.environments.collecting import Collector, Outcome, Progress
 from symrl.experience.environments.memory import Statistics
-from symrl.experience.environments.sources import EnvSource, core
-from symrl.experience.transitions import checked_reward
+from symrl.experience.environments.sources import EnvSource, core, method_of
+from symrl.experience.masks import NEXT_MASK
+from symrl.experience.transitions import Wants, checked_reward
 
 # An episode is rebuilt from its actions: up to this many, in this much room for all environments.
 MAX_REPLAYED_ACTIONS, _ROOM_FOR_ACTIONS = 100_000, 32 * 2**20
@@ -34,6 +38,7 @@ class ListCollector(Collector):
     ) -> None:
         super().__init__(source, envs, len(envs), seed, dtype)
         self.statistics = [*map(Statistics, envs)]
+        self._mask_methods = [method_of(env, "action_masks") for env in envs]
         self._reseed = reseed or source.id is not None
         self._seeded: set[int] = set()
         space = source.spec.action_space
@@ -66,7 +71,10 @@ class ListCollector(Collector):
             if not (isinstance(result, tuple) and len(result) == 2 and hasattr(result[1], "keys")):
                 raise old_gym_error("its reset does not return (obs, info)")
             self._seeded.add(env)
-            self._begin(env, result[0])
+            self._begin(env, *result)
+
+    def _asked_mask(self, env: int) -> object:
+        return (ask := self._mask_methods[env]) and ask()
 
     def _step(self, actions: np.ndarray) -> Iterable[tuple[int, Outcome]]:
         self._example, records, most = actions, self._records, self._most
@@ -96,13 +104,15 @@ class ListCollector(Collector):
         self._restart([env])
         progress, self._example = self._progress[env], actions
         for action in actions.copy():
-            obs, reward, terminated, truncated, _ = simulator.step(action)
+            obs, reward, terminated, truncated, info = simulator.step(action)
             self.format.put(self._obs, env, obs)
             progress.total_reward += checked_reward(reward)
             progress.length += 1
             if terminated or truncated:
                 progress.needs_reset = True
                 break
+            if self._masks is not None:
+                self._read_mask(env, obs, info, "while its episode was played again")
         self._records[env] += actions.tobytes()
         now = None if progress.needs_reset else [leaf[env].tolist() for leaf in self._obs]
         if now != (saved["obs"] and [leaf.tolist() for leaf in saved["obs"]]):
@@ -128,34 +138,56 @@ class VectorCollector(Collector):
         self._mode = AutoresetMode(mode or AutoresetMode.NEXT_STEP)
         self._latest: list[Observation] | None = None
         self._resetting: set[int] = set()
+        self._told: State = {}
+        self._asked: Sequence[object] | None = None
+
+    def provide(self, wants: Wants) -> None:
+        super().provide(wants)
+        self._ask: Callable[[], object] | None = None
+        if self._masks is None:
+            return
+        vector = self.envs[0]
+        self._ask = method_of(vector, "action_masks")
+        if self._ask is None and method_of(self._source.example(), "action_masks"):
+            self._ask = functools.partial(vector.unwrapped.call, "action_masks")  # type: ignore[union-attr]
+        if self._ask and NEXT_MASK in self._mask_fields and self._mode is AutoresetMode.SAME_STEP:
+            raise InvalidInputError(
+                "This agent needs the mask of an episode's last observation, which action_masks() "
+                "cannot give once the environment has reset. Use another autoreset_mode."
+            )
+
+    def _asked_mask(self, env: int) -> object:
+        return None if self._asked is None else self._asked[env]
 
     def abandon(self) -> None:
         super().abandon()
         self._latest = None
 
-    def _rows(self, batch: Observation) -> list[Observation]:
-        return list(gym.vector.utils.iterate(self._vector.observation_space, batch))
+    def _note(self, batch: Observation, told: State) -> list[Observation]:
+        """Keeps what a step or a reset left. Returns the observations."""
+        self._told, self._asked = told, cast(Sequence[object] | None, self._ask and self._ask())
+        self._latest = list(gym.vector.utils.iterate(self._vector.observation_space, batch))
+        return self._latest
 
     def _restart(self, ended: list[int]) -> None:
-        if self._latest is None:
+        if (latest := self._latest) is None:
             seed = derive(self._seed, "episode", sum(p.episodes for p in self._progress))
-            self._latest, self._resetting = self._rows(self._vector.reset(seed=seed)[0]), set()
+            latest, self._resetting = self._note(*self._vector.reset(seed=seed)), set()
         elif self._mode is AutoresetMode.DISABLED:
             mask = np.array([progress.needs_reset for progress in self._progress])
-            self._latest = self._rows(self._vector.reset(options={"reset_mask": mask})[0])
+            latest = self._note(*self._vector.reset(options={"reset_mask": mask}))
         for env in ended:
             if env not in self._resetting:  # else its next step resets it, whatever the action
-                self._begin(env, self._latest[env])
+                self._begin(env, latest[env], infos.of_member(env, self._told))
 
     def _step(self, actions: np.ndarray) -> Iterable[tuple[int, Outcome]]:
         batch, rewards, terminated, truncated, told = self._vector.step(actions.copy())
-        self._latest = self._rows(batch)
-        for env, obs in enumerate(self._latest):
+        for env, obs in enumerate(self._note(batch, told)):
             if env in self._resetting:
                 self._resetting.remove(env)
                 continue
             is_last = terminated[env] or truncated[env]
-            info = infos.of_member(env, told) if is_last or self.extras else {}
+            info = infos.of_member(env, told) if is_last or not self._is_plain else {}
             if is_last:
                 if self._mode is AutoresetMode.SAME_STEP:
                     obs, info = info["final_obs"], info.get("final_info", {})

@@ -45,6 +45,8 @@ class EnvSource:
         """The id and keywords as JSON data, if they are enough to make the environment again."""
         self._missing = missing
         self._spare: gym.Env | None = None
+        self._stand_in: gym.Env | None = None
+        """For a member of a vector environment that runs in another process."""
         if self.kwargs and not self.can_make:
             raise InvalidInputError("env_kwargs needs an environment id, or a function to call.")
         if self.wrappers and not self.can_make:
@@ -97,7 +99,21 @@ class EnvSource:
             raise InvalidInputError("With n_envs, the function must make a new Env at each call.")
         return envs
 
+    def example(self) -> object:
+        """A single environment, only to call its methods; None if there is none."""
+        if self._spare is None and self.can_make:
+            self._spare = self.make()
+        env = self.instance if self._spare is None else self._spare
+        if isinstance(inner := core(env), gym.vector.SyncVectorEnv):
+            return inner.envs[0]
+        if isinstance(inner, gym.vector.AsyncVectorEnv):
+            self._stand_in = self._stand_in or inner.env_fns[0]()
+        return self._stand_in or env
+
     def close(self) -> None:
+        if self._stand_in is not None:
+            self._stand_in.close()
+            self._stand_in = None
         if self._spare is not None:
             self._spare.close()
             self._spare = None
@@ -160,6 +176,13 @@ def keywords_of(kwargs: object) -> State:
 def core(env: object) -> object:
     """The environment under all its wrappers."""
     return getattr(env, "unwrapped", env)
+
+
+def method_of(env: object, name: str) -> Callable[..., object] | None:
+    """That of the outermost wrapper that has it, or of the environment."""
+    while not hasattr(env, name) and isinstance(env, gym.Wrapper | gym.vector.VectorWrapper):
+        env = env.env
+    return method if callable(method := getattr(env, name, None)) else None
 
 
 def require_spec(found: EnvSpec, wanted: EnvSpec, what: str) -> None:

@@ -9,9 +9,10 @@ from numpy.typing import ArrayLike
 
 from symrl.basics.fields import Field
 from symrl.basics.randomness import Stock, derive, generator_from
-from symrl.basics.schedules import Schedule
+from symrl.basics.schedules import Schedule, Scheduled
 from symrl.basics.types import State
 from symrl.errors import UsageError
+from symrl.experience.masks import Mask
 from symrl.search import SearchDistribution
 
 Choice = tuple[np.ndarray, Any, Mapping[str, ArrayLike]]
@@ -33,12 +34,17 @@ class Explorer:
     """Chooses the actions of training. Row `i` of each batch belongs to environment `i`.
 
     Subclasses write `choose`. Each worker gets a pickled copy, so it should not hold the agent.
+    With action masks, those come after the observation's leaves, as the actor takes them.
     """
 
     samples = False
     """Whether its actor takes noise after the observations."""
     acts_singly = False
     """Whether its actor takes one row, however many environments there are."""
+    mask: Mask | None = None
+    """The form of the action masks, if there are any."""
+    is_primed = False
+    """Whether the policy has learned from recorded data, and so acts during warm-up too."""
 
     def __init__(self, space: gym.Space, seed: int = 0) -> None:
         self._action, self._dtype = Field("action", space), space.dtype
@@ -50,8 +56,8 @@ class Explorer:
 
     def __call__(self, actor: Actor, leaves: list[np.ndarray]) -> Choice:
         stored: ArrayLike
-        if self.steps < self.random_steps:
-            actions = stored = self.uniform(len(leaves[0]))
+        if self.steps < self.random_steps and not self.is_primed:
+            actions = stored = self.allowed(leaves)
         else:
             actions, stored = self.choose(actor, leaves)
         return actions.astype(self._dtype, copy=False), stored, self.extras(leaves)
@@ -77,6 +83,12 @@ class Explorer:
         choices = self.generator.integers(field.counts, size=(rows, field.size))
         return (field.start + choices).reshape(shape).astype(field.dtype)
 
+    def allowed(self, leaves: list[np.ndarray]) -> np.ndarray:
+        """Uniform actions among those that any masks allow."""
+        if self.mask is None:
+            return self.uniform(len(leaves[0]))
+        return self.mask.draw(self.generator, leaves[-1])
+
     def reset(self, env: int | None = None) -> None:
         """Begins an episode in one environment, or in all."""
 
@@ -85,17 +97,19 @@ class Explorer:
 
     def get_settings(self) -> State:
         """What learning or the user may change, and a remote copy has to follow."""
-        return {"steps": self.steps}
+        return {"steps": self.steps, "is_primed": self.is_primed}
 
     def set_settings(self, settings: State) -> None:
         """Takes any of them."""
         self.steps = settings.get("steps", self.steps)
+        self.is_primed = settings.get("is_primed", self.is_primed)
 
     def get_state(self) -> State:
-        return {"generator": self.generator.bit_generator.state}
+        return {"generator": self.generator.bit_generator.state, "is_primed": self.is_primed}
 
     def set_state(self, state: State) -> None:
         self._stock = Stock(generator_from(state["generator"]))
+        self.is_primed = bool(state.get("is_primed"))
 
 
 class NoisyExplorer(Explorer):
@@ -159,6 +173,22 @@ class SamplingExplorer(Explorer):
     def choose(self, actor: Actor, leaves: list[np.ndarray]) -> tuple[np.ndarray, ArrayLike]:
         actions, raw = actor(*leaves, self._stock.take(self._kind, (len(leaves[0]), self._size)))
         return actions, raw
+
+
+class EpsilonExplorer(Explorer):
+    """Acts greedily, but with probability `epsilon` uniformly."""
+
+    def __init__(self, space: gym.Space, epsilon: Scheduled) -> None:
+        super().__init__(space)
+        self._epsilon = epsilon
+
+    def choose(self, actor: Actor, leaves: list[np.ndarray]) -> tuple[np.ndarray, ArrayLike]:
+        epsilon = self._epsilon(self.steps) if callable(self._epsilon) else self._epsilon
+        actions, draws = actor(*leaves)[0], self.generator.random(len(leaves[0]))
+        if min(draws.tolist()) < epsilon:
+            actions = actions.copy()
+            actions[draws < epsilon] = self.allowed(leaves)[draws < epsilon]
+        return actions, actions
 
 
 class ParameterExplorer(Explorer):

@@ -1,6 +1,7 @@
 """The replay buffer, with n-step returns that are summed when a batch is drawn."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from symrl.basics.recipes import HasRecipe
 from symrl.basics.types import State
 from symrl.errors import InvalidInputError, UsageError
 from symrl.experience.replay import states
+from symrl.experience.replay.hindsight import Hindsight
 from symrl.experience.replay.layout import Layout
 from symrl.experience.replay.ring import OPEN, TERMINATED, Ring, check_capacity
 from symrl.experience.steps import (
@@ -41,6 +43,8 @@ class ReplayBuffer(HasRecipe):
     """
 
     _BYTES_PER_DRAW = 48
+    hindsight: Hindsight | None = None
+    """Relabels goals in what is drawn. An agent's `hindsight` option sets it."""
 
     def __init__(self, capacity: int, seed: int | None = 0, *, recency: float = 0.0) -> None:
         self._capacity = checks.integer("capacity", capacity)
@@ -87,6 +91,8 @@ class ReplayBuffer(HasRecipe):
         ring.append(values, TERMINATED if terminated else OPEN, None if first else previous)
         if not last:
             self._newest[worker] = ring.count - 1
+        if self.hindsight is not None:
+            self.hindsight.note(ring, step.get("info", {}))
 
     def extend(self, steps: Step) -> None:
         """Stores consecutive steps, given as a step whose arrays have a first axis of time.
@@ -108,6 +114,8 @@ class ReplayBuffer(HasRecipe):
         columns = (layout.action, layout.reward, *layout.extras)
         arrays = {column.name: column.batch(steps[column.name], count) for column in columns}
         ring.extend({**leaves, **arrays, "link": link})
+        if self.hindsight is not None:
+            self.hindsight.note(ring, {}, count)
         self._ring = ring
 
     def reserve(self, example_step: Step, *, extras: Sequence[str] = ()) -> None:
@@ -139,6 +147,8 @@ class ReplayBuffer(HasRecipe):
         """Drops every step and frees its memory. The shapes and the generator stay."""
         if self._ring is not None:
             self._ring = Ring(self._ring.layout, self._capacity)
+        if self.hindsight is not None:
+            self.hindsight.clear()
         self._newest.clear()
 
     def sample(
@@ -169,7 +179,19 @@ class ReplayBuffer(HasRecipe):
         size = batch_size * (blocks or 1) * (3 * ring.row_bytes + self._BYTES_PER_DRAW)
         checks.fits_in_memory("This sample", size, "Choose a smaller batch_size or fewer blocks.")
         slots, remarks = self._draw(ring, (batch_size,) if blocks is None else (blocks, batch_size))
+        if self.hindsight is not None:
+            open_episodes = self._newest.values()
+            return self.hindsight.relabel(ring, open_episodes, slots, gamma, n_step) | remarks
         return ring.gather(slots, gamma, n_step) | remarks
+
+    @contextlib.contextmanager
+    def timeless(self) -> Iterator[None]:
+        """Within it, draws ignore `recency`."""
+        recency, self._recency = self._recency, 0.0
+        try:
+            yield
+        finally:
+            self._recency = recency
 
     def _draw(self, ring: Ring, shape: tuple[int, ...]) -> tuple[np.ndarray, dict[str, np.ndarray]]:
         """Slots, and what a batch has to say about them."""
@@ -186,7 +208,7 @@ class ReplayBuffer(HasRecipe):
             "steps": None if self._ring is None else states.save_ring(self._ring),
             "open_episodes": [[worker, number] for worker, number in self._newest.items()],
             "generator": self._stock.generator.bit_generator.state,
-        }
+        } | ({} if self.hindsight is None else {"hindsight": self.hindsight.get_state()})
 
     def set_state(self, state: State) -> None:
         """Restores a copy of what `get_state` gave. A smaller capacity keeps the newest steps."""
@@ -199,6 +221,10 @@ class ReplayBuffer(HasRecipe):
             else:
                 ring = states.load_ring(state["steps"], self._capacity, layout)
                 newest = _open_episodes(state, ring)
+            if self.hindsight is not None:
+                saved = state["steps"] or {"count": 0, "link": ()}
+                slots = states.moved_slots(int(saved["count"]), len(saved["link"]), self._capacity)
+                self.hindsight.set_state(state.get("hindsight"), slots)
         self._stock, self._ring, self._newest = Stock(rng), ring, newest
 
     def _ring_for(self, step: Step) -> Ring:

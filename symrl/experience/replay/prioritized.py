@@ -44,6 +44,11 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         self._reset_priorities()
 
     @property
+    def priority(self) -> float:
+        """Its `alpha`, under the name that agents' options use."""
+        return self._alpha
+
+    @property
     def beta(self) -> float:
         """How fully the weights undo the bias, from 0 to 1. It may be set at any time."""
         return self._beta

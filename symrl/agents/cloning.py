@@ -1,0 +1,87 @@
+"""Behaviour cloning: fits any policy to recorded actions."""
+
+import math
+import time
+
+import numpy as np
+import tensorflow as tf
+
+from symrl.agents.batches import Batch, mask_of, take
+from symrl.basics import checks
+from symrl.basics.randomness import derive
+from symrl.basics.schedules import CosineSchedule
+from symrl.basics.spaces import ActionBounds, is_continuous
+from symrl.configs import AgentConfig
+from symrl.errors import UsageError
+from symrl.executors import Context
+from symrl.executors.compiled import compile
+from symrl.parts import minimize
+from symrl.policies import Policy, StochasticPolicy
+from symrl.training.progress import Progress
+
+_BLOCK_BYTES, _MAX_BLOCK, _SETTLING = 32 * 2**20, 64, 700
+
+
+class Lesson:
+    """The checked arguments of `imitate`."""
+
+    def __init__(self, epochs: int, batch_size: int, learning_rate: float, progress: bool) -> None:
+        self.epochs = checks.integer("epochs", epochs)
+        self.batch_size = checks.integer("batch_size", batch_size)
+        self.learning_rate = checks.number("learning_rate", learning_rate, above=0)
+        self.progress = checks.flag("progress", progress)
+
+
+def squared_error(policy: Policy, predicted: tf.Tensor, action: tf.Tensor) -> tf.Tensor:
+    """The mean over rows and components, in half action ranges."""
+    radius = ActionBounds(policy.action_field.space, policy.dtype).radius
+    return tf.reduce_mean(tf.square((predicted - action) / (radius + (radius == 0))))
+
+
+def clone(policy: Policy, data: Batch, config: AgentConfig, lesson: Lesson) -> None:
+    """Trains a copy, so that the policy's own optimiser stays as it is."""
+    student = policy.sibling(seed=derive(config.seed, "student"))
+    policy.sync_weights_to(student)
+    size, generator = len(data["action"]), np.random.default_rng(derive(config.seed, "cloning"))
+    epochs, batch_size = lesson.epochs, min(lesson.batch_size, size)
+    count = math.ceil(size / batch_size)
+    if student.updater is None or student.updater.optimizer is None:
+        raise UsageError("imitate needs a policy whose updater has a default optimiser.")
+    student.updater.optimizer.learning_rate = CosineSchedule(
+        lesson.learning_rate, 0, epochs * count
+    )
+
+    def update(ctx: Context, batch: Batch) -> tf.Tensor:
+        return minimize(lambda: _loss(student, batch), student)
+
+    step = compile(
+        update, repeat=True, seed=config.seed, backend=config.backend, threads=config.threads
+    )
+    fitting = _BLOCK_BYTES // (batch_size * policy.observation_format.nbytes)
+    block = max(1, min(fitting, _MAX_BLOCK, count))
+    step.prepare(take(data, np.zeros((block, batch_size), int)))
+    bar, scores = Progress("Cloning", 0, epochs * count, lesson.progress, "updates"), {}
+    try:
+        for _ in range(epochs):
+            order = np.resize(generator.permutation(size), (count, batch_size))
+            for first in range(0, count, block):
+                scores["loss"] = float(step(take(data, order[first : first + block])).mean())
+                if time.monotonic() >= bar.due:
+                    bar.show(student.updater.count, scores)
+    finally:
+        bar.close(student.updater.count, scores)
+    # Batch norm's averages lag behind the weights. They catch up now that the rate is 0.
+    for _ in range(math.ceil(_SETTLING / block) if policy.graph.adjusted else 0):
+        step(take(data, generator.integers(size, size=(block, batch_size))))
+    student.sync_weights_to(policy)
+
+
+def _loss(policy: Policy, batch: Batch) -> tf.Tensor:
+    """Likelihood would shrink a Gaussian to nothing on greedy actions, and end its exploring."""
+    obs, action = batch["obs"], batch["action"]
+    if not isinstance(policy, StochasticPolicy):
+        return squared_error(policy, policy.get_actions(obs), action)
+    distribution = policy.distribution(obs, **mask_of(batch))
+    if is_continuous(policy.action_space):
+        return squared_error(policy, distribution.mode(), action)
+    return -tf.reduce_mean(distribution.log_prob(action))

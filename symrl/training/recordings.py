@@ -1,0 +1,78 @@
+"""`Recording`: episodes as arrays."""
+
+import io
+from collections.abc import Iterable, Iterator
+from typing import Any, Self
+
+import numpy as np
+
+from symrl.basics import checks, nests
+from symrl.basics.spaces import EnvSpec, ObservationFormat
+from symrl.basics.types import State
+from symrl.experience.transitions import Transitions
+from symrl.storage import files
+from symrl.training.evaluation import Evaluation
+
+
+class Recording:
+    """Episodes, each a dict of arrays with a row for each step.
+
+    They hold `obs`, `action`, `reward`, `next_obs`, `terminated`, `truncated` and any masks.
+    `recording[0]` is the first episode, and `recording["action"]` the actions of all.
+    `evaluation` is what `evaluate` would have said of them.
+    """
+
+    def __init__(self, episodes: Iterable[State], evaluation: Evaluation | None = None) -> None:
+        self._episodes, self.evaluation = [*episodes], evaluation
+
+    @classmethod
+    def of(cls, played: Iterable[Transitions], spec: EnvSpec, evaluation: Evaluation) -> Self:
+        """From symrl's own record of each episode."""
+        format = ObservationFormat(spec.observation_space)
+
+        def observations(leaves: list[np.ndarray]) -> object:
+            pairs = zip(leaves, format.fields, strict=True)
+            return format.join([leaf.astype(field.space.dtype) for leaf, field in pairs])
+
+        episodes = (
+            {
+                "obs": observations(steps.obs),
+                "action": steps.action,
+                "reward": np.array(steps.reward),
+                "next_obs": observations(steps.next_obs),
+                "terminated": np.array(steps.terminated),
+                "truncated": np.array(steps.is_last) & ~np.array(steps.terminated),
+                **steps.extras,
+            }
+            for steps in played
+        )
+        return cls(episodes, evaluation)
+
+    @property
+    def returns(self) -> np.ndarray:
+        """The sum of each episode's rewards."""
+        return np.array([episode["reward"].sum() for episode in self])
+
+    def save(self, path: files.PathLike) -> None:
+        """Writes all steps as an .npz file, which `fit`, `imitate` and `numpy.load` read."""
+        columns, content = {name: self[name] for name in self[0]}, io.BytesIO()
+        np.savez(content, **{nests.label(keys): x for keys, x in nests.leaves(columns)})
+        with files.writing(path := files.as_path(path)):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            files.replace(path, content.getvalue())
+
+    def __len__(self) -> int:
+        return len(self._episodes)
+
+    def __iter__(self) -> Iterator[State]:
+        return iter(self._episodes)
+
+    def __getitem__(self, key: int | slice | str) -> Any:
+        if isinstance(key, str):
+            checks.choice("column", key, self._episodes[0])
+            return nests.concatenate([episode[key] for episode in self])
+        return Recording(self._episodes[key]) if isinstance(key, slice) else self._episodes[key]
+
+    def __repr__(self) -> str:
+        steps = sum(len(episode["reward"]) for episode in self)
+        return f"<Recording of {len(self):,} episodes and {steps:,} steps>"

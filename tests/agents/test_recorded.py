@@ -1,0 +1,194 @@
+"""`record`, `imitate` and `fit`."""
+
+import csv
+
+import minari
+import numpy as np
+import pytest
+from gymnasium import spaces
+from minari.data_collector import EpisodeBuffer
+
+import symrl
+from symrl.cli import main
+from symrl.graphs import initializers
+from tests.envs import (
+    SMALL,
+    SPEC,
+    UNIT,
+    Choosy,
+    Counter,
+    Line,
+    is_off_policy,
+    small,
+    task_of,
+    weights,
+)
+
+SHORT = {"env_kwargs": {"max_episode_steps": 9}}
+
+
+def steps(rows=6, **changes):
+    obs = np.arange(3.0 * rows + 3).reshape(-1, 3)
+    data = {"obs": obs[:-1], "next_obs": obs[1:], "action": np.zeros((rows, 2))}
+    return data | {"reward": np.ones(rows), "terminated": np.zeros(rows)} | changes
+
+
+def test_a_recording_has_the_episodes_of_an_evaluation():
+    agent = small("DDPG", lambda: Counter(3, terminates=True))
+    recording = agent.record(2)
+    assert len(recording) == 2 and recording.returns.tolist() == [3, 3]
+    assert (
+        recording["next_obs"][:, 0].tolist() == [1, 2, 3] * 2 and not recording["truncated"].any()
+    )
+    np.testing.assert_allclose(recording[1]["action"], agent.predict([[0], [1], [2]]), atol=1e-7)
+    assert recording[:1]["terminated"].tolist() == [False, False, True]
+
+
+@pytest.mark.parametrize("name", SMALL)
+def test_any_agent_clones_and_trains_on_from_there(name, tmp_path):
+    is_choice = name == "DQN" or name in ("PPO", "PGPE")
+    env = Counter(
+        4, action_space=spaces.Discrete(2, start=3) if is_choice else spaces.Box(0, 8, (1,))
+    )
+    obs = np.tile(np.arange(4.0), 16)[:, None]
+    action = 3 + (obs[:, 0] > 1) if is_choice else 2 + obs
+    agent = small(name, lambda: env, normalize_observations=True, hidden=(16,))
+    agent.imitate({"obs": obs, "action": action}, 300, learning_rate=0.03, progress=False)
+    np.testing.assert_allclose(agent.predict(obs), action, atol=0.1)
+    assert agent.policy.normalizer.mean == [1.5] and agent.policy.updater.count == agent.steps == 0
+    if name in ("DDPG", "TD3"):
+        np.testing.assert_array_equal(agent.target_policy.predict(obs), agent.predict(obs))
+        agent.save(tmp_path)
+        symrl.load(tmp_path, env=env, exploration_noise=0).train(4, progress=False)
+        np.testing.assert_allclose(env.actions, action[:4], atol=0.1)  # no random warm-up
+    assert agent.train(32, progress=False).updates > 0
+
+
+def test_td3_bc_against_worked_numbers():
+    spec = symrl.EnvSpec(UNIT, spaces.Box(-2, 2, (1,)))
+
+    def line(params, obs, action):
+        return action * params.get("slope", (), initializers.constant(3)) - 10
+
+    policy = symrl.DeterministicMLPPolicy(spec, hidden=()).define_exe(symrl.SGD(1))
+    critic = symrl.ContinuousMLPQ(spec, network=line).define_exe(symrl.SGD(0))
+    agent = symrl.TD3(spec, policy=policy, critic=critic, bc_weight=0.4)
+    zeros = np.zeros((2, 1))
+    agent.learn(obs=zeros, action=[[-2], [1]], reward=[0, 0], next_obs=zeros, terminated=[1, 1])
+    # At a = 2 tanh(b) = 0: Q has size 10 and slope 6, and the unit actions have mean -0.25.
+    assert policy.params["out_bias"] == pytest.approx([6 / 10 - 0.4 * 2 * 0.25])
+
+
+@pytest.mark.parametrize("name", [name for name in SMALL if is_off_policy(name)])
+def test_fit_logs_saves_and_resumes_exactly(name, tmp_path):
+    def make():
+        return small(name, task_of(name), normalize_rewards=True, **SHORT)
+
+    data, options = make().record(3), {"progress": False, "run_dir": tmp_path, "eval_every": 10}
+    make().fit(data, 13, eval_episodes=1, **options)
+    resumed, whole = (
+        symrl.load(tmp_path).fit(data, 7, **options),
+        make().fit(data, 20, progress=False),
+    )
+    assert weights(resumed).tobytes() == weights(whole).tobytes()
+    assert (resumed.steps, resumed.updates, len(resumed.replay)) == (0, 20, len(data["reward"]))
+    with (tmp_path / "metrics.csv").open() as file:
+        assert [row["steps"] for row in csv.DictReader(file) if row["eval_return"]] == ["10", "20"]
+    with pytest.raises(symrl.StorageError, match="another run"):
+        resumed.train(5, run_dir=tmp_path)
+    assert resumed.train(20, progress=False).updates > 20
+
+
+def test_fit_draws_uniformly_and_sums_only_steps_that_follow_each_other():
+    data = {key: x[[0, 1, 3, 4, 5]] for key, x in steps(reward=np.arange(6.0)).items()}
+    data["truncated"] = [0, 0, 1, 0, 0]
+
+    class Watching(symrl.TD3):
+        def update(self, ctx, batch):
+            return {"drawn": batch["obs"][:, 0]}
+
+    rows, agent = [], Watching(SPEC, batch_size=4000)
+    agent.fit(data, 1, progress=False, callbacks=lambda _, row: rows.append(row))
+    assert rows[0]["drawn"] == pytest.approx(7.8, abs=0.3) and agent.replay.recency == 1
+    batch = agent.replay.sample(500, gamma=1, n_step=3)
+    sums = dict(zip(batch["obs"][:, 0] / 3, batch["reward"], strict=True))
+    assert sums == {0: 1, 1: 1, 3: 3, 4: 9, 5: 5} and agent.policy.normalizer.count >= 4
+
+
+@pytest.mark.parametrize("env", [Choosy, lambda: Choosy("obs"), lambda: Line(is_discrete=True)])
+def test_every_form_of_the_data_gives_the_same_agent(env, tmp_path, monkeypatch):
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+    options = {"action_masks": not isinstance(env(), Line)}
+    recording = small("DQN", env, **options).record(2)
+    recording.save(tmp_path / "steps.npz")
+
+    def timeline(episode, name):
+        last = symrl.basics.nests.apply(lambda leaf: leaf[-1:], episode[f"next_{name}"])
+        return symrl.basics.nests.concatenate([episode[name], last])
+
+    buffers = [
+        EpisodeBuffer(
+            observations=timeline(x, "obs"),
+            actions=x["action"],
+            rewards=x["reward"],
+            terminations=x["terminated"],
+            truncations=x["truncated"],
+            infos={"action_mask": timeline(x, "action_mask")} if "action_mask" in x else {},
+        )
+        for x in recording
+    ]
+    with pytest.warns(UserWarning):  # of all that it is not told
+        sizes = {name: getattr(env(), name) for name in ("observation_space", "action_space")}
+        dataset = minari.create_dataset_from_buffers("own/steps-v0", buffers, **sizes)
+    names = {"obs": "observations", "terminated": "terminals", "truncated": "timeouts"}
+    arrays = {names.get(key, key): recording[key] for key in recording[0]}
+    forms = recording, arrays, tmp_path / "steps.npz", dataset, "own/steps-v0"
+    agent = small("DQN", env, **options)
+    agent.save(tmp_path / "start")
+    with symrl.eager():
+        fitted = (symrl.load(tmp_path / "start").fit(x, 1, progress=False) for x in forms)
+        assert len({weights(one).tobytes() for one in (*fitted, agent)}) == 2
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        (steps(reward=[1, 1, 1, 1, np.nan, 1]), "reward, row 4: .*finite"),
+        (steps(action=np.eye(6, 2, -3) * 2), "action lies outside .* in row 3"),
+        (steps(next_obs=[[0] * 3] * 5 + [[0] * 2]), r"next_obs, row 5: .*shape \(3,\)"),
+        (steps(obs=np.zeros((6, 4))), r"obs, row 0: .*got \(4,\)"),
+        ([steps(), steps(terminated=[0, 2] * 3)], "Episode 1 .*terminated, row 1"),
+        (steps(reward=[1]), "'reward': 1"),
+        ({"obs": steps()["obs"], "action": np.zeros((6, 2))}, "has no next_obs"),
+        (steps(actions=0), "action twice"),
+        (steps(1001), "replay_capacity is 1,000"),
+        ([], "no steps"),
+        (3, "must be a recording"),
+        ("nobody/nothing-v0", "minari download"),
+        ("absent.npz", "Cannot read"),
+    ],
+)
+def test_data_that_does_not_fit_is_refused_and_leaves_nothing(data, message, tmp_path, monkeypatch):
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+    agent = small("TD3", SPEC)
+    with pytest.raises(symrl.SymrlError, match=message):
+        agent.fit(data, 1)
+    assert len(agent.replay) == agent.policy.normalizer.count == 0
+
+
+def test_the_command_line(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    small("PPO", "Pendulum-v1", **SHORT).save("teacher")
+    task = "Pendulum-v1 --data steps.npz --hidden 4 --env-kwargs max_episode_steps=9"
+    for command in [
+        "eval teacher --episodes 2 --record steps.npz",
+        f"imitate ppo {task} --epochs 2 --out cloned",
+        "train --from cloned --steps 9 --out on",
+        f"fit td3 {task} --bc-weight 0.4 --updates 8 --out fitted",
+        "resume fitted --steps 4",
+        "fit --from fitted --data steps.npz --updates 3 --out further",
+    ]:
+        assert main(command.split()) == 0, capsys.readouterr().err
+    assert [symrl.load(run).updates for run in ("fitted", "further")] == [12, 15]
+    assert main(f"fit ppo {task} --updates 8 --out no".split()) == 1
+    assert "Use imitate" in capsys.readouterr().err and not (tmp_path / "no").exists()
