@@ -239,13 +239,14 @@ class SACConfig(OffPolicyConfig):
 class XQCConfig(SACConfig):
     normalize_observations: bool = False
     normalize_rewards: bool = True
-    critic_hidden: tuple[int, ...] | None = (128, 128, 128, 128)
+    critic_hidden: tuple[int, ...] | None = (96, 96, 96, 96)
     critic_activation: str = "relu"
     layer_norm: bool = option(
         False, "Layer norm in the critics, in place of batch norm", fixed=True
     )
     policy_lr: Scheduled = LinearSchedule(1e-3, 1e-4, steps=100_000)
     critic_lr: Scheduled = LinearSchedule(1e-3, 1e-4, steps=100_000)
+    updates_per_step: float = 2.0
     n_step: int = 3
     initial_temperature: float = 0.01
     target_entropy: float | None = option(

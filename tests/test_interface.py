@@ -34,7 +34,7 @@ def interface():
             yield path + ("" if is_made_by_symrl(thing) else signature(thing))
             yield from (f"{path}.{member}" for member, _ in members(thing, classes))
     for name in CONFIGS:
-        with getattr(symrl, name)("Pendulum-v1") as agent:
+        with getattr(symrl, name)("CartPole-v1" if name == "DQN" else "Pendulum-v1") as agent:
             yield f"A {name} has {' '.join(sorted(k for k in vars(agent) if k[0] != '_'))}"
     for command in cli._COMMANDS:
         parser = Parser(command, "")
@@ -45,7 +45,7 @@ def interface():
 
 def parameters(text):
     """The positional parameters, and the others, each with its default."""
-    arguments = ast.parse(f"def f({text}: pass").body[0].args
+    arguments = ast.parse(f"def f({text.replace('<factory>', 'factory')}: pass").body[0].args
     positional = [argument.arg for argument in arguments.args]
     defaults = [None] * len(positional) + arguments.defaults
     pairs = zip(

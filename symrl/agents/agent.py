@@ -147,7 +147,7 @@ class Agent:
         )
         self._complete(builder)
         self._inventory.complete(self, earlier)
-        for part in blueprint.parts.keys() - asked.keys():
+        for part in sorted(blueprint.parts.keys() - asked.keys()):
             raise InvalidInputError(f"This {name} has no use for a {part}. Leave {part}= out.")
         policy.use_backend(config.backend)
         if config.backend == "native":  # refuses now what cannot run that way

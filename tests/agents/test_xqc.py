@@ -170,3 +170,16 @@ def test_what_would_not_work_is_said():
         with pytest.raises(symrl.InvalidInputError, match="contradicts the critic"):
             symrl.XQC(SPEC, critic=CategoricalQ(SPEC), **option)
     assert symrl.XQC(SPEC, critic=CategoricalQ(SPEC), hidden=(3,)).config.atoms == 101
+
+
+@pytest.mark.parametrize("name", ["DDPG", "TD3"])
+def test_its_pieces_are_options_of_other_critics(name, tmp_path):
+    options = {"batch_norm": True, "unit_weights": True, "atoms": 51, "normalize_rewards": True}
+    options |= {"gamma": 0.9, "tau": 0.2, "updates_per_step": 2, "critic_lr": 0.01}
+    agent = small(name, Constant(5), batch_size=32, **options).train(1000, progress=False)
+    agent.save(tmp_path)
+    critic = symrl.load(tmp_path, env=Constant(5)).critic
+    assert (critic.atoms, critic.batch_norm) == (51, True)
+    np.testing.assert_allclose(np.linalg.norm(critic.params["fc1_weight"], axis=0), 1, rtol=1e-5)
+    value = critic.get_qvals([[1]], [agent.predict([1])]) * agent.reward_scale
+    assert value == pytest.approx(10, rel=0.1)

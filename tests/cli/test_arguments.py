@@ -53,7 +53,7 @@ def test_every_field_is_a_flag_with_help(cli, name):
     for field in (*dataclasses.fields(CONFIGS[name]), *dataclasses.fields(RunOptions)):
         flag = "--" + field.name.replace("_", "-")
         assert re.search(rf"{flag}(, --no-\S+| N| X| NAME| \[N \.\.\.\]) \w", text), flag
-    assert ("--tau" in text) == (name in ("DDPG", "TD3", "SAC", "XQC"))
+    assert ("--tau" in text) == (name in ("DDPG", "TD3", "SAC", "XQC", "DQN"))
     assert ("none makes a linear policy. (default: none)" in text) == (name == "PGPE")
 
 
@@ -166,7 +166,7 @@ def test_bad_config_files(refused, content, message):
         (f"{TRAIN} --steps 1.5", "steps must be a whole number"),
         (f"{TRAIN} --steps 1 --gama 1", "Did you mean --gamma?"),
         (f"{TRAIN} --steps 1 --gamma 2", "at most 1, got 2"),
-        (f"{TRAIN} --steps 1 --tau 1", "DDPG, TD3, SAC, XQC, not of PPO"),
+        (f"{TRAIN} --steps 1 --tau 1", "DDPG, TD3, SAC, XQC, DQN, not of PPO"),
         (f"{TRAIN} --steps 1 --env-kwargs g", "KEY=VALUE"),
         (f"{TRAIN} --steps 1 --config absent.toml", "Cannot read absent.toml"),
         ("train ppo CartPol-v1 --steps 1 --out a/b/run", "CartPole"),

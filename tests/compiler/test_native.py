@@ -23,7 +23,7 @@ from symrl.compiler.backends.native import helpers
 from symrl.configs import CONFIGS
 from symrl.executors import Executor
 from symrl.graphs import Graph, dense, dropout, layer_norm
-from tests.envs import SPEC
+from tests.envs import SPEC, task_of
 
 RNG = np.random.default_rng(0)
 OBS, TARGET = np.float32(RNG.normal(size=(5, 200, 3))), np.float32(RNG.normal(size=(5, 200)))
@@ -47,7 +47,7 @@ def small(name, **options):
     sizes = {"warmup_steps": 20, "batch_size": 8, "rollout_steps": 24, "epochs": 2, "hidden": (6,)}
     sizes |= {"episodes_per_update": 2, "lbfgs_iterations": 2}
     options = {k: v for k, v in sizes.items() if hasattr(CONFIGS[name], k)} | options
-    return getattr(symrl, name)("Pendulum-v1", env_kwargs={"max_episode_steps": 10}, **options)
+    return getattr(symrl, name)(task_of(name), env_kwargs={"max_episode_steps": 10}, **options)
 
 
 @pytest.mark.parametrize("name", CONFIGS)
