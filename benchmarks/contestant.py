@@ -55,6 +55,7 @@ class Symrl:
 
     def dqn(self, block):
         plain = {"n_step": 1, "dueling": False, "normalize_observations": False}
+        plain |= {"replay_priority": 0, "policy_lr": 1e-4}
         sizes = {"hidden": (64, 64), "batch_size": 64, "update_every": block, "updates_per_step": 1}
         agent = self.symrl.DQN("CartPole-v1", warmup_steps=WARMUP, epsilon=0.05, **plain, **sizes)
         return lambda steps: agent.train(steps, progress=False)

@@ -149,7 +149,9 @@ class ReplayConfig(AgentConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class DQNConfig(ReplayConfig):
+    policy_lr: Scheduled = LinearSchedule(1e-3, 2e-4, steps=100_000)
     replay_recency: float = 0.0
+    replay_priority: float = 0.6
     warmup_steps: int = 1000
     n_step: int = 3
     epsilon: Scheduled = option(
@@ -246,8 +248,9 @@ class XQCConfig(SACConfig):
     )
     policy_lr: Scheduled = LinearSchedule(1e-3, 1e-4, steps=100_000)
     critic_lr: Scheduled = LinearSchedule(1e-3, 1e-4, steps=100_000)
+    tau: float = 0.02
+    batch_size: int = 80
     updates_per_step: float = 2.0
-    n_step: int = 3
     initial_temperature: float = 0.01
     target_entropy: float | None = option(
         None,

@@ -60,7 +60,7 @@ def varied(name):
     if name in ("DDPG", "TD3"):
         options |= {"noise": symrl.OrnsteinUhlenbeckNoise(), "n_step": 2, "updates_per_step": 0.6}
     if name == "DQN":
-        options |= {"replay_priority": 0.6, "epsilon": "linear:1:0.1:80"}
+        options |= {"epsilon": "linear:1:0.1:80"}
     if name == "XQC":
         options["replay"] = symrl.PrioritizedReplayBuffer(1000)
     if name == "TD3":

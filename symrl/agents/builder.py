@@ -208,7 +208,9 @@ class Builder:
             capacity, recency = self._option("replay_capacity"), self._option("replay_recency")
             if alpha := getattr(self._config, "replay_priority", 0):
                 if "replay_recency" in self.stated and recency:
-                    raise InvalidInputError("replay_priority takes the place of replay_recency.")
+                    raise InvalidInputError(
+                        f"replay_recency needs replay_priority=0, but that is {alpha:g}."
+                    )
                 return PrioritizedReplayBuffer(capacity, self.seed("replay"), alpha=alpha)
             return ReplayBuffer(capacity, self.seed("replay"), recency=recency)
 

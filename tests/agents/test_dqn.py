@@ -49,9 +49,14 @@ def test_epsilon_follows_its_schedule():
 
 
 def test_priorities_as_an_option_also_on_loading(tmp_path):
-    small("DQN", "CartPole-v1").train(30, progress=False).save(tmp_path)
+    small("DQN", "CartPole-v1", replay_priority=0).train(30, progress=False).save(tmp_path)
     agent = symrl.load(tmp_path, replay_priority=0.5).train(30, progress=False)
     assert len(agent.replay) == 60 and agent.replay.sample(64)["weight"].min() < 1
+    agent.save(tmp_path)
+    agent = symrl.load(tmp_path, replay_priority=0).train(30, progress=False)
+    assert len(agent.replay) == 90 and "weight" not in agent.replay.sample(64)
+    with pytest.raises(symrl.InvalidInputError, match="needs replay_priority=0"):
+        symrl.DQN(CHOICE, replay_recency=1)
 
 
 def test_what_is_no_q_function_is_refused():
