@@ -45,6 +45,12 @@ class Strict(gym.Wrapper):
 
 ROBOTS, GOALS = ("HalfCheetah", "Hopper", "Walker2d", "Ant", "Humanoid"), "gymnasium_robotics:"
 TAXI = {"action_masks": True, "wrappers": [Strict]}
+PPO_TAXI = {
+    "n_envs": 8,
+    "normalize_rewards": True,
+    "entropy_weight": 0.01,
+    "policy_lr": "linear:1e-3:0:4e5",
+}
 RAM = {
     "env_kwargs": {"obs_type": "ram"},
     "n_envs": 8,
@@ -106,7 +112,7 @@ TASKS = {
     "dqn-lunarlander": Task("DQN", "LunarLander-v3", 150_000, 200, episodes=50),
     "dqn-mountaincar": Task("DQN", "MountainCar-v0", 150_000, -110, episodes=50),
     "dqn-taxi": Task("DQN", "Taxi-v4", 100_000, 7, TAXI, episodes=200),
-    "ppo-taxi": Task("PPO", "Taxi-v4", 500_000, 7, TAXI, episodes=200),
+    "ppo-taxi": Task("PPO", "Taxi-v4", 400_000, 7, TAXI | PPO_TAXI, episodes=200),
     # Their goal is a success rate. Fetch needs a MuJoCo before 4.2.
     "sac-fetchreach": Task("SAC", f"{GOALS}FetchReach-v4", 20_000, 0.9, {"hindsight": 4}, 100),
     "sac-umaze": Task("SAC", f"{GOALS}PointMaze_UMaze-v3", 100_000, 0.9, {"hindsight": 4}, 100),
