@@ -27,6 +27,13 @@ gym.register(
     order_enforce=False,
     disable_env_checker=True,
 )
+ROLLOUTS = {"n_envs": 8, "rollout_steps": 128, "batch_size": 256, "epochs": 4}
+THEIR_ROLLOUTS = {"n_steps": 128, "batch_size": 256, "n_epochs": 4, "seed": 0}
+
+
+def pong():
+    env = gym.wrappers.AtariPreprocessing(gym.make("ale_py:ALE/Pong-v5", frameskip=1))
+    return gym.wrappers.FrameStackObservation(env, 4)
 
 
 class Symrl:
@@ -61,9 +68,17 @@ class Symrl:
         return lambda steps: agent.train(steps, progress=False)
 
     def ppo(self):
-        agent = self.symrl.PPO(
-            "CartPole-v1", n_envs=8, rollout_steps=128, batch_size=256, epochs=4, hidden=(64, 64)
-        )
+        agent = self.symrl.PPO("CartPole-v1", hidden=(64, 64), **ROLLOUTS)
+        return lambda steps: agent.train(steps, progress=False)
+
+    def recurrent(self):
+        sizes = {"memory": "lstm", "memory_size": 64, "hidden": (64,)}
+        plain = {"normalize_observations": False, "normalize_rewards": False}
+        agent = self.symrl.PPO("CartPole-v1", **sizes, **plain, **ROLLOUTS)
+        return lambda steps: agent.train(steps, progress=False)
+
+    def pixels(self):
+        agent = self.symrl.PPO(pong, **ROLLOUTS)
         return lambda steps: agent.train(steps, progress=False)
 
     def acting(self):
@@ -141,11 +156,28 @@ class Peer:
             "MlpPolicy",
             make_vec_env("CartPole-v1", 8),
             policy_kwargs={"net_arch": [64, 64]},
-            n_steps=128,
-            batch_size=256,
-            n_epochs=4,
-            seed=0,
+            **THEIR_ROLLOUTS,
         )
+        return lambda steps: model.learn(steps, reset_num_timesteps=False)
+
+    def recurrent(self):
+        """With one LSTM for policy and critic, as ours has; its default of two is slower."""
+        from sb3_contrib import RecurrentPPO
+        from stable_baselines3.common.env_util import make_vec_env
+
+        sizes = {"lstm_hidden_size": 64, "net_arch": [64]}
+        model = RecurrentPPO(
+            "MlpLstmPolicy",
+            make_vec_env("CartPole-v1", 8),
+            policy_kwargs=sizes | {"shared_lstm": True, "enable_critic_lstm": False},
+            **THEIR_ROLLOUTS,
+        )
+        return lambda steps: model.learn(steps, reset_num_timesteps=False)
+
+    def pixels(self):
+        from stable_baselines3.common.env_util import make_vec_env
+
+        model = self.library.PPO("CnnPolicy", make_vec_env(pong, 8), **THEIR_ROLLOUTS)
         return lambda steps: model.learn(steps, reset_num_timesteps=False)
 
     def acting(self):

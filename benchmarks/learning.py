@@ -43,6 +43,17 @@ class Strict(gym.Wrapper):
         return *outcome, self.info
 
 
+def without_velocities(env):
+    keep = np.float32({"CartPole-v1": [1, 0, 1, 0], "Pendulum-v1": [1, 1, 0]}[env.spec.id])
+    return gym.wrappers.TransformObservation(env, lambda obs: obs * keep, env.observation_space)
+
+
+BLIND = {"memory": "lstm", "wrappers": [without_velocities]}
+ATARI = {
+    "env_kwargs": {"frameskip": 1},
+    "wrappers": ["AtariPreprocessing", "FrameStackObservation(4)"],
+    "n_envs": 8,
+}
 ROBOTS, GOALS = ("HalfCheetah", "Hopper", "Walker2d", "Ant", "Humanoid"), "gymnasium_robotics:"
 TAXI = {"action_masks": True, "wrappers": [Strict]}
 PPO_TAXI = {
@@ -107,6 +118,13 @@ TASKS = {
         f"xqc-{env.lower()}": Task("XQC", f"{env}-v5", 100_000, goal, episodes=10)
         for env, goal in zip(ROBOTS, (8500, 3000, 3600, 3000, 3000), strict=True)
     },
+    **{
+        f"ppo-{env.lower()}": Task("PPO", f"{env}-v5", 1_000_000, goal, episodes=10)
+        for env, goal in zip(ROBOTS, (3000, 2300, 3000), strict=False)
+    },
+    "memory-cartpole": Task("PPO", "CartPole-v1", 200_000, 475, BLIND),
+    "memory-pendulum": Task("PPO", "Pendulum-v1", 300_000, -250, BLIND, episodes=50),
+    "ppo-pong": Task("PPO", "ALE/Pong-v5", 1_000_000, 0, ATARI, episodes=3, stop="training"),
     "dqn-cartpole": Task("DQN", "CartPole-v1", 50_000, 475),
     "dqn-acrobot": Task("DQN", "Acrobot-v1", 100_000, -85, episodes=50),
     "dqn-lunarlander": Task("DQN", "LunarLander-v3", 150_000, 200, episodes=50),

@@ -35,6 +35,8 @@ def cases():
     for block in (1, 16):
         found[f"DQN CartPole-v1 64 every {block}"] = "dqn", {"block": block}, 128, PEERS
     found["PPO CartPole-v1"] = "ppo", {}, 2048, PEERS
+    found["PPO with an LSTM"] = "recurrent", {}, 1024, ["sb3"]
+    found["PPO Pong"] = "pixels", {}, 1024, ["sb3"]
     found["get_action 256-256"] = "acting", {}, 2000, [*PEERS, "numpy"]
     return found
 
@@ -68,7 +70,7 @@ def race(name, case, contestants, rounds):
     for one in field:
         # The first steps include warm-up and compilation; the next ones size the turns.
         first[one] = one.ask(case=kind, settings=settings) + one.ask(
-            steps=2048 if kind == "ppo" else 576
+            steps=576 if kind in ("off_policy", "dqn", "acting") else 2048
         )
         turn[one] = steps * max(1, round(0.5 / one.ask(steps=steps)))
     rates = {one: [] for one in field}

@@ -32,7 +32,7 @@ _HOMES = {
     "policies": "AtariRAMPolicy CategoricalMLPPolicy DeterministicMLPPolicy GaussianMLPPolicy "
     "Policy StochasticPolicy",
     "storage.checkpoints": "restore_state save_state",
-    "training": "AgentProtocol Evaluation Recording Trainer evaluate",
+    "training": "AgentProtocol Evaluation Player Recording Trainer evaluate",
     "updaters": "SGD Adam RMSProp UnitLength Updater",
 }
 _MODULE_OF = {name: module for module, names in _HOMES.items() for name in names.split()}

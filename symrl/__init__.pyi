@@ -9,6 +9,7 @@ from symrl.experience.environments.sources import Environment
 from symrl.experience.environments.wrappers import Wrapper
 from symrl.storage.files import PathLike
 from symrl.training.reporting import Callbacks
+from symrl.training.watchers import Watcher
 from symrl.agents import Agent, OffPolicyAgent, OnPolicyAgent, Builder, Batch, load  # fmt: skip
 from symrl.basics.options import option  # fmt: skip
 from symrl.basics.schedules import CosineSchedule, LinearSchedule, Scheduled  # fmt: skip
@@ -21,11 +22,11 @@ from symrl.experience import EpsilonExplorer, Explorer, ExponentialSmoothing, Ga
 from symrl.parts import LearnedScalar, Network, ObservationNormalizer, minimize  # fmt: skip
 from symrl.policies import AtariRAMPolicy, CategoricalMLPPolicy, DeterministicMLPPolicy, GaussianMLPPolicy, Policy, StochasticPolicy  # fmt: skip
 from symrl.storage.checkpoints import restore_state, save_state  # fmt: skip
-from symrl.training import AgentProtocol, Evaluation, Recording, Trainer, evaluate  # fmt: skip
+from symrl.training import AgentProtocol, Evaluation, Player, Recording, Trainer, evaluate  # fmt: skip
 from symrl.updaters import SGD, Adam, RMSProp, UnitLength, Updater  # fmt: skip
 
 __version__: str
-__all__ = ['Adam', 'Agent', 'AgentProtocol', 'AtariRAMPolicy', 'Batch', 'Builder', 'CategoricalMLPPolicy', 'CategoricalQ', 'CheckpointError', 'ContinuousMLPQ', 'CosineSchedule', 'DDPG', 'DQN', 'DamagedCheckpointError', 'DeterministicMLPPolicy', 'DivergenceError', 'EnvSpec', 'EpsilonExplorer', 'Evaluation', 'Explorer', 'ExponentialSmoothing', 'GaussianMLPPolicy', 'GaussianNoise', 'GaussianSmoothing', 'InvalidInputError', 'LearnedScalar', 'LinearSchedule', 'MissingCodeError', 'MissingExtraError', 'Network', 'NoiseProtocol', 'ObservationNormalizer', 'OffPolicyAgent', 'OnPolicyAgent', 'OrnsteinUhlenbeckNoise', 'PGPE', 'PPO', 'PenaltyPPO', 'Policy', 'PolicyGradient', 'PrioritizedReplayBuffer', 'RMSProp', 'Recording', 'ReplayBuffer', 'ReplayProtocol', 'SAC', 'SGD', 'Scheduled', 'StochasticPolicy', 'StorageError', 'SymrlError', 'TD3', 'Trainer', 'UniformSmoothing', 'UnitLength', 'Updater', 'UsageError', 'ValueMLP', 'WorkerError', 'XQC', 'compile', 'eager', 'evaluate', 'load', 'minimize', 'option', 'restore_state', 'save_state', 'configs', 'errors', 'executors', 'experience', 'gradcheck', 'graphs', 'plots', 'search', 'sweeps']  # fmt: skip
+__all__ = ['Adam', 'Agent', 'AgentProtocol', 'AtariRAMPolicy', 'Batch', 'Builder', 'CategoricalMLPPolicy', 'CategoricalQ', 'CheckpointError', 'ContinuousMLPQ', 'CosineSchedule', 'DDPG', 'DQN', 'DamagedCheckpointError', 'DeterministicMLPPolicy', 'DivergenceError', 'EnvSpec', 'EpsilonExplorer', 'Evaluation', 'Explorer', 'ExponentialSmoothing', 'GaussianMLPPolicy', 'GaussianNoise', 'GaussianSmoothing', 'InvalidInputError', 'LearnedScalar', 'LinearSchedule', 'MissingCodeError', 'MissingExtraError', 'Network', 'NoiseProtocol', 'ObservationNormalizer', 'OffPolicyAgent', 'OnPolicyAgent', 'OrnsteinUhlenbeckNoise', 'PGPE', 'PPO', 'PenaltyPPO', 'Player', 'Policy', 'PolicyGradient', 'PrioritizedReplayBuffer', 'RMSProp', 'Recording', 'ReplayBuffer', 'ReplayProtocol', 'SAC', 'SGD', 'Scheduled', 'StochasticPolicy', 'StorageError', 'SymrlError', 'TD3', 'Trainer', 'UniformSmoothing', 'UnitLength', 'Updater', 'UsageError', 'ValueMLP', 'WorkerError', 'XQC', 'compile', 'eager', 'evaluate', 'load', 'minimize', 'option', 'restore_state', 'save_state', 'configs', 'errors', 'executors', 'experience', 'gradcheck', 'graphs', 'plots', 'search', 'sweeps']  # fmt: skip
 
 class _Making(TypedDict, total=False):
     env_kwargs: Mapping[str, object] | None
@@ -57,6 +58,8 @@ class _RunOptions(TypedDict, total=False):
 class _AgentConfig(_Making, total=False):
     seed: int | None
     hidden: Sequence[int] | int
+    activation: str | None
+    encoder: str
     gamma: float
     policy_lr: Scheduled | str
     n_envs: int
@@ -104,6 +107,7 @@ class _SACConfig(_OffPolicyConfig, total=False):
     initial_temperature: float
     temperature_lr: Scheduled | str
     target_entropy: float | None
+    sde_steps: int | None
 
 class _XQCConfig(_SACConfig, total=False):
     atoms: int
@@ -115,7 +119,9 @@ class _DQNConfig(_ReplayConfig, total=False):
     action_masks: bool
 
 class _OnPolicyConfig(_AgentConfig, total=False):
+    critic_hidden: Sequence[int] | int
     critic_lr: Scheduled | str
+    initial_std: float
     rollout_steps: int | None
     batch_size: int
     epochs: int
@@ -130,6 +136,12 @@ class _PPOConfig(_OnPolicyConfig, total=False):
     clip_range: Scheduled | str
     entropy_weight: Scheduled | str
     max_grad_norm: float | None
+    target_kl: float | None
+    sde_steps: int | None
+    memory: str | None
+    memory_size: int
+    sequence_length: int
+    value_weight: float
 
 class _PenaltyPPOConfig(_OnPolicyConfig, total=False):
     penalty: float
@@ -148,6 +160,8 @@ class _Training(_RunOptions, total=False):
     run_dir: PathLike | None
     eval_env: Environment | None
     callbacks: Callbacks
+    on_step: Watcher | None
+    on_episode: Watcher | None
 
 class _Trains:
     def train(self, steps: float, **options: Unpack[_Training]) -> Self: ...

@@ -1,16 +1,31 @@
 """The options of each agent and of a training run. Every field is also a command-line flag."""
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
-from typing import Self
+from typing import ClassVar, Self
 
 from symrl.basics import checks
+from symrl.basics.images import ENCODERS
 from symrl.basics.options import Options, option
 from symrl.basics.randomness import check_seed
 from symrl.basics.schedules import LinearSchedule, Scheduled
+from symrl.basics.types import State
 from symrl.errors import InvalidInputError
 
 _MASKS = "Take only the actions that the environment's mask allows"
+_SDE = "Explore with noise that is a function of the observation, drawn anew after this many steps"
+_ACTIVATIONS = ("relu", "silu", "elu", "tanh")
+CONTINUOUS, MEMORY = "continuous actions", "a memory"
+IMAGES, ONLY_IMAGES = "images", "nothing but images"
+
+
+def _critic_widths() -> tuple[int, ...] | None:
+    return option(
+        None,
+        "The widths of the critics' hidden layers, if not those of hidden",
+        check=lambda name, widths: None if widths is None else checks.widths(name, widths),
+        fixed=True,
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +53,9 @@ class RunOptions(Options):
 class AgentConfig(Options):
     """The options of every agent."""
 
+    SUITED: ClassVar[Mapping[str, State]] = {}
+    """Other defaults for special tasks. Of two that apply, the later wins."""
+
     seed: int = option(
         0,
         "Seeds the weights, the exploration and the environments",
@@ -48,6 +66,19 @@ class AgentConfig(Options):
         "The widths of the hidden layers; none makes a linear policy",
         check=checks.widths,
         fixed=True,
+    )
+    activation: str | None = option(
+        None,
+        "The activation of the policy, and of an on-policy critic; by default the agent's own",
+        choices=_ACTIVATIONS,
+        fixed=True,
+    )
+    encoder: str = option(
+        "auto",
+        "How observations enter the default networks: flat, cnn, or auto for cnn on images",
+        choices=ENCODERS,
+        fixed=True,
+        formerly="flat",
     )
     gamma: float = option(0.99, "The discount", at_least=0, at_most=1)
     policy_lr: Scheduled = option(1e-3, "The policy's learning rate", at_least=0)
@@ -97,6 +128,17 @@ class AgentConfig(Options):
         workers = cls.options()["workers"].checked(keywords.get("workers", 0))
         return super().from_keywords({"n_envs": max(workers, 1), **keywords})
 
+    @classmethod
+    def suited(cls, cases: Container[str]) -> State:
+        """The defaults of those cases, apart from any that a subclass has changed."""
+        found: State = {}
+        for base in reversed(cls.__mro__):
+            for case in (case for case in vars(base).get("SUITED", {}) if case in cases):
+                theirs, own = base.options(), cls.options()  # type: ignore[attr-defined]
+                defaults = vars(base)["SUITED"][case]
+                found |= {k: x for k, x in defaults.items() if own[k].default == theirs[k].default}
+        return found
+
     def overridden(self, options: Mapping[str, object]) -> Self:
         """With other values, as far as an agent's saved state allows them."""
         workers = self.options()["workers"].checked(options.get("workers", 0))
@@ -114,6 +156,10 @@ class AgentConfig(Options):
 class ReplayConfig(AgentConfig):
     """The options of agents that learn from a replay."""
 
+    SUITED: ClassVar = {
+        IMAGES: {"batch_size": 32, "replay_capacity": 100_000},
+        ONLY_IMAGES: {"normalize_observations": False},
+    }
     hidden: tuple[int, ...] = (128, 128)
     normalize_observations: bool = True
     tau: float = option(
@@ -149,6 +195,10 @@ class ReplayConfig(AgentConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class DQNConfig(ReplayConfig):
+    SUITED: ClassVar = {
+        IMAGES: {"policy_lr": 2.5e-4, "updates_per_step": 0.25},
+        ONLY_IMAGES: {"hidden": ()},
+    }
     policy_lr: Scheduled = LinearSchedule(1e-3, 2e-4, steps=100_000)
     replay_recency: float = 0.0
     replay_priority: float = 0.6
@@ -168,18 +218,13 @@ class DQNConfig(ReplayConfig):
 class OffPolicyConfig(ReplayConfig):
     """The options of those that have critics."""
 
-    critic_hidden: tuple[int, ...] | None = option(
-        None,
-        "The widths of the critics' hidden layers, if not those of hidden",
-        check=lambda name, widths: None if widths is None else checks.widths(name, widths),
-        fixed=True,
-    )
+    critic_hidden: tuple[int, ...] | None = _critic_widths()
     critic_lr: Scheduled = option(1e-3, "The critic's learning rate", at_least=0)
     layer_norm: bool = option(False, "Layer norm in the critics", fixed=True)
     critic_activation: str = option(
         "silu",
         "The critics' activation: relu, silu, elu or tanh",
-        choices=("relu", "silu", "elu", "tanh"),
+        choices=_ACTIVATIONS,
         fixed=True,
         formerly="relu",
     )
@@ -235,6 +280,7 @@ class SACConfig(OffPolicyConfig):
     target_entropy: float | None = option(
         None, "The entropy to aim for, of actions scaled to [-1, 1]; minus their number by default"
     )
+    sde_steps: int | None = option(None, _SDE, at_least=1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -270,7 +316,11 @@ class XQCConfig(SACConfig):
 class OnPolicyConfig(AgentConfig):
     """The options of agents that learn from fresh rollouts."""
 
+    critic_hidden: tuple[int, ...] | None = _critic_widths()
     critic_lr: Scheduled = option(1e-3, "The critic's learning rate", at_least=0)
+    initial_std: float = option(
+        0.5, "The first deviation of continuous actions, in half ranges", above=0, fixed=True
+    )
     rollout_steps: int | None = option(
         None, "Steps of each environment in an iteration; by default about 1,024 in all", at_least=1
     )
@@ -308,11 +358,36 @@ class PolicyGradientConfig(OnPolicyConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class PPOConfig(OnPolicyConfig):
+    SUITED: ClassVar = {
+        MEMORY: {"normalize_observations": True, "normalize_rewards": True, "hidden": (64,)},
+        IMAGES: {
+            "normalize_rewards": True,
+            "policy_lr": 2.5e-4,
+            "critic_lr": 2.5e-4,
+            "epochs": 4,
+            "entropy_weight": 0.01,
+        },
+        ONLY_IMAGES: {"normalize_observations": False, "hidden": ()},
+    }
     clip_range: Scheduled = option(
         0.2, "How far the probability ratio may leave 1 and still be rewarded", above=0
     )
     entropy_weight: Scheduled = option(0.0, "The weight of the entropy bonus", at_least=0)
     max_grad_norm: float | None = option(0.5, "The limit on the policy's gradient norm", above=0)
+    target_kl: float | None = option(
+        None, "End a rollout's epochs at a minibatch whose approx_kl is 1.5 times this", above=0
+    )
+    sde_steps: int | None = option(None, _SDE, at_least=1)
+    memory: str | None = option(
+        None, "A recurrent layer before the MLP: lstm or gru", choices=("lstm", "gru"), fixed=True
+    )
+    memory_size: int = option(64, "The units of that layer", at_least=1, fixed=True)
+    sequence_length: int = option(
+        16, "The steps that a memory's gradients pass through", at_least=1, at_most=256
+    )
+    value_weight: float = option(
+        0.5, "The weight of the critic's loss on the layers that it shares", at_least=0
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

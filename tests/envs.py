@@ -239,5 +239,40 @@ class Line(gym.Env):
         return bool(np.linalg.norm(reached - wanted) < 0.5)
 
 
+class Cue(gym.Env):
+    """Shows -1 or 1, and then zeros. The last action earns 1 if it names what was shown."""
+
+    observation_space, action_space = spaces.Box(-1, 1, (1,)), spaces.Discrete(2)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.cue, self.left = self.np_random.integers(2), self.np_random.integers(3, 6)
+        return np.float32([2 * self.cue - 1]), {}
+
+    def step(self, action):
+        self.left -= 1
+        is_over = not self.left
+        return np.zeros(1, np.float32), float(is_over and action == self.cue), is_over, False, {}
+
+
+class Spot(gym.Env):
+    """A bright square somewhere in a noisy picture. Naming its quarter earns 1."""
+
+    observation_space, action_space = spaces.Box(0, 255, (12, 12, 3), np.uint8), spaces.Discrete(4)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.picture = self.np_random.integers(60, size=(12, 12, 3), dtype=np.uint8)
+        self.quarter = self.np_random.integers(4)
+        top, left = 6 * np.array(divmod(self.quarter, 2)) + self.np_random.integers(4, size=2)
+        self.picture[top : top + 3, left : left + 3] = 255
+        return self.picture, {}
+
+    def step(self, action):
+        return self.picture, float(action == self.quarter), True, False, {}
+
+
 gym.register("Choosy-v0", Choosy)
 gym.register("Line-v0", Line)
+gym.register("Cue-v0", Cue)
+gym.register("Spot-v0", Spot)

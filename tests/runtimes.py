@@ -16,10 +16,13 @@ def describe(path):
     )
 
 
-def run_export(path, format, obs, mask=None):
+def run_export(path, format, obs, mask=None, state=None):
+    further = {"action_mask": mask, "state": state}
     inputs = {
         name: np.asarray(
-            mask if entry["key"] is None else functools.reduce(operator.getitem, entry["key"], obs),
+            further[name]
+            if entry["key"] is None
+            else functools.reduce(operator.getitem, entry["key"], obs),
             entry["dtype"],
         )
         for name, entry in describe(path)["inputs"].items()

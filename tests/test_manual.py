@@ -40,6 +40,8 @@ gap = lambda agent: abs(agent.predict(data["obs"]) - data["action"]).mean()
 assert gap(pupil) < gap(symrl.PPO("Pendulum-v1")) / 2 and offline.updates == 2000
 """,
     "environments.md": "assert stacked.predict(np.zeros((4, 3))).shape == (1,)",
+    "images.md": 'assert agent.policy.params["cnn_conv1_weight"].shape == (8, 8, 4, 32)',
+    "memory.md": "assert steps > 30 and own.updates == 1 and own.policy.graph.state_size == 32",
     "keras.md": """
 o, a = np.ones((1, 3)), np.zeros((1, 1))
 np.testing.assert_allclose(agent.critic.get_qvals(o, a), model([a, o])[:, 0], atol=1e-5)

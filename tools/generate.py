@@ -32,6 +32,7 @@ from symrl.experience.environments.sources import Environment
 from symrl.experience.environments.wrappers import Wrapper
 from symrl.storage.files import PathLike
 from symrl.training.reporting import Callbacks
+from symrl.training.watchers import Watcher
 {imports}
 
 __version__: str
@@ -67,6 +68,8 @@ class _Training(_RunOptions, total=False):
     run_dir: PathLike | None
     eval_env: Environment | None
     callbacks: Callbacks
+    on_step: Watcher | None
+    on_episode: Watcher | None
 
 class _Trains:
     def train(self, steps: float, **options: Unpack[_Training]) -> Self: ...
@@ -125,6 +128,9 @@ def option_table(config):
             notes = ["may be a schedule"] * (Schedule in option.types) + ["fixed"] * option.fixed
             meaning = option.help + f" ({', '.join(notes)})" * bool(notes)
             rows.append(f"| `{name}` | `{option.default!r}` | {meaning} |")
+    for case, defaults in vars(config).get("SUITED", {}).items():
+        listed = ", ".join(f"`{name}={value!r}`" for name, value in defaults.items())
+        rows.append(f"\nWith {case}, these defaults hold instead: {listed}.")
     return "\n".join(rows)
 
 
@@ -179,7 +185,7 @@ def members(kind, public):
 def is_made_by_symrl(kind):
     """Users meet these classes, but do not call their constructors."""
     bases = "Agent Policy StochasticPolicy SearchDistribution"
-    results = "Builder Compiled Context Scope SingleExecutor GradientReport"
+    results = "Builder Compiled Context Player Scope SingleExecutor GradientReport"
     is_named = kind.__name__ in f"{bases} {results}".split()
     return is_named or issubclass(kind, Exception) or typing.Protocol in kind.__bases__
 

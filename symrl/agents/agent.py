@@ -33,7 +33,7 @@ from symrl.experience.environments.local import open_collector
 from symrl.experience.environments.memory import observes_through
 from symrl.experience.environments.sources import Environment, EnvSource
 from symrl.experience.environments.wrappers import Wrapper
-from symrl.experience.exploration.explorers import Choice, Explorer, SamplingExplorer
+from symrl.experience.exploration.explorers import Choice, Explorer
 from symrl.experience.masks import MASK, NEXT_MASK, mask_within
 from symrl.experience.scaling import RewardScale
 from symrl.experience.transitions import Transitions, Wants
@@ -48,13 +48,14 @@ from symrl.policies import (
 from symrl.storage import checkpoints, classes
 from symrl.storage.files import PathLike
 from symrl.storage.space_records import space_to_record
-from symrl.training import Evaluation, Recording, datasets
+from symrl.training import Evaluation, Player, Recording, datasets
 from symrl.training.datasets import Data
 from symrl.training.loop import Loop
 from symrl.training.offline import ROUND
 from symrl.training.protocol import Trainee
 from symrl.training.reporting import Callbacks, Request
 from symrl.training.runs import read_newest
+from symrl.training.watchers import Watcher
 
 
 class Agent:
@@ -137,11 +138,13 @@ class Agent:
         if "explorer" not in kept and isinstance(policy, DeterministicMLPPolicy):
             builder.noise()
         elif "explorer" not in kept and isinstance(policy, StochasticPolicy):
-            builder.explore(SamplingExplorer(space, policy.noise_kind, policy.noise_size))
+            builder.sampling(policy)
         self._explorer = cast(Explorer, kept.setdefault("explorer", Explorer(space)))
         if policy.mask_field is not None:
             self._explorer.mask = policy.mask_field
             self._inventory.extras.append(policy.mask_field)
+        if (state := policy.state_field) is not None:
+            builder.extra(state.name, state.shape)
         self._normalizer = self._inventory.normalizer = (
             policy.normalizer or self._inventory.normalizer
         )
@@ -191,17 +194,20 @@ class Agent:
         run_dir: PathLike | None = None,
         eval_env: Environment | None = None,
         callbacks: Callbacks = (),
+        on_step: Watcher | None = None,
+        on_episode: Watcher | None = None,
         **options: Any,
     ) -> Self:
         """Trains for `steps` more environment steps; two calls equal one. Returns the agent.
 
         `run_dir` receives metrics, checkpoints and the best policy. Each callback is called with
-        the agent and each row of metrics, and stops the training by returning True. `options` are
-        the fields of `symrl.configs.RunOptions`, such as `progress`, `eval_every`,
-        `target_return` and `checkpoint_every`.
+        the agent and each row of metrics, `on_step` with the agent and each step, and `on_episode`
+        likewise; any of them stops the training by returning True. `options` are the fields of
+        `symrl.configs.RunOptions`, such as `progress`, `eval_every` and `target_return`.
         """
         self._require_own_class()
-        self._loop.run(self._trainee(), steps, Request(run_dir, eval_env, callbacks, options))
+        request = Request(run_dir, eval_env, callbacks, options, on_step, on_episode)
+        self._loop.run(self._trainee(), steps, request)
         return self
 
     def evaluate(
@@ -234,6 +240,8 @@ class Agent:
         """
         self._require_own_class()
         policy, mask = self.policy, self.policy.mask_field
+        if policy.state_field is not None:
+            raise UsageError("imitate learns from single steps, which cannot train a memory.")
         lesson = Lesson(epochs, batch_size, learning_rate, progress)
         steps = datasets.read(data, self.spec, policy.dtype, [mask] if mask else [], outcomes=False)
         with self._loop.between_steps(), contextlib.ExitStack() as undo:
@@ -252,6 +260,10 @@ class Agent:
     def predict(self, obs: Observation, *, mask: ArrayLike | None = None) -> np.ndarray:
         """The greedy action for `env.step`; for a batch of observations, a batch of actions."""
         return self.policy.predict(obs) if mask is None else self.policy.predict(obs, mask=mask)
+
+    def player(self) -> Player:
+        """Acts greedily through an episode: `player(obs)`, and `player.reset()` before the next."""
+        return Player(self.policy.act) if self.policy.state_field else Player.of(self.predict)
 
     def prepare(self) -> None:
         """Compiles acting and learning now, so that neither stalls later. Changes nothing."""
@@ -521,10 +533,7 @@ class Agent:
         self._loop.steps += len(steps.worker)
         if self._rewards is not None:
             self._rewards.observe(steps.worker, steps.reward, steps.terminated, steps.is_last)
-        if True in steps.is_last:
-            for env, is_last in zip(steps.worker, steps.is_last, strict=True):
-                if is_last:
-                    self._explorer.reset(env)
+        self._explorer.note(steps.worker, steps.is_last)
 
     def _stored_action(self, action: np.ndarray, env: int) -> ArrayLike:
         """What to store for an action that the user reports: the record of our own sample."""
@@ -546,11 +555,12 @@ class Agent:
             self._explore,
             self._record,
             self.learn,
-            self.predict,
             self.end_episode,
             lambda path, replay: self.save(path, replay=replay),
             lambda *run: Advice(source, classes.name_of(type(self)), self._unsaved_parts())(*run),
             self.policy.mask_field,
+            self._explorer.taken,
+            self._inventory.describe_networks,
         )
 
     def _open_collector(self) -> Collector:

@@ -7,8 +7,10 @@ from numbers import Real
 from typing import Any
 
 from symrl.agents.inventory import Inventory
+from symrl.basics.images import image_leaves
+from symrl.basics.spaces import EnvSpec, ObservationFormat, is_continuous
 from symrl.basics.types import State
-from symrl.configs import AgentConfig
+from symrl.configs import CONTINUOUS, IMAGES, MEMORY, ONLY_IMAGES, AgentConfig, OnPolicyConfig
 from symrl.critics import CategoricalQ
 from symrl.errors import InvalidInputError
 from symrl.experience.environments.sources import EnvSource
@@ -55,6 +57,12 @@ def settle(
             facts["batch_norm"] = part.batch_norm, "the critic"
             if isinstance(part.activation, str) or "critic_activation" in options:
                 facts["critic_activation"] = part.activation, "the critic"
+        if name == "policy" and isinstance(part, StochasticPolicy):
+            for setting in {"memory", "memory_size", "initial_std"}.intersection(options):
+                if issubclass(kind, OnPolicyConfig):  # PGPE's initial_std is its search's
+                    facts[setting] = getattr(part, setting, None), "the policy"
+        if name == "policy" and options.get("activation") is not None:
+            facts["activation"] = None if part.hidden is None else part.activation, "the policy"
         if part.normalizer is not None:
             facts["normalize_observations"] = True, f"the {name}"
         elif part.has_parameters:
@@ -82,7 +90,8 @@ def settle(
         implied.setdefault("normalize_observations", False)
     if "policy" in parts and "saturation_penalty" in known:  # it gets the critic's gradient alone
         implied["saturation_penalty"] = 0
-    config = kind.from_keywords(implied | dict(options))
+    suited = kind.suited(_cases(kind.from_keywords(implied | dict(options)), source.spec, parts))
+    config = kind.from_keywords(suited | implied | dict(options))
     for key, (value, owner) in facts.items():
         name = key.partition(" ")[0]
         if name in options and getattr(config, name) != value:
@@ -91,6 +100,20 @@ def settle(
                 f"Leave {name} out."
             )
     return config
+
+
+def _cases(config: AgentConfig, spec: EnvSpec, parts: Mapping[str, Any]) -> list[str]:
+    """What is special about the task, as far as defaults depend on it."""
+    policy, space = parts.get("policy"), spec.observation_space
+    images = () if policy is not None else image_leaves(space, config.encoder)
+    is_recurrent = isinstance(policy, ObservingPart) and policy.graph.state_size
+    found = {
+        CONTINUOUS: is_continuous(spec.action_space),
+        MEMORY: is_recurrent or getattr(config, "memory", None),
+        IMAGES: images,
+        ONLY_IMAGES: len(images) == len(ObservationFormat(space).fields),
+    }
+    return [case for case, holds in found.items() if holds]
 
 
 def warn_of_a_changed_policy(blueprint: Blueprint) -> None:

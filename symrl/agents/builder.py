@@ -11,12 +11,14 @@ from symrl.agents.blueprint import Blueprint
 from symrl.agents.inventory import PARTS
 from symrl.basics import checks, recipes
 from symrl.basics.fields import Column
+from symrl.basics.images import image_leaves
 from symrl.basics.randomness import derive
 from symrl.basics.schedules import Schedule
 from symrl.basics.spaces import ActionBounds, continuous_bounds
 from symrl.basics.types import State, Stateful
 from symrl.compiler.devices import find_device
 from symrl.compiler.tracing import Cell
+from symrl.configs import AgentConfig
 from symrl.critics import CategoricalQ
 from symrl.errors import InvalidInputError, MissingCodeError
 from symrl.executors import Compiled
@@ -31,12 +33,13 @@ from symrl.experience import (
 )
 from symrl.experience.environments.sources import require_spec
 from symrl.experience.exploration.explorers import NoisyExplorer
+from symrl.experience.exploration.sampling import RememberingExplorer, SamplingExplorer
 from symrl.experience.protocols import require_methods
 from symrl.experience.scaling import RewardScale
 from symrl.experience.steps import check_extra_names
 from symrl.parts import ObservationNormalizer, Part
 from symrl.parts.observing import ObservingPart
-from symrl.policies import Policy
+from symrl.policies import Policy, StochasticPolicy
 from symrl.updaters import Adam, Updater
 
 P = TypeVar("P", bound=Part)
@@ -71,7 +74,8 @@ class Builder:
         found = [part.normalizer for part in networks.values() if part.normalizer is not None]
         self._normalizer = found[0] if found else None
         if self._normalizer is None and self._config.normalize_observations:
-            self._normalizer = ObservationNormalizer(self._spec)
+            encoder = next((part.encoder for part in networks.values()), self._config.encoder)
+            self._normalizer = ObservationNormalizer(self._spec, encoder=encoder)
         self._inventory.normalizer = self._normalizer
         for name, part in networks.items():
             if part.normalizer is not self._normalizer and (part.normalizer or part.has_parameters):
@@ -81,6 +85,8 @@ class Builder:
 
     def policy(self, kind: type[Net], *, accepts: type | None = None, **settings: Any) -> Net:
         """The user's `policy=` if it is a `kind` or what `accepts` says, or else a new `kind`."""
+        if self._config.activation is not None:
+            settings["activation"] = self._config.activation
         return self._network("policy", kind, accepts, "policy_lr", settings)
 
     def critic(self, kind: type[Net], *, accepts: type | None = None, **settings: Any) -> Net:
@@ -189,6 +195,21 @@ class Builder:
         explorer.reseed(self.seed("explore"))
         self._inventory.kept["explorer"] = explorer
 
+    def sampling(self, policy: StochasticPolicy) -> None:
+        """Explores by the policy's samples, with its memory and as `sde_steps` says."""
+        period, state = getattr(self._config, "sde_steps", None) or 1, policy.state_field
+        if period > 1 and not getattr(policy, "state_dependent", False):
+            raise InvalidInputError(
+                "sde_steps needs continuous actions; a GaussianMLPPolicy of yours also needs "
+                "state_dependent=True."
+            )
+        draws = self._spec.action_space, policy.noise_kind, policy.noise_size, period
+        self.explore(RememberingExplorer(*draws, state) if state else SamplingExplorer(*draws))
+
+    def has_given(self, name: str) -> bool:
+        """Whether the user has passed that part, such as "critic"."""
+        return name in self._given
+
     def noise(self, default: NoiseProtocol | None = None) -> NoiseProtocol:
         """Explores with the user's `noise=`, with `default`, or as `exploration_noise` says."""
         sigma = getattr(self._config, "exploration_noise", 0.1)
@@ -257,6 +278,9 @@ class Builder:
         constraints = settings.pop("constraints", None)
         usual: State = {"spec": self._spec, "hidden": self._config.hidden, "dtype": self.dtype}
         usual["normalizer"] = None if "spec" in settings else self._normalizer
+        is_default = not settings.keys() & {"spec", "network"}
+        if is_default and image_leaves(self._spec.observation_space, self._config.encoder):
+            usual["encoder"] = self._config.encoder
         part = self._part(name, lambda: kind(**usual | settings))
         if not issubclass(found := type(part), wanted := accepts or kind):
             raise InvalidInputError(
@@ -270,6 +294,12 @@ class Builder:
             and getattr(self._config, "action_masks", False)
         ):
             part.use_masks()
+        can_remember = "memory" in self._config.options() or type(self._config) is AgentConfig
+        if part.graph.state_size and not (name == "policy" and can_remember):
+            raise InvalidInputError(
+                f"{self._agent} cannot train a recurrent {name}. Only PPO's policy may have a "
+                "memory, which its critic then reads."
+            )
         constraints = None if name in self._given else constraints
         return self.add(name, part, rate=rate, clip_norm=clip_norm, constraints=constraints)
 

@@ -13,6 +13,7 @@ from symrl.basics.types import State, Stateful
 from symrl.errors import CheckpointError, InvalidInputError, UsageError
 from symrl.executors import Compiled, Executor
 from symrl.parts import ObservationNormalizer, Part
+from symrl.parts.observing import ObservingPart
 from symrl.storage import classes
 from symrl.updaters import Updater
 
@@ -69,6 +70,10 @@ class Inventory:
     def part(self, agent: object, name: str) -> object:
         """The agent's attribute, which the user may have replaced, or else what `build` got."""
         return self.asked[name][0] if getattr(agent, name, None) is None else getattr(agent, name)
+
+    def describe_networks(self) -> str:
+        made = ((name, part) for name, (part, _) in self.asked.items())
+        return "; ".join(f"{k}: {x.describe()}" for k, x in made if isinstance(x, ObservingPart))
 
     def recipes(self, agent: object) -> dict[str, State]:
         """How to make the parts again; None in the place of what holds the user's code."""

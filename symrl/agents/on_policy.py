@@ -8,22 +8,28 @@ import numpy as np
 import tensorflow as tf
 
 from symrl.agents.agent import Agent
-from symrl.agents.batches import Batch, blank_batch, checked_batch, mask_of, named_metrics
+from symrl.agents.batches import Batch, blank_batch, checked_batch, mask_of, named_metrics, take
 from symrl.agents.builder import Builder
 from symrl.basics import nests
 from symrl.basics.randomness import Streams
 from symrl.basics.spaces import is_continuous
-from symrl.basics.types import Metrics
+from symrl.basics.types import Metrics, Observation
 from symrl.configs import OnPolicyConfig
 from symrl.critics import ValueMLP
+from symrl.critics.value import SharedValue
+from symrl.errors import InvalidInputError
 from symrl.executors import Context
-from symrl.experience import generalized_advantages
+from symrl.experience import generalized_advantages, sequences
+from symrl.experience.masks import MASK
 from symrl.experience.rollout import Rollout
 from symrl.experience.transitions import Transitions
+from symrl.graphs.distributions import Distribution
+from symrl.graphs.graph import STATE
 from symrl.policies import CategoricalMLPPolicy, GaussianMLPPolicy, StochasticPolicy
 
 # A worker's block is what its death loses, and what Ctrl-C waits for.
 _MAX_BLOCK_STEPS = 64
+_MAX_ASSESSED_NUMBERS = 2**22
 
 
 class OnPolicyAgent(Agent):
@@ -36,10 +42,29 @@ class OnPolicyAgent(Agent):
 
     def build(self, builder: Builder) -> None:
         """A policy that fits the actions, and a `critic`. Without one, all values count as 0."""
-        kind = GaussianMLPPolicy if is_continuous(self.spec.action_space) else CategoricalMLPPolicy
-        self.policy = builder.policy(kind, accepts=StochasticPolicy)
+        self.policy = self._build_policy(builder)
         if getattr(self.config, "baseline", True):
-            self.critic = builder.critic(ValueMLP)
+            self.critic = self._build_critic(builder)
+
+    def _build_policy(self, builder: Builder, **settings: object) -> StochasticPolicy:
+        kind: type[StochasticPolicy] = CategoricalMLPPolicy
+        if is_continuous(self.spec.action_space):
+            kind, settings["initial_std"] = GaussianMLPPolicy, self.config.initial_std
+        elif "initial_std" in builder.stated:
+            raise InvalidInputError("initial_std is for continuous actions.")
+        return builder.policy(kind, accepts=StochasticPolicy, **settings)
+
+    def _build_critic(
+        self, builder: Builder, kind: type[ValueMLP] = ValueMLP, **settings: object
+    ) -> ValueMLP:
+        settings["activation"] = self.config.activation or "relu"
+        return builder.critic(kind, accepts=ValueMLP, **settings)
+
+    def distribution(self, batch: Batch) -> Distribution:
+        """The policy's for the batch's observations, with its masks and its memory."""
+        names = (STATE, "follows") if self.policy.state_field else ()
+        past = {name: batch[name] for name in names if name in batch}
+        return self.policy.distribution(batch["obs"], **mask_of(batch), **past)
 
     def update(self, ctx: Context, batch: Batch) -> Batch | None:
         """One compiled step on a minibatch of what `improve` got. This one fits the critic."""
@@ -51,14 +76,28 @@ class OnPolicyAgent(Agent):
 
         `data` has `obs`, `action`, `pdist`, `advantage`, `return` and the extras of a rollout.
         """
-        size = len(data["return"])
-        batch_size = min(self.config.batch_size, size)
-        count = size // batch_size
-        order = self._shuffler.draw(0, "permutation", (self.config.epochs, size))
-        metrics = self._minibatches(order[:, : count * batch_size].reshape(-1, batch_size), data)
-        return {
-            name: float(values[-count:].mean()) for name, values in named_metrics(metrics).items()
-        }
+        order = self._order(data)
+        metrics = self._run_minibatches(order.reshape(-1, *order.shape[2:]), data)
+        return {name: float(values[-order.shape[1] :].mean()) for name, values in metrics.items()}
+
+    def _run_minibatches(self, order: np.ndarray, data: Batch) -> Batch:
+        return named_metrics(self._minibatches(order, data))
+
+    def _order(self, data: Batch) -> np.ndarray:
+        """The rows, as `(epochs, minibatches, B)`, or with a memory `(..., T, B / T)`."""
+        config, size = self.config, len(data["return"])
+        shape = self._minibatch_shape(size)
+        if len(shape) == 1:
+            order = self._shuffler.draw(0, "permutation", (config.epochs, size))
+            return order[:, : size - size % shape[0]].reshape(config.epochs, -1, *shape)
+        return sequences.shuffled(data["lineup"], shape, config.epochs, self._shuffler)
+
+    def _minibatch_shape(self, size: int) -> tuple[int, ...]:
+        rows = min(self.config.batch_size, size)
+        if self.policy.state_field is None:
+            return (rows,)
+        length = min(getattr(self.config, "sequence_length", 16), rows)
+        return length, rows // length
 
     def iterate(self, steps: Batch) -> Metrics:
         """Finds the advantages of what `rollout.take` gave, and calls `improve`."""
@@ -71,11 +110,11 @@ class OnPolicyAgent(Agent):
         data = {key: steps[key] for key in ("obs", "action", *self._extra_names)}
         value = next_value = np.zeros_like(steps["reward"])
         if self.critic is not None:
-            data["pdist"], value, next_value = self._assess(
-                steps["obs"], steps["next_obs"], mask_of(steps)
-            )
+            data["pdist"], value, next_value = self._assess_in_parts(data, steps["next_obs"])
         else:  # by a graph for any length, which such rollouts may have
             data["pdist"] = self.policy.get_pdist(steps["obs"], **mask_of(steps))
+        if self.policy.state_field is not None:
+            data |= sequences.lined_up(steps["worker"], steps["is_last"])
         ends = steps["terminated"], steps["is_last"]
         advantage = generalized_advantages(
             steps["reward"] / self.reward_scale,
@@ -103,7 +142,10 @@ class OnPolicyAgent(Agent):
         size = self.config.rollout_size
         blank = blank_batch(self.policy, (size,), self._inventory.extras)
         pdist = np.ones((size, self.policy.pdist_size))
-        return blank | {"pdist": pdist, "advantage": np.zeros(size), "return": np.zeros(size)}
+        blank["pdist"] = pdist
+        if self.policy.state_field is not None:
+            blank |= sequences.lined_up(None, np.zeros(size, bool))
+        return blank | {"advantage": np.zeros(size), "return": np.zeros(size)}
 
     def take_steps(self, steps: Transitions) -> None:
         self.rollout.add(steps)
@@ -130,11 +172,12 @@ class OnPolicyAgent(Agent):
     def prepare_learning(self) -> None:
         config, data = self.config, self.blank_data()
         if self.critic is not None:
-            self._assess.prepare(data["obs"], data["obs"], mask_of(data))
+            part = take(data, slice(self._part_size(config.rollout_size)))
+            self._assess.prepare(self._acted_on(part), part["obs"])
         if self.critic is not None or type(self).update is not OnPolicyAgent.update:
-            batch_size = min(config.batch_size, config.rollout_size)
-            blocks = config.epochs * (config.rollout_size // batch_size)
-            self._minibatches.prepare(np.zeros((blocks, batch_size), np.int32), data)
+            shape = self._minibatch_shape(config.rollout_size)
+            blocks = config.epochs * (config.rollout_size // math.prod(shape))
+            self._minibatches.prepare(np.zeros((blocks, *shape), np.int32), data)
 
     def worker_steps(self) -> int:
         """No block outlasts the rollout, so every step comes from the present policy."""
@@ -163,11 +206,37 @@ class OnPolicyAgent(Agent):
             warnings.warn(message, stacklevel=3)
 
     def _on_rows(self, ctx: Context, rows: tf.Tensor, data: Batch) -> Batch | None:
-        return self.update(ctx, nests.apply(lambda leaf: tf.gather(leaf, rows), data))
+        return self.update(ctx, self._minibatch(rows, data))
 
-    def _assessment(
-        self, ctx: Context, obs: tf.Tensor, next_obs: tf.Tensor, mask: Batch
-    ) -> tuple[tf.Tensor, ...]:
-        assert self.critic is not None
-        pdist = self.policy.distribution(obs, **mask).pdist()
-        return pdist, self.critic.get_values(obs), self.critic.get_values(next_obs)
+    def _minibatch(self, rows: tf.Tensor, data: Batch) -> Batch:
+        batch = nests.apply(lambda leaf: tf.gather(leaf, tf.reshape(rows, [-1])), data)
+        if rows.shape.rank == 2:
+            batch["follows"] = tf.reshape(batch["follows"], rows.shape)
+        return batch
+
+    def _acted_on(self, data: Batch) -> Batch:
+        """What the policy saw."""
+        state = {STATE: data[STATE]} if self.policy.state_field else {}
+        return {name: data[name] for name in ("obs", MASK) if name in data} | state
+
+    def _part_size(self, size: int) -> int:
+        """A whole rollout of images would take a gigabyte of activations."""
+        is_large = size * self.spec.observation_dim > _MAX_ASSESSED_NUMBERS
+        return min(self.config.batch_size, size) if is_large else size
+
+    def _assess_in_parts(self, data: Batch, next_obs: Observation) -> tuple[np.ndarray, ...]:
+        inputs, size = (self._acted_on(data), next_obs), len(data["action"])
+        if (rows := self._part_size(size)) == size:
+            return self._assess(*inputs)
+        parts = np.resize(np.arange(size), (math.ceil(size / rows), rows))
+        results = nests.concatenate([self._assess(*take(inputs, part)) for part in parts])
+        return take(results, slice(size))
+
+    def _assessment(self, ctx: Context, seen: Batch, next_obs: tf.Tensor) -> tuple[tf.Tensor, ...]:
+        critic, now = self.critic, self.distribution(seen)
+        assert critic is not None
+        if not isinstance(critic, SharedValue):
+            return now.pdist(), critic.get_values(seen["obs"]), critic.get_values(next_obs)
+        # Also at a time limit, what follows is valued with the memory that the step left.
+        then = self.distribution(seen | {"obs": next_obs, STATE: now.next_state})
+        return now.pdist(), critic.of(now), critic.of(then)

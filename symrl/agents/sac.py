@@ -26,7 +26,12 @@ class SAC(OffPolicyAgent):
     def build(self, builder: Builder) -> None:
         config = self.config
         builder.action_bounds()
-        self.policy = builder.policy(GaussianMLPPolicy, squash=True, activation="relu")
+        self.policy = builder.policy(
+            GaussianMLPPolicy,
+            squash=True,
+            activation="relu",
+            state_dependent=bool(config.sde_steps),
+        )
         if not self.policy.squash:
             raise InvalidInputError("SAC needs a GaussianMLPPolicy with squash=True as its policy.")
         self.critic = builder.critic(

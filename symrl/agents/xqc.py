@@ -28,7 +28,12 @@ class XQC(OffPolicyAgent):
         config, unit = self.config, {"*_weight": UnitLength()}
         builder.action_bounds()
         self.policy = builder.policy(
-            GaussianMLPPolicy, squash=True, activation="relu", batch_norm=True, constraints=unit
+            GaussianMLPPolicy,
+            squash=True,
+            activation="relu",
+            batch_norm=True,
+            state_dependent=bool(config.sde_steps),
+            constraints=unit,
         )
         if not self.policy.squash:
             raise InvalidInputError("XQC needs a GaussianMLPPolicy with squash=True as its policy.")

@@ -26,6 +26,13 @@ _ELSEWHERE = """
     hindsight n_sampled_goal replay_buffer_class her
     epsilon exploration_fraction exploration_initial_eps exploration_final_eps
     tau target_update_interval target_network_frequency
+    sde_steps use_sde sde_sample_freq
+    activation activation_fn
+    initial_std log_std_init
+    value_weight vf_coef
+    memory_size lstm_hidden_size
+    memory use_lstm
+    encoder features_extractor_class
     n_envs num_envs
     steps total_timesteps timesteps
     progress verbose progress_bar

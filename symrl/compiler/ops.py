@@ -82,7 +82,15 @@ def concat(pieces: Sequence[Node], axis: int) -> Node:
     pieces = [piece for piece in pieces if piece.shape[axis]] or pieces[:1]
     if len(pieces) == 1:
         return pieces[0]
-    shape = _with(pieces[0].shape, axis, sum(piece.shape[axis] for piece in pieces))
+    first, sizes = pieces[0], [piece.shape[axis] for piece in pieces]
+    shape = _with(first.shape, axis, sum(sizes))
+    step = first.layout[axis]
+    ends = itertools.accumulate((size * step for size in sizes), initial=first.offset)
+    if step and all(  # windows that lie end to end are one window
+        (x.base, x.layout, x.offset) == (first.base, first.layout, end)
+        for x, end in zip(pieces, ends, strict=False)
+    ):
+        return view(first.base, shape, first.layout, first.offset)
     return folded(Node("concat", tuple(pieces), shape, pieces[0].dtype, axes=(axis,)))
 
 

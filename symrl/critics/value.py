@@ -1,10 +1,17 @@
 """V(s)."""
 
-import tensorflow as tf
+from dataclasses import dataclass
+from typing import Protocol
 
+import numpy as np
+import tensorflow as tf
+from gymnasium import spaces
+
+from symrl.basics.spaces import EnvSpec
 from symrl.basics.types import Observation
 from symrl.executors.methods import Array, Operand, column, graph_method, same_rows
-from symrl.graphs import Scope
+from symrl.graphs import Graph, Scope
+from symrl.graphs.distributions import Distribution
 from symrl.graphs.initializers import orthogonal
 from symrl.parts import minimize
 from symrl.parts.observing import ObservingPart
@@ -35,3 +42,35 @@ class ValueMLP(ObservingPart):
     @graph_method
     def _update_params(self, leaves: tuple[tf.Tensor, ...], target: tf.Tensor) -> tf.Tensor:
         return minimize(lambda: tf.reduce_mean(tf.square(self._forward(*leaves) - target)), self)
+
+
+class Sharer(Protocol):
+    """A policy whose network shares features."""
+
+    graph: Graph
+
+    def distribution(self, obs: Observation) -> Distribution: ...
+
+
+@dataclass(eq=False, repr=False, kw_only=True)
+class SharedValue(ValueMLP):
+    """An MLP on the features of `policy`. A loss on `of` also trains the layers that made them."""
+
+    policy: Sharer
+
+    def __post_init__(self) -> None:
+        features = spaces.Box(-np.inf, np.inf, (self.policy.graph.shared_size,))
+        self.spec = EnvSpec(features, self.spec.action_space)
+        super().__post_init__()
+
+    def of(self, distribution: Distribution) -> tf.Tensor:
+        """V, `(B,)`, of the rows that the policy's distribution is for."""
+        return self._values((distribution.features,))
+
+    def _observations(self, obs: Observation) -> tuple[Array, ...]:
+        features: tf.Tensor = self.policy.distribution(obs).features
+        is_array = not any(map(tf.is_tensor, tf.nest.flatten(obs)))
+        return (features.numpy() if is_array and tf.executing_eagerly() else features,)
+
+    def _layer_names(self) -> list[str]:
+        return ["the policy's features", *super()._layer_names()]

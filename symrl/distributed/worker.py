@@ -102,8 +102,7 @@ class Worker:
             self._steps += len(steps)
             parts.append(steps)
             episodes.append(ended)
-            for env in ended:
-                self._explorer.reset(env)
+            self._explorer.note(steps.worker, steps.is_last)
 
         for _ in range(order.steps):
             self._collector.collect(functools.partial(self._explorer, actor), take, self._steps)

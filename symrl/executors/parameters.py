@@ -130,14 +130,20 @@ class Parameters(Mapping[str, Any]):
         return {k: reshape(x, d.shape) for (k, d), x in zip(declared.items(), pieces, strict=True)}
 
     def forward(
-        self, inputs: Iterable[tf.Tensor], trace: tracing.Trace, training: bool, draw: Any = None
+        self,
+        inputs: Iterable[tf.Tensor],
+        trace: tracing.Trace,
+        training: bool,
+        draw: Any = None,
+        shared: list[tf.Tensor] | None = None,
     ) -> Any:
         """The graph's outputs on these parameters. A training pass updates the state."""
         values = self.named(trace.read(self.flat_cell))
         values |= {name: trace.read(cell) for name, cell in self.state_cells.items()}
         losses = trace.penalties.get(self) if training else None
+        draw = draw or trace.draw
         outputs, state = self.graph.apply(
-            values, list(inputs), training=training, draw=draw or trace.draw, losses=losses
+            values, list(inputs), training=training, draw=draw, losses=losses, shared=shared
         )
         for name, value in state.items():
             if name in self.spans:

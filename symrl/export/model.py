@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from gymnasium import spaces
 
 from symrl.basics import nests
 from symrl.basics.fields import Field
@@ -21,6 +22,7 @@ class Model:
 
     `reference` gives what the policy itself answers, and `examples` are leaves to compare on.
     With a `mask`, those come after the leaves. An observation's own mask is one input for both.
+    A recurrent policy's `state`, of `state_size` numbers, is the last.
     """
 
     def __init__(
@@ -30,6 +32,7 @@ class Model:
         reference: Callable[..., dict[str, np.ndarray]],
         examples: Sequence[np.ndarray],
         mask: Field | None = None,
+        state_size: int = 0,
     ) -> None:
         self._spec, format = spec, ObservationFormat(spec.observation_space, np.float32)
         fields, names, examples = [*format.fields], _input_names(format.paths), [*examples]
@@ -38,12 +41,17 @@ class Model:
             place = format.paths.index((mask.name,))
             names[place], examples[place] = (
                 mask.name,
-                examples.pop().reshape(-1, *fields[place].shape),
+                examples.pop(len(fields)).reshape(-1, *fields[place].shape),
             )
-            function, reference = (_also_as_mask(f, place, mask) for f in (function, reference))
+            function, reference = (
+                _also_as_mask(f, place, len(fields), mask) for f in (function, reference)
+            )
         elif mask is not None:
             fields, names = [*fields, mask], [*names, mask.name]
             self._paths.append(None)
+        if state_size:
+            state = Field("state", spaces.Box(-np.inf, np.inf, (state_size,)))
+            fields, names, self._paths = [*fields, state], [*names, "state"], [*self._paths, None]
         self._fields = fields
         self.inputs = [
             tf.TensorSpec([None, *field.shape], field.dtype, name)
@@ -103,9 +111,12 @@ class Model:
         }
 
 
-def _also_as_mask(function: Callable[..., State], place: int, mask: Field) -> Callable[..., State]:
-    def shared(*leaves: tf.Tensor) -> State:
-        return function(*leaves, tf.reshape(tf.cast(leaves[place], mask.dtype), [-1, mask.size]))
+def _also_as_mask(
+    function: Callable[..., State], place: int, leaves: int, mask: Field
+) -> Callable[..., State]:
+    def shared(*inputs: tf.Tensor) -> State:
+        masks = tf.reshape(tf.cast(inputs[place], mask.dtype), [-1, mask.size])
+        return function(*inputs[:leaves], masks, *inputs[leaves:])
 
     return shared
 

@@ -27,6 +27,10 @@ class Distribution(ABC):
     """What `sample` turns into actions: "normal" or "uniform" draws."""
     draw: Draw | None = None
     """The source of noise for `sample()`. A policy sets it."""
+    features: tf.Tensor | None = None
+    """What the policy's network shares with a critic, `(B, F)`."""
+    next_state: tf.Tensor | None = None
+    """What a recurrent policy remembers after each row."""
 
     def sample(self, noise: _Values | None = None) -> tf.Tensor:
         """Actions, as a function of `noise`, so that gradients pass through continuous ones.

@@ -15,6 +15,8 @@ from symrl.graphs.concrete import concrete_function
 from symrl.graphs.keras_network import as_network
 from symrl.graphs.scope import Draw, Scope, Shape
 
+STATE = "state"
+
 
 class Graph:
     """A network, traced to find its parameters and shapes. It holds no numbers.
@@ -22,6 +24,9 @@ class Graph:
     `network(params, *inputs)` is plain TensorFlow, or a Keras 3 model. `inputs` maps each name to
     the shape of one example or to a `tf.TensorSpec`; a leading `None` is the batch axis. The
     network returns a tensor, or a tuple or dict of tensors, with that batch axis.
+
+    With recurrent layers, the graph has the further input `state`, `(B, state_size)`, and gives
+    the pair of the network's outputs and the next state.
     """
 
     def __init__(
@@ -34,10 +39,17 @@ class Graph:
         self._given = network
         self._network, self.dtype = as_network(network, checks.float_type(dtype), [*inputs])
         self.inputs = {name: _input_spec(name, spec, self.dtype) for name, spec in inputs.items()}
+        self._own_inputs = dict(self.inputs)
         self._by_keyword = set(inputs) <= set(inspect.signature(self._network).parameters)
 
         scope, self._outputs = self._survey(training=False)
         declared = scope.declared
+        self.state_size = sum(memory.shape[1] for memory in scope.memories.values())
+        self.shared_size = 0 if scope.shared is None else scope.shared.shape[1]
+        if self.state_size:
+            if STATE in inputs:
+                raise InvalidInputError(f"A recurrent network needs the name {STATE!r} for itself.")
+            self.inputs[STATE] = _input_spec(STATE, [self.state_size], self.dtype)
         if scope.depends_on_training:
             scope = self._survey(training=True)[0]
             declared |= scope.declared
@@ -50,7 +62,7 @@ class Graph:
         self.state = {name: d for name, d in declared.items() if not d.trainable}
 
     def __reduce__(self) -> tuple[Callable[..., "Graph"], tuple[object, ...]]:
-        return functools.partial(type(self), dtype=self.dtype), (self._given, self.inputs)
+        return functools.partial(type(self), dtype=self.dtype), (self._given, self._own_inputs)
 
     def apply(
         self,
@@ -61,19 +73,26 @@ class Graph:
         draw: Draw | None = None,
         dtype: DTypeLike | None = None,
         losses: list[tf.Tensor] | None = None,
+        shared: list[tf.Tensor] | None = None,
     ) -> tuple[tf.Tensor, dict[str, tf.Tensor]]:
         """The outputs and the changed state, for `values` of all parameters and state by name.
 
         With `dtype`, floats are converted and the network computes in that type instead.
-        `losses` receives the sum of the network's own penalties, if it has any.
+        `losses` receives the sum of the network's own penalties, if it has any, and `shared` what
+        it shares. After a `state` may come `follows`, `(T, B / T)`. The rows are then sequences,
+        all first steps first; where it is not 0, a row starts from what its forerunner left.
         """
         if dtype is not None:
             values, inputs = nests.apply(
                 lambda x: tf.cast(x, dtype) if x.dtype.is_floating else x, (values, tuple(inputs))
             )
         draw = draw if training else None
-        scope = Scope(np.dtype(dtype or self.dtype), values, training, draw, dtype is not None)
-        outputs = self._run(scope, inputs)
+        own, past = inputs[: len(self._own_inputs)], inputs[len(self._own_inputs) :]
+        is_converted = dtype is not None
+        scope = Scope(np.dtype(dtype or self.dtype), values, training, draw, is_converted, past)
+        outputs = self._run(scope, own)
+        if shared is not None and scope.shared is not None:
+            shared.append(scope.shared)
         if losses is not None and scope.losses:
             losses.append(tf.add_n(scope.losses))
         return outputs, scope.new_state if training else {}
@@ -126,10 +145,12 @@ class Graph:
 
     def _run(self, scope: Scope, inputs: Sequence[tf.Tensor]) -> tf.Tensor:
         if self._by_keyword:
-            outputs = self._network(scope, **dict(zip(self.inputs, inputs, strict=True)))
+            outputs = self._network(scope, **dict(zip(self._own_inputs, inputs, strict=True)))
         else:
             outputs = self._network(scope, *inputs)
-        return tuple(outputs) if isinstance(outputs, list) else outputs
+        outputs = tuple(outputs) if isinstance(outputs, list) else outputs
+        memories = [*scope.memories.values()]
+        return (outputs, tf.concat(memories, axis=1)) if memories else outputs
 
     def _survey(self, training: bool) -> tuple[Scope, tf.TensorSpec]:
         """Traces the network; gives its declarations and the specs of its outputs."""
@@ -143,7 +164,7 @@ class Graph:
             found.append((scope, nests.apply(_output_spec, self._run(scope, inputs))))
 
         try:
-            traced = concrete_function(trace, list(self.inputs.values()))
+            traced = concrete_function(trace, list(self._own_inputs.values()))
         except SymrlError:
             raise
         except (TypeError, ValueError) as error:

@@ -15,6 +15,7 @@ from symrl.graphs.initializers import Initializer, constant
 
 Shape = tuple[Any, ...]
 Constraint = Callable[[tf.Tensor], tf.Tensor]
+Recurrence = Callable[[tf.Tensor, tf.Tensor], tuple[tf.Tensor, tf.Tensor]]
 Draw = Callable[[str, Shape], tf.Tensor]
 """`(kind, shape) -> float32 tensor`, where kind is "normal" or "uniform"."""
 
@@ -38,7 +39,8 @@ class Scope:
     """Gives a network its parameters, state, random draws and the `training` flag.
 
     Without `values` it only collects the declarations, and hands out zeros. `is_converted` says
-    that the pass is for an export or a gradient check, in a `dtype` of their choice.
+    that the pass is for an export or a gradient check, in a `dtype` of their choice. `past` is a
+    recurrent graph's `state`, and then `follows` if the rows are sequences.
     """
 
     def __init__(
@@ -48,8 +50,12 @@ class Scope:
         training: bool = False,
         draw: Draw | None = None,
         is_converted: bool = False,
+        past: Sequence[tf.Tensor] = (),
     ) -> None:
-        self.dtype, self.is_converted = dtype, is_converted
+        self.dtype, self.is_converted, self._past = dtype, is_converted, past
+        self.memories: dict[str, tf.Tensor] = {}
+        """What each recurrent layer remembers after each row."""
+        self.shared: tf.Tensor | None = None
         self.losses: list[tf.Tensor] = []
         self.declared: dict[str, Declaration] = {}
         self.new_state: dict[str, tf.Tensor] = {}
@@ -100,6 +106,38 @@ class Scope:
             raise checks.unknown("state", name, self.declared)
         declared = self.declared[name]
         self.new_state[name] = tf.reshape(tf.cast(value, declared.dtype), declared.shape)
+
+    def share(self, features: tf.Tensor) -> tf.Tensor:
+        """Offers `(B, F)` for PPO's critic to read, and to train. The last offer counts."""
+        self.shared = features
+        return features
+
+    def recur(self, name: str, size: int, x: tf.Tensor, step: Recurrence) -> tf.Tensor:
+        """Runs `step(x, memory) -> (output, next memory)` through time; gives each row's output.
+
+        The memory, `(B, size)`, is a part of the graph's `state`, and 0 at an episode's start.
+        """
+        if name in self.memories:
+            raise InvalidInputError(f"Two recurrent layers are named {name!r}, or one runs twice.")
+        start = sum(memory.shape[1] for memory in self.memories.values())
+        if self._past:
+            stored = self._past[0][:, start : start + size]
+        else:
+            stored = tf.zeros([tf.shape(x)[0], size], self.dtype)
+        if len(self._past) < 2:
+            output, self.memories[name] = step(x, stored)
+            return output
+        follows = tf.unstack(self._past[1][:, :, None] > 0)
+        outputs: list[tf.Tensor] = []
+        memories: list[tf.Tensor] = []
+        for goes_on, now, given in zip(
+            follows, tf.split(x, len(follows)), tf.split(stored, len(follows)), strict=True
+        ):
+            output, memory = step(now, tf.where(goes_on, memories[-1], given) if outputs else given)
+            outputs.append(output)
+            memories.append(memory)
+        self.memories[name] = tf.concat(memories, axis=0)
+        return tf.concat(outputs, axis=0)
 
     def normal(self, shape: Sequence[int | None]) -> tf.Tensor:
         """Standard normal draws. Give a static shape, such as `x.shape`."""

@@ -7,10 +7,11 @@ import numpy as np
 import tensorflow as tf
 
 from symrl.basics import checks
+from symrl.basics.images import image_leaves
 from symrl.basics.spaces import EnvSpec, ObservationFormat, as_spec
 from symrl.basics.types import Observation, State
 from symrl.compiler.tracing import Cell
-from symrl.errors import CheckpointError
+from symrl.errors import CheckpointError, InvalidInputError
 from symrl.executors.methods import same_rows
 from symrl.graphs import Scope
 
@@ -24,15 +25,23 @@ class ObservationNormalizer:
 
     Parts made with `normalizer=` do this inside their graphs, so their clones and exports do
     too. Only `update` and `observe` change the statistics; acting never does. Until some
-    feature has varied, all are only clipped.
+    feature has varied, all are only clipped. It leaves out the images that `encoder` finds.
     """
 
-    def __init__(self, spec: EnvSpec) -> None:
+    def __init__(self, spec: EnvSpec, *, encoder: str = "flat") -> None:
         self.observation_space = as_spec(spec).observation_space
         self._format = ObservationFormat(self.observation_space, np.float64)
-        fields = self._format.fields
+        images = image_leaves(self.observation_space, encoder)
+        self.leaves = [i for i in range(len(self._format.fields)) if i not in images]
+        """The places of those that it covers."""
+        if not self.leaves:
+            raise InvalidInputError(
+                "There is nothing to normalise: the encoder scales images itself. Leave "
+                'normalize_observations out, or pass encoder="flat".'
+            )
+        fields = [self._format.fields[i] for i in self.leaves]
         self._is_box = np.repeat([f.counts is None for f in fields], [f.flat_dim for f in fields])
-        self.cell = Cell("the normaliser", np.zeros((2, self._format.flat_dim), np.float32))
+        self.cell = Cell("the normaliser", np.zeros((2, self._is_box.size), np.float32))
         self.reset()
 
     def reset(self) -> None:
@@ -63,7 +72,7 @@ class ObservationNormalizer:
             self._waiting = []
 
     def apply(self, params: Scope, features: tf.Tensor) -> tf.Tensor:
-        """Normalises `(B, observation_dim)` inside a network."""
+        """Normalises its leaves, flat and side by side, inside a network."""
         statistics = params.state(STATE_NAME, self.cell.shape, dtype=np.float32)
         statistics = tf.cast(statistics, features.dtype)
         return tf.clip_by_value((features - statistics[:1]) * statistics[1:], -_CLIP, _CLIP)
@@ -87,7 +96,7 @@ class ObservationNormalizer:
         self._publish()
 
     def _features(self, leaves: Sequence[np.ndarray], rows: int) -> np.ndarray:
-        pairs = zip(self._format.fields, leaves, strict=True)
+        pairs = ((self._format.fields[i], leaves[i]) for i in self.leaves)
         boxes = [leaf.reshape(rows, -1) for field, leaf in pairs if field.counts is None]
         return np.concatenate(boxes or [np.zeros((rows, 0))], axis=1, dtype=np.float64)
 

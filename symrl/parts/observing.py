@@ -2,8 +2,6 @@
 
 import copy
 import dataclasses
-import itertools
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Self
@@ -15,7 +13,8 @@ from gymnasium import spaces
 from numpy.typing import DTypeLike
 
 from symrl.basics import checks, nests
-from symrl.basics.fields import Field
+from symrl.basics.fields import Column, Field
+from symrl.basics.images import image_leaves
 from symrl.basics.spaces import EnvSpec, ObservationFormat, as_spec
 from symrl.basics.types import Observation, State
 from symrl.errors import InvalidInputError
@@ -25,12 +24,14 @@ from symrl.graphs import Graph, Scope, mlp
 from symrl.graphs.initializers import Initializer
 from symrl.graphs.keras_network import KerasNetwork, as_network, declared_inputs, in_order
 from symrl.graphs.layers import ACTIVATIONS, flatten
+from symrl.parts import encoding
 from symrl.parts.freezing import renamed
 from symrl.parts.normalizer import STATE_NAME, ObservationNormalizer
 from symrl.parts.part import Part
 
 _PASSING = {"Identity", "Cast", "Reshape", "ConcatV2", "Squeeze", "StridedSlice", "Transpose"}
 _PASSING |= {"Maximum", "Minimum"}
+_LATER = ("batch_norm", "masked", "dueling", "memory", "state_dependent")
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -38,8 +39,9 @@ class ObservingPart(Part):
     """Turns raw observations into a network's input, and runs an MLP or the user's `network`.
 
     A network receives floats: a Box in its own shape, and any other space as one flat vector
-    with its discrete components one-hot. The fields are the constructor's arguments; subclasses
-    add theirs, change defaults, and write `_compute`.
+    with its discrete components one-hot. With `encoder` "auto" or "cnn", images reach the MLP
+    through convolutions. The fields are the constructor's arguments; subclasses add theirs, change
+    defaults, and write `_compute`.
     """
 
     spec: EnvSpec = dataclasses.field(kw_only=False)
@@ -47,6 +49,7 @@ class ObservingPart(Part):
     activation: str | Callable[[tf.Tensor], tf.Tensor] = "relu"
     layer_norm: bool | None = False
     batch_norm: bool = False
+    encoder: str = "flat"
     network: Callable[..., object] | None = None
     normalizer: ObservationNormalizer | None = None
     dtype: DTypeLike = "float32"  # type: ignore[assignment]  # the graph's, once that is made
@@ -65,6 +68,11 @@ class ObservingPart(Part):
         self._keyed: dict[str, tuple[int, ...]] = {}
         """The shapes of a Keras model's inputs, if it has one for each key of the observation."""
         self.batch_norm = checks.flag("batch_norm", self.batch_norm)
+        self.images = image_leaves(self.observation_space, self.encoder)
+        if self.images and self.network is not None:
+            raise InvalidInputError(
+                "encoder shapes the default network, which yours replaces. Use graphs.cnn in it."
+            )
         if self.network is None:
             self.hidden = checks.widths("hidden", self.hidden)
             self.layer_norm = checks.flag("layer_norm", self.layer_norm)
@@ -130,56 +138,34 @@ class ObservingPart(Part):
         raise NotImplementedError
 
     def _encode(self, params: Scope, leaves: Sequence[tf.Tensor]) -> tf.Tensor:
-        pieces = []
-        for field, leaf in zip(self.observation_format.fields, leaves, strict=True):
-            if field.one_hot:
-                index = tf.reshape(tf.cast(leaf, tf.int64), [-1, field.size]) - field.start
-                end = 0
-                for count, alike in itertools.groupby(field.counts.tolist()):
-                    span = slice(end, end := end + len(list(alike)))
-                    chosen = tf.equal(tf.expand_dims(index[:, span], 2), np.arange(count))
-                    pieces.append(flatten(tf.cast(chosen, params.dtype)))
-                continue
-            piece = tf.cast(leaf, params.dtype)
-            is_bytes = field.dtype == np.uint8 and field.space.high.max() == 255
-            scale = is_bytes and self.hidden is not None and self.normalizer is None
-            pieces.append(piece / 255 if scale else piece)
+        format, normalizer = self.observation_format, self.normalizer
+        covered = () if normalizer is None else normalizer.leaves
+        scales = self.hidden is not None
+        pieces = [
+            encoding.as_floats(params, field, leaf, scales and i not in (*covered, *self.images))
+            for i, (field, leaf) in enumerate(zip(format.fields, leaves, strict=True))
+        ]
+        if normalizer is not None:
+            pieces = encoding.normalized(params, pieces, normalizer)
+        if self.images:
+            return encoding.seen(params, format.fields, pieces, self.images, covered)
         if self._keyed:
-            return self._by_key(params, leaves, pieces)
-        keeps_shape = (
-            not self.observation_format.is_nested
-            and self.observation_format.fields[0].counts is None
-        )
-        keeps_shape = keeps_shape and pieces[0].shape.rank > 2
-        if keeps_shape and self.normalizer is None:
-            return pieces[0]
-        features = tf.concat([flatten(piece) for piece in pieces], axis=1)
-        if self.normalizer is not None:
-            features = self.normalizer.apply(params, features)
-        return tf.reshape(features, [-1, *pieces[0].shape[1:]]) if keeps_shape else features
+            shapes = self._keyed.values()
+            return tuple(map(encoding.as_input, format.fields, leaves, pieces, shapes))
+        keeps_shape = not format.is_nested and format.fields[0].counts is None
+        return pieces[0] if keeps_shape and pieces[0].shape.rank > 2 else encoding.joined(pieces)
 
-    def _by_key(
-        self, params: Scope, leaves: Sequence[tf.Tensor], pieces: list[tf.Tensor]
-    ) -> tuple[tf.Tensor, ...]:
-        """Each leaf in its input's shape. A choice is one-hot only if the input is that wide."""
-        fields = self.observation_format.fields
-        features = tf.concat([flatten(piece) for piece in pieces], axis=1)
-        if self.normalizer is not None:
-            features = self.normalizer.apply(params, features)
-        encoded, arranged = tf.split(features, [field.flat_dim for field in fields], axis=1), []
-        for field, raw, piece, shape in zip(
-            fields, leaves, encoded, self._keyed.values(), strict=True
-        ):
-            shape = field.shape if None in shape else shape
-            if len(long := [n for n in shape if n > 1]) > 1 and field.counts is None:
-                own = [n for n in field.shape if n > 1]
-                if len(own) > 1 and own != long:
-                    raise InvalidInputError(
-                        f"{field.name} has shape {field.shape}, but the model's input {shape}."
-                    )
-            is_raw = field.one_hot and math.prod(shape) == field.size
-            arranged.append(tf.reshape(raw if is_raw else piece, [-1, *shape]))
-        return tuple(arranged)
+    def describe(self) -> str:
+        """Its layers and its size in a line, such as "MLP 64-64, 4,610 parameters"."""
+        size = sum(declared.size for declared in self.graph.parameters.values())
+        return f"{' + '.join(self._layer_names())}, {size:,} parameters"
+
+    def _layer_names(self) -> list[str]:
+        if self.hidden is None:
+            return ["your network"]
+        shapes = (self.observation_format.fields[i].shape for i in self.images)
+        names = [f"CNN on {'x'.join(map(str, shape))}" for shape in shapes]
+        return [*names, f"MLP {'-'.join(map(str, self.hidden))}" if self.hidden else "linear"]
 
     def _mlp(
         self,
@@ -231,7 +217,7 @@ class ObservingPart(Part):
     def typical_observations(self, rows: int = 16) -> list[np.ndarray]:
         """Leaves of random observations, near those seen if there is a normaliser."""
         generator, leaves, start = np.random.default_rng(0), [], 0
-        for field in self.observation_format.fields:
+        for place, field in enumerate(self.observation_format.fields):
             shape = (rows, field.size)
             if field.counts is not None:
                 values = field.start + generator.integers(field.counts, size=shape)
@@ -241,7 +227,7 @@ class ObservingPart(Part):
                     if field.is_float
                     else generator.integers(256, size=shape)
                 )
-                if self.normalizer is not None:
+                if self.normalizer is not None and place in self.normalizer.leaves:
                     span = slice(start, start := start + field.size)
                     spread = np.sqrt(self.normalizer.variance[span])
                     values = self.normalizer.mean[span] + spread * generator.standard_normal(shape)
@@ -273,7 +259,10 @@ class ObservingPart(Part):
     def _recipe(self) -> dict[str, object]:
         """It can be described only while `network` is None."""
         fields = {x.name for x in dataclasses.fields(self) if x.init} - {"spec", "normalizer"}
-        fields -= {x for x in ("batch_norm", "masked", "dueling") if not getattr(self, x, True)}
+        # Unused settings that the first release lacks are left out, so that it can read the rest.
+        fields -= {x for x in _LATER if not getattr(self, x, True)}
+        fields -= set() if self.images else {"encoder"}
+        fields -= set() if "memory" in fields else {"memory_size"}
         return {name: getattr(self, name) for name in sorted(fields)} | {
             "dtype": self.graph.dtype.name
         }
@@ -297,11 +286,11 @@ def _embeds(network: object) -> bool:
     return bool(layers) and isinstance(layers[0], keras.layers.Embedding)
 
 
-def batch_of(field: Field, value: tf.Tensor) -> Array:
+def batch_of(field: Column, value: tf.Tensor) -> Array:
     """A checked batch of a field's values, as an array or a tensor."""
     if not tf.is_tensor(value):
         return field.batch(value)
-    if not tf.is_symbolic_tensor(value) and field.counts is not None:
+    if not tf.is_symbolic_tensor(value) and getattr(field, "counts", None) is not None:
         field.batch(value)  # refuses a choice outside the space
     shape = field.batch_shape(tuple(value.shape))
     value = operand(field.name, value, field.dtype)

@@ -224,10 +224,13 @@ class Part(HasRecipe):
         """The generators of its dropout and its samples, outside a compiled step."""
         return self.executor.streams
 
-    def _forward(self, *inputs: tf.Tensor, training: bool = False) -> tf.Tensor:
+    def _forward(
+        self, *inputs: tf.Tensor, training: bool = False, shared: list[tf.Tensor] | None = None
+    ) -> tf.Tensor:
         """The graph's outputs, inside a graph method. It trains if `minimize` is stepping it."""
         trace = active_trace()
-        return self.params.forward(inputs, trace, training or self.params in trace.penalties)
+        training = training or self.params in trace.penalties
+        return self.params.forward(inputs, trace, training, shared=shared)
 
 
 def minimize(loss_fn: Callable[[], T], *parts: Part) -> T:

@@ -67,9 +67,10 @@ class CategoricalMLPPolicy(StochasticPolicy):
         if self.output == "probabilities":
             leaves = self.typical_observations()
             masks = [np.ones((len(leaves[0]), self.pdist_size))] * self.masked
-            inputs = dict(zip(self.graph.inputs, leaves + masks, strict=True))
+            state = [np.zeros((len(leaves[0]), self.graph.state_size))]
+            inputs = dict(zip(self.graph.inputs, leaves + masks + state, strict=False))
             with tf.init_scope():
-                logits = Executor(self.graph).forward(inputs)
+                logits = self._parted(Executor(self.graph).forward(inputs))[0]
             self._check_pdist(np.exp(logits), "The network's output")
 
     def use_masks(self) -> None:

@@ -12,7 +12,7 @@ from symrl.basics import checks
 from symrl.basics.spaces import ActionBounds, as_spec, continuous_bounds
 from symrl.basics.types import Observation
 from symrl.errors import InvalidInputError
-from symrl.graphs import DiagonalGaussian, Scope, SquashedGaussian
+from symrl.graphs import DiagonalGaussian, Scope, SquashedGaussian, dense
 from symrl.graphs.initializers import constant, orthogonal, uniform
 from symrl.policies.stochastic import StochasticPolicy
 
@@ -26,11 +26,15 @@ class GaussianMLPPolicy(StochasticPolicy):
     With `squash`, as in SAC, the MLP also gives the log standard deviations, and tanh keeps the
     samples inside the Box. `network` replaces the MLP: a function `(params, obs)` or a Keras
     model that gives the means, or the means and then the log standard deviations.
+
+    If `state_dependent`, a sample's noise is the last hidden layer, at length 1, times a matrix of
+    draws. The distribution is the same, but under one matrix like observations get like noise.
     """
 
     activation: str | Callable[[tf.Tensor], tf.Tensor] = "tanh"
     squash: bool = False
     initial_std: float = 0.5
+    state_dependent: bool = False
     noise_kind = "normal"
 
     def __post_init__(self) -> None:
@@ -38,6 +42,10 @@ class GaussianMLPPolicy(StochasticPolicy):
         continuous_bounds("GaussianMLPPolicy", spec.action_space, float, bounded=self.squash)
         self.initial_std = checks.number("initial_std", self.initial_std, above=0)
         self.noise_size, self.pdist_size = spec.action_dim, 2 * spec.action_dim
+        if checks.flag("state_dependent", self.state_dependent):
+            if self.network is not None or not (widths := checks.widths("hidden", self.hidden)):
+                raise InvalidInputError("State-dependent noise needs the default hidden layers.")
+            self.noise_size *= widths[-1] + 1
         super().__post_init__()
 
     def draw_actions(self, obs: Observation) -> tuple[tf.Tensor, tf.Tensor]:
@@ -48,14 +56,20 @@ class GaussianMLPPolicy(StochasticPolicy):
         return action, distribution.log_prob(action) + float(np.log(radius[radius > 0]).sum())
 
     def _compute(self, params: Scope, obs: tf.Tensor, *action: tf.Tensor) -> tf.Tensor:
-        """`(B, 2 * action_dim)`: the means, then the log standard deviations."""
-        size = self.action_field.size
+        """`(B, 2 * action_dim)`: the means, then the log standard deviations.
+
+        After those comes the direction that a state-dependent noise takes.
+        """
+        size, direction = self.action_field.size, []
         if self._network is not None:
             output = self._run_network(params, [size, 2 * size], obs)
-        elif self.squash:
-            output = self._mlp(params, obs, 2 * size, None, uniform(3e-3))
         else:
-            output = self._mlp(params, obs, size, orthogonal(2**0.5), orthogonal(0.01))
+            x = self._mlp(params, obs, None, None if self.squash else orthogonal(2**0.5), None)
+            units, init = (2 * size, uniform(3e-3)) if self.squash else (size, orthogonal(0.01))
+            output = dense(params, "out", x, units, init=init)
+            if self.state_dependent:  # the 1 gives it a length where all units are silent
+                x = tf.stop_gradient(tf.pad(x, [[0, 0], [0, 1]], constant_values=1))
+                direction = [x / tf.norm(x, axis=1, keepdims=True)]
         if output.shape[1] == size:
             log_std = params.get("log_std", (size,), constant(math.log(self.initial_std)))
             # The limits only keep the samples finite, should the parameter run away.
@@ -67,7 +81,7 @@ class GaussianMLPPolicy(StochasticPolicy):
             bounds = ActionBounds(self.action_field.space, params.dtype)
             radius = (bounds.radius + (bounds.radius == 0)).ravel()
             mean, log_std = bounds.center.ravel() + radius * mean, log_std + np.log(radius)
-        return tf.concat([mean, log_std], axis=1)
+        return tf.concat([mean, log_std, *direction], axis=1)
 
     def _note_ending(self, operation: str) -> None:
         if operation == "ScaledTanh" or (self.squash and operation == "Tanh"):
@@ -76,7 +90,14 @@ class GaussianMLPPolicy(StochasticPolicy):
             warnings.warn(f"{message}. End the network without an activation.", stacklevel=2)
 
     def from_outputs(self, outputs: tf.Tensor) -> DiagonalGaussian:
-        return self._gaussian(*tf.split(outputs, 2, axis=1))
+        return self._gaussian(*tf.split(outputs[:, : self.pdist_size], 2, axis=1))
+
+    def _sampled(self, outputs: tf.Tensor, noise: tf.Tensor) -> tf.Tensor:
+        if self.state_dependent:
+            direction = outputs[:, None, self.pdist_size :]
+            draws = tf.reshape(noise, [-1, self.action_field.size, direction.shape[2]])
+            noise = tf.reduce_sum(direction * tf.cast(draws, direction.dtype), axis=2)
+        return super()._sampled(outputs, noise)
 
     def from_pdist(self, pdist: tf.Tensor) -> DiagonalGaussian:
         mean, std = tf.split(pdist, 2, axis=1)

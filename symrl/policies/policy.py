@@ -10,17 +10,18 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import ArrayLike
 
-from symrl.basics.fields import Field
+from symrl.basics.fields import Column, Field
 from symrl.basics.spaces import ActionBounds, ObservationFormat, is_continuous
 from symrl.basics.types import Observation, State
 from symrl.compiler.devices import CPU, refuse_if_forked
-from symrl.errors import InvalidInputError
+from symrl.errors import InvalidInputError, UsageError
 from symrl.executors import Executor
 from symrl.executors.methods import Array, Operand, graph_method, same_rows
 from symrl.executors.single import HostFunction
 from symrl.experience.masks import NEXT_MASK, Mask, mask_within
 from symrl.export import Model, write_model
 from symrl.graphs.concrete import concrete_function
+from symrl.graphs.graph import STATE
 from symrl.parts.observing import ObservingPart, batch_of
 
 _MAX_HOST_FUNCTIONS = 8
@@ -71,6 +72,12 @@ class Policy(ObservingPart):
             Mask(self.action_space)  # refuses continuous actions in its own words
             raise InvalidInputError(f"A {type(self).__name__} cannot take action masks.")
 
+    @property
+    def state_field(self) -> Column | None:
+        """The form of what it remembers from step to step, if it is recurrent."""
+        size = self.graph.state_size
+        return Column(STATE, (size,), self.dtype) if size else None
+
     def inputs(self, obs: Observation, mask: ArrayLike | None, is_batch: bool) -> list[np.ndarray]:
         """What an `actor` takes: the checked leaves as batches, and then any masks."""
         leaves = self.observation_format.leaves(obs, is_batch)
@@ -79,13 +86,32 @@ class Policy(ObservingPart):
         field, mask = self._mask_for(obs, mask)
         return [*leaves, field.batch(mask, len(leaves[0])) if is_batch else field.one(mask)[None]]
 
-    def _observations(self, obs: Observation, mask: "Operand | None" = None) -> tuple[Array, ...]:
-        leaves = super()._observations(obs)
-        if mask is None and self.mask_field is None:
-            return leaves
-        masks = batch_of(*self._mask_for(obs, mask))
-        same_rows(obs=leaves[0], mask=masks)
-        return (*leaves, masks)
+    def _observations(
+        self, obs: Observation, mask: "Operand | None" = None, state: "Operand | None" = None
+    ) -> tuple[Array, ...]:
+        leaves, further = super()._observations(obs), {}
+        if mask is not None or self.mask_field is not None:
+            further["mask"] = batch_of(*self._mask_for(obs, mask))
+        if state is None:
+            self._require_no_memory()
+        elif (field := self.state_field) is None:
+            raise InvalidInputError("This policy has no memory, so it takes no state.")
+        else:
+            further[STATE] = batch_of(field, state)
+        same_rows(obs=leaves[0], **further)
+        return (*leaves, *further.values())
+
+    def _require_no_memory(self) -> None:
+        if self.graph.state_size:
+            raise UsageError(
+                "This policy has a memory, so an observation alone does not decide its action. "
+                "Act with player = agent.player(); player(obs), and player.reset() between "
+                "episodes. Its act and distribution take the state itself."
+            )
+
+    def _parted(self, outputs: tf.Tensor) -> tuple[tf.Tensor, ...]:
+        """The graph's outputs as the network's own, and then any next state."""
+        return outputs if self.graph.state_size else (outputs,)
 
     def _mask_for(self, obs: Observation, mask: "Operand | None") -> tuple[Mask, Operand]:
         if self.mask_field is None:
@@ -102,13 +128,31 @@ class Policy(ObservingPart):
         if (field := self.mask_field) is not None:
             masks = np.random.default_rng(0).integers(2, size=(len(leaves[0]), field.size))
             leaves.append(Mask(self.action_space, NEXT_MASK).batch(masks))
+        if size := self.graph.state_size:
+            leaves.append(np.random.default_rng(0).uniform(-1, 1, (len(leaves[0]), size)))
         return leaves
 
     def get_action(self, obs: Observation, *, mask: ArrayLike | None = None) -> np.ndarray:
         """The greedy action for one observation, from the single-observation executor."""
-        if mask is None and self.mask_field is None:
+        if mask is None and self.mask_field is None and not self.graph.state_size:
             return self.actor()(*self.observation_format.row(obs))[0][0]
+        self._require_no_memory()
         return self.actor()(*self.inputs(obs, mask, False))[0][0]
+
+    def act(
+        self, obs: Observation, state: ArrayLike | None = None, *, mask: ArrayLike | None = None
+    ) -> tuple[np.ndarray, np.ndarray | None]:
+        """As `predict`, and the next state. An episode starts from None, which stands for zeros."""
+        if (field := self.state_field) is None:
+            return self.predict(obs) if mask is None else self.predict(obs, mask=mask), None
+        is_batch = self.observation_format.is_batch(obs)
+        leaves = self.inputs(obs, mask, is_batch)
+        states = np.zeros((rows := len(leaves[0]), field.size), field.dtype)
+        if state is not None:
+            states[:] = field.batch(state, rows) if is_batch else field.one(state)
+        actions, states = self.actor(rows)(*leaves, states)
+        index = slice(None) if is_batch else 0
+        return actions.astype(self.action_space.dtype)[index], states.copy()[index]
 
     def get_actions(self, obs: Observation, *, mask: "Operand | None" = None) -> Array:
         """The greedy actions for a batch, `(B, *action_shape)`, from the batch executor."""
@@ -158,9 +202,8 @@ class Policy(ObservingPart):
 
         refuse_if_forked()
         with tf.device(CPU):  # a GPU's TF32 products are too rough for the check
-            model = Model(
-                constant, self.spec, self._reference, self._typical_inputs(), self.mask_field
-            )
+            examples, further = self._typical_inputs(), (self.mask_field, self.graph.state_size)
+            model = Model(constant, self.spec, self._reference, examples, *further)
             return write_model(model, path, format)
 
     def frozen(self) -> State | None:
@@ -171,14 +214,16 @@ class Policy(ObservingPart):
         return graph | {
             "values": self._float32_values() + captured,
             "masked": bool(self.mask_field),
+            "state_size": self.graph.state_size,
         }
 
     @functools.cached_property
     def _frozen_graph(self) -> tuple[State, list[np.ndarray]] | None:
         fields = ObservationFormat(self.observation_space).fields + self._further_fields()
         specs = [tf.TensorSpec([None, *field.shape], field.dtype) for field in fields]
+        specs += [tf.TensorSpec([None, self.graph.state_size])] * bool(self.graph.state_size)
+        count = len(specs)
         specs += [tf.TensorSpec(value.shape, value.dtype) for value in self._float32_values()]
-        count = len(fields)
         try:
             traced = concrete_function(lambda *x: self._in_float32(x[:count], x[count:]), specs)
             captured = [np.array(tensor.numpy()) for tensor in traced.captured_inputs]
@@ -198,7 +243,11 @@ class Policy(ObservingPart):
         self, leaves: Sequence[tf.Tensor], values: Sequence[tf.Tensor]
     ) -> dict[str, tf.Tensor]:
         named = dict(zip(self.graph.parameters | self.graph.state, values, strict=True))
-        return self._exported(self.graph.apply(named, leaves, dtype="float32")[0])
+        return self._answers(self.graph.apply(named, leaves, dtype="float32")[0])
+
+    def _answers(self, outputs: tf.Tensor) -> dict[str, tf.Tensor]:
+        outputs, *state = self._parted(outputs)
+        return self._exported(outputs) | dict(zip(["next_state"], state, strict=False))
 
     def _greedy(self, outputs: tf.Tensor) -> tf.Tensor:
         """The greedy actions, given the graph's outputs."""
@@ -232,7 +281,8 @@ class Policy(ObservingPart):
 
     def _lower(self, rows: int, sampling: bool) -> HostFunction:
         def head(outputs: tf.Tensor) -> list[tf.Tensor]:
-            return [self._greedy(outputs)]
+            outputs, *state = self._parted(outputs)
+            return [self._greedy(outputs), *state]
 
         return HostFunction(self.params, rows, head, backend=self._wanted_backend)
 
@@ -256,7 +306,7 @@ class Policy(ObservingPart):
         ]
 
         def run() -> dict[str, tf.Tensor]:
-            return self._exported(self.graph.apply(values, [*map(tf.constant, inputs)])[0])
+            return self._answers(self.graph.apply(values, [*map(tf.constant, inputs)])[0])
 
         return {name: x.numpy() for name, x in concrete_function(run, [])().items()}
 
@@ -267,7 +317,7 @@ class Policy(ObservingPart):
         def trace(values: dict[str, tf.Tensor], inputs: dict[str, tf.Tensor]) -> tf.Tensor:
             leaves = [inputs[name] for name in self.graph.inputs]
             symbols["obs"] = self.observation_format.join(leaves)
-            symbols["act"] = self._greedy(self.graph.apply(values, leaves)[0])
+            symbols["act"] = self._greedy(self._parted(self.graph.apply(values, leaves)[0])[0])
             return symbols["act"]
 
         signature = self.graph.function.input_signature  # type: ignore[attr-defined]

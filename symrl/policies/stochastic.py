@@ -1,5 +1,6 @@
 """What policies with a distribution over actions offer."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import ClassVar
 
@@ -7,14 +8,15 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import ArrayLike
 
-from symrl.basics import checks
+from symrl.basics import checks, nests
 from symrl.basics.types import Observation
 from symrl.compiler import tracing
 from symrl.errors import InvalidInputError
 from symrl.executors.methods import Array, Operand, column, graph_method, operand, same_rows
 from symrl.executors.single import HostFunction
 from symrl.graphs.distributions import Distribution
-from symrl.graphs.scope import Shape
+from symrl.graphs.recurrent import MEMORIES
+from symrl.graphs.scope import Scope, Shape
 from symrl.parts import minimize
 from symrl.parts.observing import batch_of
 from symrl.parts.part import gradients
@@ -32,9 +34,12 @@ class StochasticPolicy(Policy):
     `pdist`, `(B, P)`, holds a distribution's parameters: probabilities, or the means and then the
     standard deviations. The surrogate is mean(π/π_old · advantage), or with `surrogate="log"`
     mean(log π · advantage). Dropout acts only in updates, and where `training=True` asks for it.
+    `memory`, "lstm" or "gru", puts such a layer of `memory_size` units before the MLP.
     """
 
     surrogate: str = "ratio"
+    memory: str | None = None
+    memory_size: int = 64
     noise_kind: ClassVar[str]
     """The draws that `_sampled` takes, `noise_size` for each row."""
     noise_size: int = field(init=False)
@@ -42,7 +47,27 @@ class StochasticPolicy(Policy):
 
     def __post_init__(self) -> None:
         self.surrogate = self._surrogate_kind(None)
+        if self.memory is not None:
+            self.memory = checks.choice("memory", self.memory, MEMORIES)
+            self.memory_size = checks.integer("memory_size", self.memory_size)
+            if self.network is not None:
+                raise InvalidInputError(
+                    "memory shapes the default network, which yours replaces. Use "
+                    f"graphs.{self.memory} in it."
+                )
         super().__post_init__()
+
+    def _encode(self, params: Scope, leaves: Sequence[tf.Tensor]) -> tf.Tensor:
+        x = super()._encode(params, leaves)
+        return MEMORIES[self.memory](params, self.memory, x, self.memory_size) if self.memory else x
+
+    def _layer_names(self) -> list[str]:
+        *names, last = super()._layer_names()
+        return [
+            *names,
+            *([f"{self.memory.upper()} {self.memory_size}"] if self.memory else []),
+            last,
+        ]
 
     def get_action(
         self, obs: Observation, *, sample: bool = False, mask: ArrayLike | None = None
@@ -50,15 +75,32 @@ class StochasticPolicy(Policy):
         """The greedy action for one observation, or a sampled one, clipped to the space."""
         if not sample:
             return super().get_action(obs, mask=mask)
+        self._require_no_memory()
         row = self.inputs(obs, mask, False)
         noise = self.streams.draw(0, self.noise_kind, (1, self.noise_size))
         return self.actor(1, sampling=True)(*row, noise)[0][0]
 
-    def distribution(self, obs: Observation, *, mask: "Operand | None" = None) -> Distribution:
-        """The distribution for a batch. Its methods return tensors."""
-        outputs = self._raw(self._observations(obs, mask))
-        distribution = self.from_outputs(tf.convert_to_tensor(outputs))
+    def distribution(
+        self,
+        obs: Observation,
+        *,
+        mask: "Operand | None" = None,
+        state: "Operand | None" = None,
+        follows: "Operand | None" = None,
+    ) -> Distribution:
+        """The distribution for a batch. Its methods return tensors.
+
+        A recurrent policy needs the `state` before each row. With `follows`, `(T, B / T)`, the rows
+        are sequences, all first steps first, and a row where it is true goes on from its
+        forerunner's state in place of its own, so that gradients pass through time.
+        """
+        inputs = self._observations(obs, mask, state)
+        if follows is not None and state is not None:
+            inputs = (*inputs, operand("follows", follows, self.dtype))
+        outputs, shared, after = nests.apply(tf.convert_to_tensor, self._whole(inputs))
+        distribution = self.from_outputs(outputs)
         distribution.draw = self._draw
+        distribution.features, distribution.next_state = (*shared, None)[0], (*after, None)[0]
         return distribution
 
     def get_pdist(self, obs: Observation, *, mask: "Operand | None" = None) -> Array:
@@ -185,8 +227,9 @@ class StochasticPolicy(Policy):
             return super()._lower(rows, sampling)
 
         def head(outputs: tf.Tensor, noise: tf.Tensor) -> list[tf.Tensor]:
+            outputs, *state = self._parted(outputs)
             raw = self._sampled(outputs, noise)
-            return [self._in_space(raw), tf.cast(raw, self.action_field.dtype)]
+            return [self._in_space(raw), tf.cast(raw, self.action_field.dtype), *state]
 
         noise = tf.TensorSpec([rows, self.noise_size])
         return HostFunction(self.params, rows, head, [noise], self._wanted_backend)
@@ -199,6 +242,7 @@ class StochasticPolicy(Policy):
         return checks.choice("surrogate", surrogate or self.surrogate, SURROGATES)
 
     def _pair(self, state: Observation, action: ArrayLike) -> tuple[_Leaves, np.ndarray]:
+        self._require_no_memory()
         return tuple(self.inputs(state, None, False)), self.action_field.one(action)[None]
 
     def _experience(
@@ -234,6 +278,13 @@ class StochasticPolicy(Policy):
     @graph_method
     def _raw(self, leaves: _Leaves) -> tf.Tensor:
         return self._forward(*leaves)
+
+    @graph_method
+    def _whole(self, inputs: _Leaves) -> tuple[tf.Tensor, _Leaves, _Leaves]:
+        """The outputs, any shared features, and any next state."""
+        shared: list[tf.Tensor] = []
+        outputs, *state = self._parted(self._forward(*inputs, shared=shared))
+        return outputs, tuple(shared), tuple(state)
 
     @graph_method
     def _step(self, leaves: _Leaves) -> dict[str, tf.Tensor]:

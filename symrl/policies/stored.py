@@ -39,7 +39,14 @@ class StoredPolicy(Policy):
         return leaves
 
     def _compute(self, params: Scope, obs: tf.Tensor, *inputs: tf.Tensor) -> tf.Tensor:
-        return self._run(params, *obs, *inputs)
+        if not (size := self._frozen.get("state_size")):
+            return self._run(params, *obs, *inputs)
+
+        def step(_: tf.Tensor, state: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
+            outputs = self._run(params, *obs, *inputs, state)
+            return outputs, tf.ensure_shape(outputs.pop("next_state"), [None, size])
+
+        return params.recur("stored", size, obs[0], step)
 
     def _run(self, params: Scope, *leaves: tf.Tensor) -> dict[str, tf.Tensor]:
         frozen = self._frozen

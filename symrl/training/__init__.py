@@ -1,8 +1,9 @@
 """The environment loop, evaluation and logs. It knows agents only by `AgentProtocol`."""
 
 from symrl.training.evaluation import Evaluation, evaluate
+from symrl.training.players import Player
 from symrl.training.protocol import AgentProtocol
 from symrl.training.recordings import Recording
 from symrl.training.trainer import Trainer
 
-__all__ = ["AgentProtocol", "Evaluation", "Recording", "Trainer", "evaluate"]
+__all__ = ["AgentProtocol", "Evaluation", "Player", "Recording", "Trainer", "evaluate"]

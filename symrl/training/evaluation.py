@@ -2,12 +2,12 @@
 
 import collections
 import contextlib
-from collections.abc import Callable, Iterable
+import operator
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from symrl.basics import checks
 from symrl.basics.randomness import check_seed, derive
@@ -19,6 +19,7 @@ from symrl.experience.environments.sources import Environment, EnvSource, is_mak
 from symrl.experience.exploration.explorers import Choice
 from symrl.experience.masks import NEXT_MASK, Mask
 from symrl.experience.transitions import Transitions, Wants
+from symrl.training.players import player_of
 
 MAX_EPISODE_STEPS = 200_000
 
@@ -49,14 +50,14 @@ class Evaluation:
 def evaluate(
     agent: Any, env: Environment, *, episodes: int = 10, seed: int | None = 0
 ) -> Evaluation:
-    """Plays `episodes` with `agent.predict`. The same seed gives the same starting states."""
+    """Plays `episodes` greedily. The same seed gives the same starting states."""
     episodes, seed = checks.integer("episodes", episodes), check_seed(seed)
     wrappers = getattr(agent, "wrappers", None) if is_makeable(env) else None
     collector = open_evaluation(EnvSource(env, None, wrappers), seed)
     mask = getattr(getattr(agent, "policy", agent), "mask_field", None)
     try:
         collector.provide(wants(mask, is_kept=False))
-        return play(agent.predict, collector, episodes, getattr(agent, "wrapper_statistics", []))
+        return play(agent, collector, episodes, getattr(agent, "wrapper_statistics", []))
     finally:
         collector.close()
 
@@ -71,7 +72,7 @@ def wants(mask: Mask | None, *, is_kept: bool) -> Wants:
 
 
 def play(
-    predict: Callable[..., ArrayLike],
+    agent: object,
     collector: Collector,
     episodes: int,
     statistics: list[State],
@@ -84,11 +85,11 @@ def play(
     with contextlib.ExitStack() as stack:
         for own in collector.statistics:
             stack.enter_context(own.frozen_at(statistics))
-        return _play(predict, collector, episodes, kept)
+        return _play(agent, collector, episodes, kept)
 
 
 def _play(
-    predict: Callable[..., ArrayLike],
+    agent: object,
     collector: Collector,
     episodes: int,
     kept: list[Transitions] | None,
@@ -98,11 +99,13 @@ def _play(
     finished: list[Episode] = []
     running: dict[int, list[Transitions]] = collections.defaultdict(list)
     waited = position = 0
+    players = [player_of(agent) for _ in range(collector.count)]
 
     def choose(leaves: list[np.ndarray]) -> Choice:
         rows, masks = collector.format.rows(leaves), leaves[len(collector.format.fields) :]
-        named = [{"mask": mask} for mask in masks[0]] if masks else [{}] * len(rows)
-        actions = np.array([predict(obs, **x) for obs, x in zip(rows, named, strict=True)])
+        for env in filter(collector.is_at_start, range(collector.count)):
+            players[env].reset()
+        actions = np.array([*map(operator.call, players, rows, *masks)])
         return actions, actions, {}
 
     def take(steps: Transitions, ended: dict[int, Episode]) -> None:

@@ -153,7 +153,7 @@ class Loop(Counts):
         is_shared = self._collector is not None and self._collector.uses(collector.envs[0])
         try:
             collector.provide(evaluation.wants(trainee.mask, is_kept=kept is not None))
-            result = evaluation.play(trainee.predict, collector, episodes, self.statistics, kept)
+            result = evaluation.play(trainee.agent, collector, episodes, self.statistics, kept)
             if source.can_make and self.steps:
                 warn_of_lasting_memory(collector.envs[0])
             return result
@@ -223,8 +223,10 @@ class Loop(Counts):
         name = type(trainee.agent).__name__
         title = f"{name} on {self.source.id}" if self.source.id else name
         progress = Progress(title, self.steps, target, reporter.options.progress)
+        if not self.steps and target:
+            progress.say(trainee.networks())
         choose, record, learn = trainee.choose, trainee.record, trainee.learn
-        is_awaited = self._turnstile.locked
+        is_awaited, watchers = self._turnstile.locked, reporter.watchers
 
         def take(steps: Transitions, episodes: dict[int, Episode]) -> None:
             for episode in episodes.values():
@@ -232,6 +234,8 @@ class Loop(Counts):
                 self._recent.append(episode.total_reward)
                 reporter.note_episode(episode)
             record(steps)
+            if watchers is not None:
+                watchers.note(steps, episodes, trainee.taken, collector.format)
 
         try:
             while goes_on():
@@ -243,7 +247,7 @@ class Loop(Counts):
                 if metrics := learn():
                     reporter.metrics = metrics
                 self._overshoot = max(0, self.steps - target)
-                if self.steps >= reporter.due or is_awaited():
+                if self.steps >= reporter.due or is_awaited() or watchers is not None:
                     with self.resting():
                         reporter.report()
                 if time.monotonic() >= progress.due:

@@ -39,6 +39,10 @@ class Progress:
             self._task = self._bar.add_task(title, total=target, completed=first, status="")
             self._bar.start()
 
+    def say(self, line: str) -> None:
+        if self._enabled and line:
+            self._console.print(line)
+
     def show(self, steps: int, scores: Mapping[str, float]) -> None:
         now = time.monotonic()
         speed = (steps - self._last[1]) / max(now - self._last[0], 1e-9)

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol, runtime_checkable
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from symrl.basics.types import Observation
@@ -49,13 +50,12 @@ class Trainee:
     """All that the loop does with an agent. It is lent for one call, so the loop holds none."""
 
     agent: object
-    """What callbacks receive."""
+    """What callbacks receive, and evaluations play."""
     open: Callable[[], Collector]
     choose: Choose
     record: Callable[[Transitions], None]
     """Takes steps, and adds them to the loop's count."""
     learn: Callable[[], Mapping[str, float] | None]
-    predict: Callable[..., ArrayLike]
     end_episode: Callable[[int | None], None]
     save: Callable[[Path, bool], None] | None
     """Writes a checkpoint, with or without the replay."""
@@ -63,6 +63,10 @@ class Trainee:
     """How to resume, given the run directory, the remaining steps and `eval_env`."""
     mask: Mask | None = None
     """The form of the action masks that `predict` needs."""
+    taken: Callable[[ArrayLike], ArrayLike | None] = np.array
+    """The action that the environment got, given the one that was stored."""
+    networks: Callable[[], str] = str
+    """A line that says what was built."""
 
 
 @dataclass(eq=False)

@@ -20,6 +20,7 @@ from symrl.training.evaluation import Evaluation, mean_info, success_rate
 from symrl.training.logs import CsvLog, TensorBoardLog
 from symrl.training.protocol import Counts, Trainee
 from symrl.training.runs import RunDirectory
+from symrl.training.watchers import Watcher, Watchers, says_stop
 
 Callback = Callable[[Any, dict[str, float]], Any]
 """Called with the agent and each row of metrics. Returning True stops the training."""
@@ -37,8 +38,12 @@ class Request:
         eval_env: Environment | None,
         callbacks: Callbacks,
         options: Mapping[str, object],
+        on_step: Watcher | None = None,
+        on_episode: Watcher | None = None,
     ) -> None:
         self.run_dir, self.eval_env = run_dir, eval_env
+        is_watched = on_step is not None or on_episode is not None
+        self.watchers = Watchers(on_step, on_episode) if is_watched else None
         earlier = {} if run_dir is None else RunDirectory(run_dir).record.get("options", {})
         kept = {k: x for k, x in earlier.items() if k == "keep_checkpoints"}  # or they would go
         self.settings = settings = RunOptions.from_keywords(kept | dict(options))
@@ -66,7 +71,7 @@ class Reporter:
         target: int,
     ) -> None:
         options, run_dir, self._callbacks = request.settings, request.run_dir, request.callbacks
-        self._trainee, self._counts = trainee, counts
+        self._trainee, self._counts, self.watchers = trainee, counts, request.watchers
         self.options, self._evaluate = options, evaluate
         self._run = None if run_dir is None else RunDirectory(run_dir)
         self._eval_env, self._target = request.eval_env, target
@@ -119,6 +124,8 @@ class Reporter:
         run.update(unreported=None)
 
     def report(self) -> None:
+        if self.watchers is not None:
+            self.wants_stop |= self.watchers.tell(self._trainee.agent)
         due = {task for task, steps in self._next.items() if self._counts.steps >= steps}
         self._schedule()
         if "evaluate" in due:
@@ -175,7 +182,7 @@ class Reporter:
             if self._trainee.save is not None:
                 self._trainee.save(run.best, False)
             run.update(best_return=result.mean, best_steps=self._counts.steps)
-        self.wants_stop = goal is not None and result.mean >= goal
+        self.wants_stop |= goal is not None and result.mean >= goal
         info = self._columns("eval_info", result.info)
         if result.success_rate is not None:
             info = {"eval_success_rate": result.success_rate} | info
@@ -216,8 +223,7 @@ class Reporter:
             log.write(row)
         self._owes_evaluation = False
         for callback in self._callbacks:
-            answer = callback(self._trainee.agent, dict(row))
-            self.wants_stop |= isinstance(answer, bool | np.bool_) and bool(answer)
+            self.wants_stop |= says_stop(callback(self._trainee.agent, dict(row)))
 
     def _save(self) -> None:
         assert self._run is not None

@@ -16,6 +16,7 @@ from symrl.training.evaluation import Evaluation
 from symrl.training.loop import Loop
 from symrl.training.protocol import AgentProtocol, Trainee
 from symrl.training.reporting import Callbacks, Request
+from symrl.training.watchers import Watcher
 
 
 class Trainer(Loop):
@@ -45,10 +46,13 @@ class Trainer(Loop):
         run_dir: PathLike | None = None,
         eval_env: Environment | None = None,
         callbacks: Callbacks = (),
+        on_step: Watcher | None = None,
+        on_episode: Watcher | None = None,
         **options: object,
     ) -> None:
         """Runs `steps` more environment steps. `options` are the fields of `RunOptions`."""
-        self.run(self._trainee(), steps, Request(run_dir, eval_env, callbacks, options))
+        request = Request(run_dir, eval_env, callbacks, options, on_step, on_episode)
+        self.run(self._trainee(), steps, request)
 
     def evaluate(
         self, episodes: int = 10, *, seed: int | None = 0, env: Environment | None = None
@@ -65,7 +69,6 @@ class Trainer(Loop):
             self._choose,
             self._record,
             agent.learn,
-            agent.predict,
             lambda env: end_episode() if env is None else end_episode(env),
             (lambda path, replay: agent.save(path)) if hasattr(agent, "save") else None,
             lambda run, *_: f"Restore the agent from the newest checkpoint in {run} to go on.",

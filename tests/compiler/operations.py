@@ -101,6 +101,20 @@ def pieces(rng, x):
     return tf.concat([right[:, ::2], left, tf.slice(wide, [0, 1], [-1, 1]), x[..., None, -1]], -1)
 
 
+def windows(rng, x):
+    """Overlapping ones, as a convolution has; of these, the first two lie end to end."""
+    cube = tf.stack([tf.sin(x), x, other(rng, x)], 2)
+    cube = tf.concat([cube, -cube, 2 * cube], 1)
+    patches = tf.concat([cube[:, :-2], cube[:, 1:-1]], 2), cube[:, 2:], cube[:, 1:-1]
+    return tf.reshape(tf.concat(patches, 2), [x.shape[0], -1])
+
+
+def deep_product(rng, x):
+    """An inner axis that is cut into blocks, and a right side that is fetched ahead."""
+    left, right = other(rng, x, x.shape[0], 2050), other(rng, x, 2050, 130)
+    return left @ right / 2050
+
+
 def padded(rng, x):
     widths = rng.integers(3, size=(2, 2))
     return tf.pad(tf.pad(x, widths), widths[::-1], constant_values=0.5)
@@ -185,7 +199,7 @@ SHARP = {
     **{f.__name__: binary(f) for f in (tf.maximum, tf.minimum, tf.divide, tf.math.divide_no_nan)},
     **{f.__name__: binary(f) for f in (tf.math.multiply_no_nan, tf.math.xlogy, tf.math.xdivy)},
     **{f.__name__: reduction(f) for f in (tf.reduce_sum, tf.reduce_max, tf.reduce_min)},
-    **{f.__name__: f for f in (gathered, branches, draws)},
+    **{f.__name__: f for f in (gathered, branches, draws, windows)},
     "relu6": lambda rng, x: tf.nn.relu6(4 * x),
     "pow": lambda rng, x: tf.abs(x) ** other(rng, x) + x**2 + x**3,
     "clip": lambda rng, x: tf.clip_by_value(x, -0.5, 0.7),
@@ -199,6 +213,7 @@ SHARP = {
 }
 
 WITHOUT_GRADIENT = {
+    "deep_product": deep_product,
     "elu_gradients": lambda rng, x: floats(
         *(f(gradients=tf.sin(x), outputs=x) for f in (tf.raw_ops.EluGrad, tf.raw_ops.SeluGrad))
     ),

@@ -89,6 +89,22 @@ def test_extras_come_from_workers(cluster, kind):
         assert agent.train(64, progress=False).updates > 0 and agent.worst.value == 0
 
 
+def test_workers_carry_a_memory_from_block_to_block(cluster):
+    options = {"workers": 1, "n_envs": 2, "action_masks": True, "rollout_steps": 3, "policy_lr": 0}
+    options |= {"memory": "gru", "normalize_observations": False}
+    with small("PPO", Choosy, **options) as agent:
+        seen, improve, player, states = [], agent.improve, agent.player(), [np.zeros(64)]
+        agent.improve = lambda data: seen.append(data) or improve(data)
+        agent.train(24, progress=False)
+        for count in range(4):
+            player([count], np.ones(4))
+            states.append(player.state)
+    for data in seen:
+        expected = np.array(states)[data["obs"][:, 0].astype(int)]
+        np.testing.assert_allclose(data["state"], expected, atol=1e-6)
+    assert len(seen) == 4
+
+
 def test_ddpg_learns_on_both_nodes_without_tensorflow_in_the_workers(cluster):
     options = {"workers": 2, "warmup_steps": 200, "hidden": (16,), "batch_size": 32}
     with symrl.DDPG(

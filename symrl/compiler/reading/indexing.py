@@ -24,8 +24,8 @@ def _flat_index(coordinates: Sequence[Node], shape: Shape) -> Node:
         is_inside = is_inside & (coordinate >= 0) & (coordinate < size)
     width = math.prod(shape[count:])
     first = ops.select(is_inside, flat, -1) * width
-    elements = ops.expand(first, -1) + ops.iota((width,), 0)
-    return ops.reshape(elements, first.shape + shape[count:])
+    within = ops.reshape(ops.iota((width,), 0), shape[count:])
+    return ops.reshape(first, first.shape + (1,) * len(within.shape)) + within
 
 
 def _read(op: Operation, x: Node, coordinates: Sequence[Node]) -> Node:

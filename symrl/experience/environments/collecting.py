@@ -218,6 +218,10 @@ class Collector:
         """Gives up the episodes under way: every environment is reset before its next step."""
         self._progress = [Progress(progress.episodes) for progress in self._progress]
 
+    def is_at_start(self, env: int) -> bool:
+        """Whether the action being chosen is the first of the environment's episode."""
+        return not self._progress[env].length
+
     def uses(self, env: object) -> bool:
         return any(core(env) is core(mine) for mine in self.envs)
 

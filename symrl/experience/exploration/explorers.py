@@ -1,5 +1,6 @@
 """The ways in which agents turn a policy into exploring actions."""
 
+import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
@@ -89,6 +90,17 @@ class Explorer:
             return self.uniform(len(leaves[0]))
         return self.mask.draw(self.generator, leaves[-1])
 
+    def taken(self, stored: ArrayLike) -> np.ndarray | None:
+        """The action that the environment got, given what was stored; None if that cannot tell."""
+        action, space = np.array(stored, self._dtype), self._action.space
+        return action if self._action.counts is not None else action.clip(space.low, space.high)
+
+    def note(self, envs: Sequence[int], are_last: Sequence[bool]) -> None:
+        """Hears that these environments have taken the actions chosen last."""
+        if True in are_last:
+            for env in itertools.compress(envs, are_last):
+                self.reset(env)
+
     def reset(self, env: int | None = None) -> None:
         """Begins an episode in one environment, or in all."""
 
@@ -161,20 +173,6 @@ class NoisyExplorer(Explorer):
             self.noise.set_state(state["noise"])
 
 
-class SamplingExplorer(Explorer):
-    """Samples a stochastic policy. The environment gets the clipped action, the learner the raw."""
-
-    samples = True
-
-    def __init__(self, space: gym.Space, kind: str, size: int) -> None:
-        super().__init__(space)
-        self._kind, self._size = kind, size
-
-    def choose(self, actor: Actor, leaves: list[np.ndarray]) -> tuple[np.ndarray, ArrayLike]:
-        actions, raw = actor(*leaves, self._stock.take(self._kind, (len(leaves[0]), self._size)))
-        return actions, raw
-
-
 class EpsilonExplorer(Explorer):
     """Acts greedily, but with probability `epsilon` uniformly."""
 
@@ -217,6 +215,9 @@ class ParameterExplorer(Explorer):
             actions.append(actor.bind(theta, *state)(*[x[env : env + 1] for x in leaves])[0][0])
             scores.append(score)
         return np.array(actions), scores
+
+    def taken(self, stored: ArrayLike) -> None:
+        return None
 
     def reset(self, env: int | None = None) -> None:
         self._draws = {i: draw for i, draw in self._draws.items() if env not in (None, i)}

@@ -176,7 +176,8 @@ class ReplayBuffer(HasRecipe):
                 "them back until their episode ends."
             )
         # Up to three copies of each row are alive at once, beside the draw's own arrays.
-        size = batch_size * (blocks or 1) * (3 * ring.row_bytes + self._BYTES_PER_DRAW)
+        size = 3 * ring.row_bytes + sum(2 * frames.leaf.nbytes for frames in ring.frames.values())
+        size = batch_size * (blocks or 1) * (size + self._BYTES_PER_DRAW)
         checks.fits_in_memory("This sample", size, "Choose a smaller batch_size or fewer blocks.")
         slots, remarks = self._draw(ring, (batch_size,) if blocks is None else (blocks, batch_size))
         if self.hindsight is not None:

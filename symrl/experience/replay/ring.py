@@ -2,7 +2,7 @@
 
 import struct
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
@@ -10,6 +10,7 @@ import numpy as np
 from symrl.basics import checks, nests
 from symrl.basics.types import Observation
 from symrl.errors import InvalidInputError
+from symrl.experience.replay.frames import Frames, is_stack
 from symrl.experience.replay.layout import Layout
 
 # A row's link says how many rows later its episode goes on. Two values say that it does not:
@@ -25,23 +26,32 @@ class Ring:
     """The newest `capacity` steps, one row each. Step number n lies in slot `n % capacity`.
 
     A large observation is stored once: a row's next_obs is the obs of the row it links to.
-    Where that is not so, it is kept in `finals`, by slot.
+    Where that is not so, it is kept in `finals`, by slot. Of stacked images, a row holds only the
+    numbers of their `frames`; `pooled` names the places of those leaves, in place of the default.
     """
 
-    def __init__(self, layout: Layout, capacity: int) -> None:
+    def __init__(self, layout: Layout, capacity: int, pooled: Iterable[int] | None = None) -> None:
         self.layout, self.capacity, self.count = layout, capacity, 0
         self.finals: dict[int, bytes] = {}
-        obs_bytes = sum(leaf.nbytes for leaf in layout.obs)
-        has_image = any(leaf.dtype == np.uint8 and len(leaf.shape) > 1 for leaf in layout.obs)
+        if pooled is None:
+            pooled = [place for place, leaf in enumerate(layout.obs) if is_stack(leaf)]
+        self.frames = {place: Frames(layout.obs[place]) for place in pooled}
+        self.stored = [
+            self.frames[i].column if i in self.frames else x for i, x in enumerate(layout.obs)
+        ]
+        """The leaves of an observation, as a row holds them."""
+        obs_bytes = sum(leaf.nbytes for leaf in self.stored)
+        has_image = any(leaf.dtype == np.uint8 and len(leaf.shape) > 1 for leaf in self.stored)
         self.shares = obs_bytes >= 1024 or has_image
         next_bytes = 0 if self.shares else obs_bytes
         action, reward = layout.action, layout.reward
         action_bytes = sum(column.nbytes for column in (action, *layout.extras))
         self._format = f"={obs_bytes}s{next_bytes}s{action_bytes}s{reward.dtype.char}i"
         self.row_bytes = struct.calcsize(self._format)
-        check_capacity(capacity, self.row_bytes)
+        newest = sum(x.leaf.nbytes // x.column.size for x in self.frames.values())
+        check_capacity(capacity, self.row_bytes + newest)
         self._leaf_names = [str(i) for i in range(len(layout.obs))]
-        self._obs_type = np.dtype([(str(i), c.dtype, c.shape) for i, c in enumerate(layout.obs)])
+        self._obs_type = np.dtype([(str(i), c.dtype, c.shape) for i, c in enumerate(self.stored)])
         fields: list[tuple[object, ...]] = [("obs", self._obs_type)]
         fields += [] if self.shares else [("next_obs", self._obs_type)]
         fields += [(c.name, c.dtype, c.shape) for c in (action, *layout.extras, reward)]
@@ -54,6 +64,7 @@ class Ring:
     @property
     def nbytes(self) -> int:
         apart = sys.getsizeof(self.finals) if self.shares else 0
+        apart += sum(frames.nbytes for frames in self.frames.values())
         return len(self) * self.row_bytes + apart + sum(map(sys.getsizeof, self.finals.values()))
 
     def append(
@@ -62,6 +73,8 @@ class Ring:
         """Stores what `Layout.one` gave, as the sequel of step number `previous`."""
         obs, next_obs, action, reward = values
         count, capacity, size = self.count, self.capacity, self.row_bytes
+        if self.frames:
+            obs, next_obs = self._packed(obs, count), self._packed(next_obs, count)
         slot = count % capacity
         # pack_into is several times quicker than NumPy's assignment to a row.
         struct.pack_into(self._format, self.rows, slot * size, obs, next_obs, action, reward, link)
@@ -74,9 +87,27 @@ class Ring:
             if self.shares and self.finals[slot] == obs:
                 del self.finals[slot]
 
+    def _packed(self, obs: bytes, step: int) -> bytes:
+        pieces, end = [], 0
+        for place, leaf in enumerate(self.layout.obs):
+            piece = obs[end : (end := end + leaf.nbytes)]
+            if frames := self.frames.get(place):
+                piece = frames.pack(piece, step)
+                frames.forget(step + 1 - self.capacity)
+            pieces.append(piece)
+        return b"".join(pieces)
+
     def extend(self, columns: Mapping[str, Stored]) -> None:
         """Stores checked columns, oldest step first; obs and next_obs are lists of leaves."""
         total = len(columns["link"])
+        if self.frames:
+            packed = b"".join(
+                self._packed(row_bytes(columns[name], row), self.count + row)
+                for row in range(total)
+                for name in ("obs", "next_obs")
+            )
+            both = np.frombuffer(packed, self._obs_type).reshape(-1, 2).T
+            columns = {**columns, "obs": self._leaves(both[0]), "next_obs": self._leaves(both[1])}
         kept = np.arange(max(total - self.capacity, 0), total)
         slots = (self.count + kept) % self.capacity
         self.write(slots, columns, slice(total - len(kept), total))
@@ -160,9 +191,13 @@ class Ring:
         return [obs[name] for name in self._leaf_names]
 
     def _nest(self, obs: np.ndarray) -> Observation:
-        if self.layout.template is None:
+        if self.layout.template is None and not self.frames:
             return _aligned(obs["0"])
-        return nests.rebuild(self.layout.template, map(_aligned, self._leaves(obs)))
+        leaves = [
+            self.frames[place].unpack(leaf) if place in self.frames else _aligned(leaf)
+            for place, leaf in enumerate(self._leaves(obs))
+        ]
+        return nests.rebuild(self.layout.template, leaves)
 
 
 def check_capacity(capacity: int, row_bytes: int) -> None:

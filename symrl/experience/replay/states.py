@@ -36,6 +36,8 @@ def save_ring(ring: Ring) -> State:
     if ring.shares:
         state["final_slots"] = np.array(list(ring.finals), np.int64)
         state["final_obs"] = ring.final_leaves()
+    if ring.frames:
+        state["frames"] = [[place, x.get_state(ring.count)] for place, x in ring.frames.items()]
     return state
 
 
@@ -50,19 +52,23 @@ def load_ring(state: State, capacity: int, expected: Layout | None) -> Ring:
     steps_after = (count - 1 - np.arange(size)) % max(size, 1)
     if ((link < TERMINATED) | (link > steps_after)).any():
         raise ValueError("a step links to one that is not stored.")
+    pools = dict(state.get("frames", []))
+    ring = Ring(layout, capacity, pools)
     columns: dict[str, Stored] = {
-        "obs": _leaves(layout, state["obs"], size),
+        "obs": _leaves(ring, state["obs"], size),
         "action": layout.action.batch(state["action"], size),
         "reward": layout.reward.batch(state["reward"], size),
         "link": link,
         **{x.name: x.batch(state["extras"][x.name], size) for x in layout.extras},
     }
-    ring = Ring(layout, capacity)
-    finals = _load_finals(state, layout, link) if ring.shares else {}
+    finals = _load_finals(state, ring, link) if ring.shares else {}
     if not ring.shares:
-        columns["next_obs"] = _leaves(layout, state["next_obs"], size)
+        columns["next_obs"] = _leaves(ring, state["next_obs"], size)
 
     ring.count = count - renumbering(count, size, capacity)
+    for place, frames in ring.frames.items():
+        used = [state[key][place] for key in ("obs", "next_obs", "final_obs") if key in state]
+        frames.set_state(pools[place], ring.count, used)
     slots = moved_slots(count, size, capacity)
     # The kept rows lie in at most two runs. Slices of those need no copy of a memory map.
     edges = np.flatnonzero(np.diff(slots >= 0, prepend=False, append=False))
@@ -92,23 +98,26 @@ def _load_layout(state: State) -> Layout:
     [template] = load_values(state["structure"], 1)
     names = [nests.label(("obs", *path)) for path, _ in nests.leaves(template)]
     obs = [column(name, leaf) for name, leaf in zip(names, state["obs"], strict=True)]
+    for place, pool in state.get("frames", []):
+        frame = column(names[place], pool["frames"])
+        obs[place] = Column(frame.name, obs[place].shape + frame.shape, frame.dtype)
     extras = [column(name, value) for name, value in state.get("extras", {}).items()]
     template = nests.apply(lambda _: None, template)
     return Layout(template, obs, column("action", state["action"]), extras)
 
 
-def _load_finals(state: State, layout: Layout, link: np.ndarray) -> dict[int, bytes]:
+def _load_finals(state: State, ring: Ring, link: np.ndarray) -> dict[int, bytes]:
     count = length("final_slots", state["final_slots"])
     slots = _whole("final_slots", state["final_slots"], count)
-    leaves = _leaves(layout, state["final_obs"], count)
+    leaves = _leaves(ring, state["final_obs"], count)
     stray = (slots < 0) | (slots >= len(link))
     if stray.any() or not np.isin(np.flatnonzero(link <= 0), slots).all():
         raise ValueError("its final observations do not match its episodes.")
     return {slot: row_bytes(leaves, row) for row, slot in enumerate(slots.tolist())}
 
 
-def _leaves(layout: Layout, leaves: Sequence[object], count: int) -> list[np.ndarray]:
-    return [column.batch(leaf, count) for column, leaf in zip(layout.obs, leaves, strict=True)]
+def _leaves(ring: Ring, leaves: Sequence[object], count: int) -> list[np.ndarray]:
+    return [column.batch(leaf, count) for column, leaf in zip(ring.stored, leaves, strict=True)]
 
 
 def _whole(name: str, value: object, count: int) -> np.ndarray:

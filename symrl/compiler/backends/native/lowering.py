@@ -12,7 +12,7 @@ from symrl.compiler.semantics import ELEMENTWISE, Shape
 
 POINTWISE = {*ELEMENTWISE, "cast", "copy", "take"}
 """Operations that can be computed for one element at a time."""
-_FEW = 16
+_FEW, _DEEP = 16, 1024
 
 
 def lowered(program: Program) -> Program:
@@ -23,7 +23,9 @@ def lowered(program: Program) -> Program:
         is_known = node.op not in ELEMENTWISE or node.op in OPERATIONS[kind.kind]
         if not is_known or (node.op == "matmul" and kind.kind != "f"):
             raise UnsupportedError(f"the operation {node.op} is not supported for {kind}")
-    return merge_equal_nodes(program.rewritten(_thin_product).rewritten(_addressable))
+    for rule in (_thin_product, _deep_product, _addressable):
+        program = program.rewritten(rule)
+    return merge_equal_nodes(program)
 
 
 def squeezed(shape: Shape) -> Shape:
@@ -45,6 +47,18 @@ def _thin_product(node: Node) -> Node:
     if a.layout[-2] == 1 and columns < min(rows, _FEW):
         return ops.transposed(ops.matmul(ops.transposed(b), ops.transposed(a)))
     return node if columns > 1 else ops.reduce("sum", a * ops.transposed(b), [-1])
+
+
+def _deep_product(node: Node) -> Node:
+    """Every tile runs through the whole inner axis, so a long one is cut to fit the cache."""
+    if node.op != "matmul" or (inner := node.operands[0].shape[-1]) <= _DEEP:
+        return node
+    depth = next((n for n in range(_DEEP // 4, _FEW, -1) if inner % n == 0), None)
+    if depth is None:
+        return node
+    a, b = ops.transposed(node.operands[0]), node.operands[1]
+    a, b = (ops.reshape(x, [*x.shape[:-2], -1, depth, x.shape[-1]]) for x in (a, b))
+    return ops.reduce("sum", ops.matmul(ops.transposed(a), b), [-3], keep=False)
 
 
 def _addressable(node: Node) -> Node:

@@ -1,6 +1,7 @@
 """Kernels that begin with a matrix product, tiled in registers."""
 
 import contextlib
+import math
 
 from symrl.compiler.backends.native.body import Body, Span
 from symrl.compiler.backends.native.code import Value, Variable
@@ -8,6 +9,7 @@ from symrl.compiler.backends.native.target import Target
 
 # A processor does not foresee strides of this many elements, so the next rows are asked for early.
 _FAR, _AHEAD = 128, 8
+_LINE, _CACHED = 16, 2**18  # the floats in a cache line, and in a core's own caches
 
 
 def emit(body: Body, target: Target) -> int:
@@ -29,7 +31,11 @@ def emit(body: Body, target: Target) -> int:
         sums = [Variable(vector) for _ in range(rows.width)]
         with code.loop(a.shape[-1]) as k:
             first = body.address(a, [*outer, top, k], a.strides)
-            right = body.read(body.address(b, [*outer, k, left], b.strides), "float", columns)
+            line = body.address(b, [*outer, k, left], b.strides)
+            right = body.read(line, "float", columns)
+            if b.strides[-2] >= _FAR and math.prod(b.shape) > _CACHED:
+                for column in range(0, columns.width, _LINE):
+                    _prefetch(line.moved("float", _AHEAD * b.strides[-2] + column))
             if a.strides[-1] >= _FAR:
                 _prefetch(first.moved("float", _AHEAD * a.strides[-1] + rows.width - 1))
             for row, total in enumerate(sums):
