@@ -7,7 +7,7 @@ type checkers read `__init__.pyi`, which is generated from this file and the con
 import importlib
 import os
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Hides TensorFlow's start-up messages, unless the user has chosen a level. Errors still raise.
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")

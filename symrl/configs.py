@@ -359,6 +359,11 @@ class PolicyGradientConfig(OnPolicyConfig):
 @dataclass(frozen=True, kw_only=True)
 class PPOConfig(OnPolicyConfig):
     SUITED: ClassVar = {
+        CONTINUOUS: {
+            "normalize_observations": True,
+            "normalize_rewards": True,
+            "policy_lr": LinearSchedule(5e-4, 3e-5, steps=1_000_000),
+        },
         MEMORY: {"normalize_observations": True, "normalize_rewards": True, "hidden": (64,)},
         IMAGES: {
             "normalize_rewards": True,

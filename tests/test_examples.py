@@ -1,8 +1,12 @@
 import importlib
 import re
+import subprocess
 from pathlib import Path
 
 import pytest
+
+import symrl
+from tests.runtimes import STRICT
 
 ROOT = Path(__file__).parents[1]
 
@@ -33,3 +37,12 @@ def test_example(name, tmp_path, monkeypatch, capsys):
 
 def test_every_example_is_run():
     assert {path.stem for path in ROOT.glob("examples/*.py")} == {*EXAMPLES, "savedmodel_inference"}
+
+
+def test_a_c_program_balances_pendulum_once_the_policy_has_learned(tmp_path):
+    agent = symrl.SAC("Pendulum-v1", hidden=(64, 64), warmup_steps=1000)
+    build = ["cc", "-std=c99", *STRICT, "-I.", ROOT / "examples/pendulum.c", "-lm"]
+    for steps, verdict in [(1, "Fallen"), (15_000, "Balanced")]:
+        agent.train(steps, progress=False).export(tmp_path / "pendulum.h")
+        subprocess.run(build, cwd=tmp_path, check=True)
+        assert verdict in subprocess.run(tmp_path / "a.out", capture_output=True, text=True).stdout

@@ -46,6 +46,7 @@ assert gap(pupil) < gap(symrl.PPO("Pendulum-v1")) / 2 and offline.updates == 200
 o, a = np.ones((1, 3)), np.zeros((1, 1))
 np.testing.assert_allclose(agent.critic.get_qvals(o, a), model([a, o])[:, 0], atol=1e-5)
 """,
+    "watching.md": 'assert len([*Path().glob("*.png")]) == 3 and Path("pendulum.gif").exists()',
     "workers.md": "assert agent.updates == 4",
     "own-agent.md": """
 assert ensemble.updates > 0 and ensemble.critics[3].updater.optimizer.learning_rate == 3e-4

@@ -16,6 +16,7 @@ from symrl.agents.batches import Batch, checked_steps, reported_extras, require_
 from symrl.agents.blueprint import Blueprint, settle, warn_of_a_changed_policy
 from symrl.agents.builder import Builder
 from symrl.agents.cloning import Lesson, clone
+from symrl.agents.estimates import values_along
 from symrl.agents.inventory import GOAL_FUNCTIONS, PARTS
 from symrl.agents.loading import Loader, Task
 from symrl.basics import checks
@@ -217,12 +218,23 @@ class Agent:
         return self._loop.assess(self._trainee(), episodes, seed, env)
 
     def record(
-        self, episodes: int = 10, *, seed: int | None = 0, env: Environment | None = None
+        self,
+        episodes: int = 10,
+        *,
+        seed: int | None = 0,
+        env: Environment | None = None,
+        video: PathLike | None = None,
     ) -> Recording:
-        """The episodes that `evaluate` would play, as arrays for `imitate` and `fit`."""
-        played: list[Transitions] = []
-        result = self._loop.assess(self._trainee(), episodes, seed, env, played)
-        return Recording.of(played, self.spec, result)
+        """The episodes that `evaluate` would play, as arrays; and as the .gif or .mp4 `video`."""
+        return self._loop.record(self._trainee(), episodes, seed, env, video)
+
+    def critic_values(self, episode: State) -> np.ndarray | None:
+        """The discounted return that it expects at each step of a recorded episode, `(T,)`.
+
+        They are in the environment's unit of reward. None if it has no critic that symrl knows.
+        """
+        values = values_along(self.policy, self.critic, episode)
+        return None if values is None else values * self.reward_scale
 
     def imitate(
         self,
@@ -393,8 +405,15 @@ class Agent:
         loader = Loader(path, state, (env, env_kwargs, wrappers), reset, allow_import, options)
         return cast(Self, loader.load(cls, Agent, checks.flag("acting_only", acting_only)))
 
-    def export(self, path: PathLike, *, format: str | None = None) -> Path:
-        """Writes the greedy policy as "savedmodel", "onnx" or "litert". Returns the path."""
+    def export(
+        self,
+        path: PathLike,
+        *,
+        format: str | None = None,
+        batch: int | None = None,
+        outputs: Iterable[str] | None = None,
+    ) -> Path:
+        """Writes the greedy policy, as its own `export` does. Returns the path."""
         if observes_through(self.wrapper_statistics):
             warnings.warn(
                 "The export lacks NormalizeObservation, so give it observations as they leave the "
@@ -402,7 +421,9 @@ class Agent:
                 "normalize_observations=True in its place, an export takes raw observations.",
                 stacklevel=2,
             )
-        return self.policy.export(path, format=format)
+        if batch is None and outputs is None:  # all that an older subclass's export takes
+            return self.policy.export(path, format=format)
+        return self.policy.export(path, format=format, batch=batch, outputs=outputs)
 
     def close(self) -> None:
         """Closes the environments that symrl made."""

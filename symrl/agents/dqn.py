@@ -1,10 +1,12 @@
 """Deep Q-learning (Mnih et al., 2015), with double Q and a duelling network."""
 
+import numpy as np
 import tensorflow as tf
 from gymnasium import spaces
 
-from symrl.agents.batches import Batch
+from symrl.agents.batches import Batch, mask_of
 from symrl.agents.builder import Builder
+from symrl.agents.estimates import in_parts
 from symrl.agents.off_policy import OffPolicyAgent
 from symrl.configs import DQNConfig
 from symrl.errors import InvalidInputError
@@ -52,6 +54,12 @@ class DQN(OffPolicyAgent):
         self.policy.sync_weights_to(self.target_policy, tau=self.config.tau)
         metrics = {"q_loss": huber, "target_q": tf.reduce_mean(y)}
         return metrics | ({"td_error": error} if "weight" in batch else {})
+
+    def critic_values(self, episode: Batch) -> np.ndarray:
+        def qvals(steps: Batch) -> np.ndarray:
+            return self._of(steps["action"], self.policy.get_logits(steps["obs"], **mask_of(steps)))
+
+        return in_parts(qvals, episode) * self.reward_scale
 
     def _of(self, action: tf.Tensor, qvals: tf.Tensor) -> tf.Tensor:
         """Each row's value of its action, `(B,)`."""

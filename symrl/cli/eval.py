@@ -16,7 +16,9 @@ def add_arguments(parser: parsing.Parser, argv: list[str]) -> None:
     add("--seed", metavar="N", type=number, default=0, help="Seeds the episodes. (default: 0)")
     add("--env", metavar="ENV", help="Play in this environment, not in the one of the training.")
     parsing.add_env_kwargs(parser)
-    add("--video", metavar="FILE", help="Record the episodes in an .mp4 or .gif file.")
+    watch = parser.add_mutually_exclusive_group().add_argument
+    watch("--video", metavar="FILE", help="Record the episodes in an .mp4 or .gif file.")
+    watch("--render", action="store_true", help="Show the episodes in a window.")
     add("--record", metavar="FILE", help="Save the episodes as an .npz file, for fit and imitate.")
     parsing.add_allow_import(parser)
 
@@ -24,11 +26,9 @@ def add_arguments(parser: parsing.Parser, argv: list[str]) -> None:
 def run(args: argparse.Namespace) -> None:
     from symrl.basics import checks
     from symrl.basics.randomness import check_seed
-    from symrl.experience.environments.sources import make_by_id
-    from symrl.experience.environments.wrappers import wrap
+    from symrl.experience.environments.sources import EnvSource
     from symrl.launching import planning, records, running
-    from symrl.plots import video
-    from symrl.training import Evaluation
+    from symrl.training import Evaluation, filming
 
     episodes, seed = checks.integer("episodes", args.episodes), check_seed(args.seed)
     path, which = records.choose_checkpoint(args.dir, args.latest)
@@ -42,16 +42,17 @@ def run(args: argparse.Namespace) -> None:
     wrappers = parsing.wrappers(args.wrappers) if args.wrappers else launch.text_wrappers()
     planning.permit_wrappers(wrappers, args.allow_import or bool(args.wrappers))
 
-    with (
-        contextlib.closing(make_by_id(name, kwargs))
-        if args.video is None
-        else video.recording(name, kwargs, args.video) as env,
-        running.load_for_acting(path, args.allow_import) as agent,
-    ):
-        if args.record is None:
-            result = agent.evaluate(episodes, seed=seed, env=wrap(env, wrappers))
+    with contextlib.ExitStack() as stack:
+        source = stack.enter_context(contextlib.closing(EnvSource(name, kwargs, wrappers)))
+        if args.video is not None:
+            env = stack.enter_context(filming.filmed(source, args.video))
         else:
-            recording = agent.record(episodes, seed=seed, env=wrap(env, wrappers))
+            env = stack.enter_context(filming.shown(source) if args.render else source.make())
+        agent = stack.enter_context(running.load_for_acting(path, args.allow_import))
+        if args.record is None:
+            result = agent.evaluate(episodes, seed=seed, env=env)
+        else:
+            recording = agent.record(episodes, seed=seed, env=env)
             recording.save(args.record)
             result = cast(Evaluation, recording.evaluation)
     print(f"{launch.algo} on {name}, from {which} ({path}, step {agent.steps:,})")

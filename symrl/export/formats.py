@@ -23,8 +23,8 @@ def to_saved_model(model: Model, directory: Path) -> None:
     options = tf.saved_model.SaveOptions(experimental_custom_gradients=False)
     tf.saved_model.save(module, str(directory), {"serving_default": model.concrete}, options)
     loaded = tf.saved_model.load(str(directory))
-    inputs = {name: tf.constant(value) for name, value in model.examples.items()}
-    model.check("SavedModel", loaded.signatures["serving_default"](**inputs))
+    run = loaded.signatures["serving_default"]
+    model.check("SavedModel", lambda fed: run(**tf.nest.map_structure(tf.constant, fed)))
 
 
 def to_onnx(model: Model, scratch: Path) -> bytes:
@@ -37,7 +37,7 @@ def to_onnx(model: Model, scratch: Path) -> bytes:
     content = proto.SerializeToString()
     session = runtime.InferenceSession(content, providers=["CPUExecutionProvider"])
     names = [output.name for output in session.get_outputs()]
-    model.check("ONNX", dict(zip(names, session.run(names, model.examples), strict=True)))
+    model.check("ONNX", lambda fed: dict(zip(names, session.run(names, fed), strict=True)))
     return content
 
 
@@ -57,8 +57,7 @@ def to_litert(model: Model, scratch: Path) -> bytes:
         converter.target_spec.supported_ops = [tf.lite.OpsSet.TFLITE_BUILTINS]
         content = converter.convert()
         run = runtime.Interpreter(model_content=content).get_signature_runner("serving_default")
-        outputs = run(**model.examples)
-    model.check("LiteRT", outputs)
+        model.check("LiteRT", lambda fed: run(**fed))
     return content
 
 

@@ -1,20 +1,21 @@
 """The one graph that every format is made from, and its description."""
 
 import re
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 import tensorflow as tf
 from gymnasium import spaces
 
-from symrl.basics import nests
+from symrl.basics import checks, nests
 from symrl.basics.fields import Field
 from symrl.basics.spaces import ActionBounds, EnvSpec, ObservationFormat, is_continuous
 from symrl.basics.types import State
 from symrl.errors import InvalidInputError
 
 DESCRIPTION_FORMAT = "symrl-export"
+Arrays = dict[str, np.ndarray]
+_OUTPUTS = ("action", "pdist", "next_state")
 
 
 class Model:
@@ -22,7 +23,8 @@ class Model:
 
     `reference` gives what the policy itself answers, and `examples` are leaves to compare on.
     With a `mask`, those come after the leaves. An observation's own mask is one input for both.
-    A recurrent policy's `state`, of `state_size` numbers, is the last.
+    A recurrent policy's `state`, of `state_size` numbers, is the last. `batch` fixes the rows,
+    and `outputs` names those to keep.
     """
 
     def __init__(
@@ -33,6 +35,9 @@ class Model:
         examples: Sequence[np.ndarray],
         mask: Field | None = None,
         state_size: int = 0,
+        *,
+        batch: int | None = None,
+        outputs: Iterable[str] | None = None,
     ) -> None:
         self._spec, format = spec, ObservationFormat(spec.observation_space, np.float32)
         fields, names, examples = [*format.fields], _input_names(format.paths), [*examples]
@@ -52,12 +57,20 @@ class Model:
         if state_size:
             state = Field("state", spaces.Box(-np.inf, np.inf, (state_size,)))
             fields, names, self._paths = [*fields, state], [*names, "state"], [*self._paths, None]
-        self._fields = fields
+        leaves = [x.astype(field.dtype) for x, field in zip(examples, fields, strict=True)]
+        self._fields, self._batch = fields, batch
+        self._examples, self._expected = dict(zip(names, leaves, strict=True)), reference(*leaves)
+        self.outputs = _chosen(outputs, self._expected)
         self.inputs = [
-            tf.TensorSpec([None, *field.shape], field.dtype, name)
+            tf.TensorSpec([batch, *field.shape], field.dtype, name)
             for name, field in zip(names, fields, strict=True)
         ]
-        self.function = tf.function(function, input_signature=self.inputs, autograph=False)
+
+        def serve(*leaves: tf.Tensor) -> dict[str, tf.Tensor]:
+            answers = function(*leaves)
+            return {name: answers[name] for name in self.outputs}
+
+        self.function = tf.function(serve, input_signature=self.inputs, autograph=False)
         self.concrete = self.function.get_concrete_function()
         kinds = {op.type for op in self.concrete.graph.get_operations()}
         if any("PyFunc" in kind for kind in kinds) or self.concrete.variables:
@@ -65,21 +78,23 @@ class Model:
                 "The network calls back into Python or reads an outside tf.Variable, "
                 "so it cannot be exported. Write it with TensorFlow operations and params."
             )
-        leaves = [x.astype(field.dtype) for x, field in zip(examples, fields, strict=True)]
-        self.examples = dict(zip(names, leaves, strict=True))
-        self._expected = reference(*leaves)
 
-    def check(self, format: str, outputs: dict[str, np.ndarray]) -> None:
-        """Refuses a converted model whose `outputs` for the examples are not the policy's."""
-        for name, expected in self._expected.items():
-            got = np.asarray(outputs[name])
+    def check(self, format: str, run: Callable[[Arrays], Arrays]) -> None:
+        """Refuses a converted model, which `run` calls, if its outputs are not the policy's."""
+        count = len(self._expected["action"])
+        size = self._batch or count
+        rows = np.resize(np.arange(count), (-(-count // size), size))
+        answers = [run({name: x[part] for name, x in self._examples.items()}) for part in rows]
+        for name in self.outputs:
+            expected = self._expected[name][rows.ravel()]
+            got = np.concatenate([answer[name] for answer in answers])
             if got.shape != expected.shape:
                 agrees = False
             elif expected.dtype.kind == "f":
                 agrees = np.allclose(
                     got, expected, atol=1e-4 * max(1, np.abs(expected).max()), rtol=0
                 )
-            else:  # rounding may break a near tie either way; pdist is compared as well
+            else:  # rounding may break a near tie either way
                 agrees = bool((got == expected).mean() >= 0.75)
             if not agrees:
                 raise InvalidInputError(
@@ -87,21 +102,21 @@ class Model:
                     f"{got.ravel()[:4]} against {expected.ravel()[:4]}."
                 )
 
-    def describe(self, format: str) -> dict[str, Any]:
+    def describe(self, format: str) -> State:
         """The inputs and outputs as JSON data. `key` leads to an input in an observation."""
         inputs = {
             spec.name: {
                 "key": None if path is None else [*path],
-                **_tensor(spec),
+                **self._tensor(spec),
                 "space": str(field.space),
             }
             for spec, path, field in zip(self.inputs, self._paths, self._fields, strict=True)
         }
-        outputs = {name: _tensor(x) for name, x in self.concrete.structured_outputs.items()}
-        space: Any = self._spec.action_space
-        outputs["action"]["space"] = str(space)
+        outputs = {name: self._tensor(x) for name, x in self.concrete.structured_outputs.items()}
+        space, action = self._spec.action_space, outputs.get("action", {})
+        action["space"] = str(space)
         if is_continuous(space) and (bounds := ActionBounds(space, np.float32)).is_bounded:
-            outputs["action"] |= {"low": bounds.low.tolist(), "high": bounds.high.tolist()}
+            action |= {"low": bounds.low.tolist(), "high": bounds.high.tolist()}
         return {
             "format": DESCRIPTION_FORMAT,
             "version": 1,
@@ -109,6 +124,23 @@ class Model:
             "inputs": inputs,
             "outputs": outputs,
         }
+
+    def _tensor(self, tensor: tf.TensorSpec) -> State:
+        return {"shape": [self._batch, *tensor.shape[1:]], "dtype": tensor.dtype.name}
+
+
+def _chosen(wanted: Iterable[str] | None, known: Arrays) -> list[str]:
+    """In the one order that every format has."""
+    names = [name for name in _OUTPUTS if name in known]
+    if wanted is None:
+        return names
+    wanted = [wanted] if isinstance(wanted, str) or not isinstance(wanted, Iterable) else wanted
+    chosen = {checks.choice("output", name, names) for name in wanted}
+    if not chosen - {"next_state"}:
+        raise InvalidInputError('outputs needs "action", or "pdist" if the policy has one.')
+    if "next_state" in names and "next_state" not in chosen:
+        raise InvalidInputError('This policy has a memory, so outputs needs "next_state" too.')
+    return [name for name in names if name in chosen]
 
 
 def _also_as_mask(
@@ -119,10 +151,6 @@ def _also_as_mask(
         return function(*inputs[:leaves], masks, *inputs[leaves:])
 
     return shared
-
-
-def _tensor(tensor: Any) -> dict[str, Any]:
-    return {"shape": [None, *tensor.shape[1:]], "dtype": tensor.dtype.name}
 
 
 def _input_names(paths: Sequence[nests.Path]) -> list[str]:

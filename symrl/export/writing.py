@@ -9,11 +9,12 @@ from pathlib import Path
 from symrl.basics import checks
 from symrl.errors import InvalidInputError, StorageError, SymrlError
 from symrl.export.formats import to_litert, to_onnx, to_saved_model
+from symrl.export.header import to_header
 from symrl.export.model import DESCRIPTION_FORMAT, Model
 from symrl.storage import files
 
-FORMATS = ("savedmodel", "onnx", "litert")
-_BY_SUFFIX = {".onnx": "onnx", ".tflite": "litert"}
+FORMATS = ("savedmodel", "onnx", "litert", "c")
+_BY_SUFFIX = {".onnx": "onnx", ".tflite": "litert", ".h": "c"}
 # An ending like a file's, and not like that of model.v2, lr-0.001 or policy.savedmodel.
 _FOREIGN = re.compile(
     r"\.(?!(v\d+|tf|model|best|final|latest)$)[a-z][a-z0-9]{0,5}|\.(safetensors|pickle|weights)"
@@ -21,17 +22,23 @@ _FOREIGN = re.compile(
 _DESCRIPTION = "description.json"
 
 
-def write_model(model: Model, path: files.PathLike, format: str | None) -> Path:
+def format_of(path: files.PathLike, format: str | None) -> str:
+    """The one that was asked for, or else the one that the ending names."""
+    if format is not None:
+        return checks.choice("format", format, FORMATS)
+    path = files.as_path(path)
+    ending = path.suffix.lower()
+    if ending not in _BY_SUFFIX and _FOREIGN.fullmatch(ending) and not path.is_dir():
+        raise InvalidInputError(
+            f"The ending {path.suffix} names no format of symrl's. Use .onnx, .tflite or .h; or, "
+            'for a SavedModel directory, no ending or format="savedmodel".'
+        )
+    return _BY_SUFFIX.get(ending, "savedmodel")
+
+
+def write_model(model: Model, path: files.PathLike, format: str) -> Path:
     """Converts, checks and writes the model and its description. Returns the path."""
     path = files.as_path(path)
-    if format is None:
-        format = _BY_SUFFIX.get(path.suffix.lower(), "savedmodel")
-        if format == "savedmodel" and _FOREIGN.fullmatch(path.suffix.lower()) and not path.is_dir():
-            raise InvalidInputError(
-                f"The ending {path.suffix} names no format of symrl's. Use .onnx or .tflite; or, "
-                'for a SavedModel directory, no ending or format="savedmodel".'
-            )
-    format = checks.choice("format", format, FORMATS)
     is_directory = format == "savedmodel"
     with files.writing(path), tempfile.TemporaryDirectory() as name:
         description = path / _DESCRIPTION if is_directory else Path(f"{path}.json")
@@ -44,6 +51,8 @@ def write_model(model: Model, path: files.PathLike, format: str | None) -> Path:
                 # switches models atomically. A fingerprint is optional and would go stale.
                 made = [*sorted(scratch.glob("variables/*")), scratch / "saved_model.pb"]
                 contents = {path / file.relative_to(scratch): file.read_bytes() for file in made}
+            elif format == "c":
+                contents = {path: to_header(model, scratch, path.stem)}
             else:
                 contents = {path: (to_onnx if format == "onnx" else to_litert)(model, scratch)}
         description.parent.mkdir(parents=True, exist_ok=True)

@@ -101,6 +101,7 @@ def plan(given: State) -> State:
     launch |= {"wrappers": given["wrappers"]} if given.get("wrappers") else {}
     record = {
         "launch": launch | {"config": config.record()},
+        "stated": [*own],  # the others may yet get defaults that suit the task
         "target_steps": steps + (origin["steps"] if origin else 0),
         "options": RunOptions.from_keywords({"eval_every": period} | settings).record(),
         "eval_env": given["eval_env"],

@@ -35,7 +35,8 @@ def start(path: files.PathLike, record: State) -> None:
         imports = planning.permit_wrappers(launch.text_wrappers(), allowed=True)
         for env in (launch.env, eval_env):
             planning.permit_import(env, allowed=True)
-        with _construct(launch, record.get("origin"), {}) as agent:
+        with _construct(launch, record, {}) as agent:
+            _record_config(run, agent)
             _train(agent, run, record["target_steps"] - launch.steps, record["options"])
     except Exception:
         if not run.checkpoints():  # so that the corrected command can have the same directory
@@ -58,7 +59,7 @@ def imitate(path: files.PathLike, record: State, data: str) -> None:
         raise UsageError(f"{path} is not empty. Give the agent a directory of its own.")
     planning.permit_wrappers(launch.text_wrappers(), allowed=True)
     planning.permit_import(launch.env, allowed=True)
-    with _construct(launch, record.get("origin"), {}) as agent:
+    with _construct(launch, record, {}) as agent:
         epochs = record["target_steps"] - launch.steps
         agent.imitate(data, epochs, progress=record["options"]["progress"]).save(path)
 
@@ -100,7 +101,8 @@ def resume(path: files.PathLike, more: int | None, allow_import: bool, **overrid
         settings = dataclasses.replace(settings, target_return=None)
     print(f"Resuming {run.path} from step {reached:,}.", flush=True)
     if is_new:
-        agent = _construct(launch, run.record.get("origin"), overrides)
+        agent = _construct(launch, run.record, overrides)
+        _record_config(run, agent)
     else:
         from symrl.agents import load
 
@@ -130,10 +132,10 @@ def load_for_acting(path: Path, allow_import: bool) -> "Agent":
     return load(path, reset="replay", acting_only=True, allow_import=allow_import, **placement)
 
 
-def _construct(launch: Launch, origin: State | None, overrides: State) -> "Agent":
+def _construct(launch: Launch, record: State, overrides: State) -> "Agent":
     if planning.find_algorithm(launch.algo) != launch.algo:
         raise CheckpointError(f"The run names {launch.algo!r}, which is no agent of this symrl.")
-    wrappers = launch.text_wrappers()
+    wrappers, origin = launch.text_wrappers(), record.get("origin")
     EnvSource(
         launch.env, launch.env_kwargs, wrappers
     ).close()  # a typo need not wait for TensorFlow
@@ -142,9 +144,13 @@ def _construct(launch: Launch, origin: State | None, overrides: State) -> "Agent
     if origin is not None:
         options = {name: launch.config[name] for name in origin["options"]} | task
         return kind.load(origin["path"], env=launch.env, reset=origin["reset"], **options)
-    usual = {name: option.default for name, option in kind.config_type.options().items()}
-    options = {k: x for k, x in launch.config.items() if k not in usual or x != usual[k]}
-    return kind(launch.env, **options | task)
+    stated = record.get("stated", launch.config)  # a record without the list meant every value
+    return kind(launch.env, **{k: x for k, x in launch.config.items() if k in stated} | task)
+
+
+def _record_config(run: RunDirectory, agent: "Agent") -> None:
+    """Some defaults depend on the task, and so were not known to the plan."""
+    run.update(launch=run.record["launch"] | {"config": agent.config.record()})
 
 
 def _train(agent: "Agent", run: RunDirectory, steps: int, settings: State) -> None:

@@ -1,13 +1,18 @@
-"""Pictures of runs."""
+"""Pictures of runs and of episodes. Each is written to a file, and shown in a notebook."""
 
 from collections.abc import Iterable
-from pathlib import Path
+from typing import TYPE_CHECKING
 
 from symrl.basics import checks
-from symrl.plots import curves, drawing
+from symrl.plots import curves, drawing, pictures, timelines
+from symrl.plots.pictures import Picture
 from symrl.storage.files import PathLike
 
-__all__ = ["plot"]
+if TYPE_CHECKING:
+    from symrl.agents import Agent
+    from symrl.experience.environments.sources import Environment
+
+__all__ = ["Picture", "episodes", "overview", "plot"]
 
 
 def plot(
@@ -16,17 +21,45 @@ def plot(
     *,
     metric: str | None = None,
     x: str = "steps",
-) -> tuple[str, list[Path], list[Path]]:
-    """Draws the runs in or below each path, those that differ only by seed as one line.
-
-    Returns the metric, the runs that have it, and those that were left out for lack of it.
-    """
-    x = checks.choice("x", x, ("steps", "seconds"))
-    found = curves.find_runs(
-        [runs] if isinstance(runs, str) or not isinstance(runs, Iterable) else runs
-    )
-    metric = curves.choose_metric(found, metric)
-    lines = curves.make_curves(found, metric, x)
-    drawing.save(lines, out, metric=metric, x=x)
+) -> Picture:
+    """Draws the runs in or below each path, those that differ only by seed as one line."""
+    x, found = checks.choice("x", x, ("steps", "seconds")), curves.find_runs(runs)
+    name = curves.choose_metric(found, metric)
+    lines = curves.make_curves(found, name, x)
     drawn = [path for line in lines for path in line.paths]
-    return metric, drawn, [run.path for run in found if run.path not in drawn]
+    caption = [f"{name} of {_count(len(drawn), 'run')}."]
+    caption += [f"Left out {x.path}, which has no {name}." for x in found if x.path not in drawn]
+    return pictures.save(
+        lambda figure: drawing.by_environment(figure, lines, name, x), out, "\n".join(caption)
+    )
+
+
+def overview(
+    runs: PathLike | Iterable[PathLike], out: PathLike = "overview.png", *, x: str = "steps"
+) -> Picture:
+    """Draws the returns, losses, entropy, speed and other metrics of runs on one sheet."""
+    x, found = checks.choice("x", x, ("steps", "seconds")), curves.find_runs(runs)
+    panels = {name: curves.make_curves(found, name, x) for name in curves.main_metrics(found)}
+    drawn = {path for panel in panels.values() for line in panel for path in line.paths}
+    caption = f"{_count(len(panels), 'metric')} of {_count(len(drawn), 'run')}."
+    return pictures.save(lambda figure: drawing.by_metric(figure, panels, x), out, caption)
+
+
+def episodes(
+    agent: "Agent",
+    out: PathLike = "episodes.png",
+    *,
+    episodes: int = 1,
+    seed: int | None = 0,
+    env: "Environment | None" = None,
+) -> Picture:
+    """Plays up to 6 greedy episodes, and draws each step with the critic's estimate of it."""
+    out, count = pictures.checked(out), checks.integer("episodes", episodes, at_most=6)
+    played = [*agent.record(count, seed=seed, env=env)]
+    values, gamma = [*map(agent.critic_values, played)], agent.config.gamma
+    caption = f"{_count(count, 'episode')} of {type(agent).__name__}."
+    return pictures.save(lambda figure: timelines.draw(figure, played, values, gamma), out, caption)
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"

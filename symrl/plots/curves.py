@@ -17,6 +17,9 @@ from symrl.storage import files
 from symrl.training.logs import read_metrics
 from symrl.training.runs import RECORD, RunDirectory
 
+_COUNTERS = ("steps", "episodes", "seconds", "updates", "eval_std")
+_MAX_PANELS = 16
+
 
 @dataclass(frozen=True)
 class Run:
@@ -53,9 +56,10 @@ class Curve:
     count: np.ndarray
 
 
-def find_runs(paths: Iterable[files.PathLike]) -> list[Run]:
+def find_runs(paths: files.PathLike | Iterable[files.PathLike]) -> list[Run]:
     """The runs at or below each path, each of them once."""
     found: dict[Path, Path] = {}
+    paths = [paths] if isinstance(paths, str) or not isinstance(paths, Iterable) else paths
     for path in map(files.as_path, paths):
         below = list(_run_paths(path))
         if not below:
@@ -98,15 +102,32 @@ def read_run(path: Path) -> Run:
 
 def choose_metric(runs: Sequence[Run], name: str | None) -> str:
     """The column that `name` means, or by default the best one that makes a curve of each run."""
-    started = [run for run in runs if run.rows]
-    if not started:
-        raise InvalidInputError("There is nothing to plot: no run has written metrics yet.")
-    columns = list(dict.fromkeys(key for run in started for row in run.rows for key in row))
+    started, columns = [run for run in runs if run.rows], _columns(runs)
     if name is not None:
         return name if name in columns else checks.choice("metric", name, columns)
     evaluated = all(len(run.points("eval_return", "steps")) > 1 for run in started)
     only_evaluated = "eval_return" in columns and "episode_return" not in columns
     return "eval_return" if evaluated or only_evaluated else "episode_return"
+
+
+def main_metrics(runs: Sequence[Run]) -> list[str]:
+    """The first few columns of numbers: returns first, and the environment's own last."""
+    texts = {key for run in runs for row in run.rows for key in row if isinstance(row[key], str)}
+    names = [
+        name
+        for name in _columns(runs)
+        if name not in (*_COUNTERS, *texts) and any(len(run.points(name, "steps")) for run in runs)
+    ]
+    kinds = ("eval_return", "episode_return", "success_rate", "loss", "entropy", "steps_per_second")
+    names.sort(key=lambda name: ("/" in name, [not name.endswith(kind) for kind in kinds]))
+    return names[:_MAX_PANELS]
+
+
+def _columns(runs: Sequence[Run]) -> list[str]:
+    columns = list(dict.fromkeys(key for run in runs for row in run.rows for key in row))
+    if not columns:
+        raise InvalidInputError("There is nothing to plot: no run has written metrics yet.")
+    return columns
 
 
 def group_runs(runs: Iterable[Run]) -> list[list[Run]]:

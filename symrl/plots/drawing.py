@@ -1,64 +1,29 @@
-"""Draws learning curves, with a panel for each environment."""
+"""Draws learning curves: one metric for each environment, or all metrics on one sheet."""
 
-import io
 import math
 import textwrap
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from symrl.basics import checks
 from symrl.plots.curves import Curve
-from symrl.storage import files
+from symrl.plots.pictures import COLORS
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
     from matplotlib.lines import Line2D
 
-# The Okabe-Ito colours, which colour-blind readers can tell apart, without their faint yellow.
-_COLORS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#333333")
 _MARKERS = ("", "o", "s", "^", "D", "v", "x")
 _AXES = {
     "steps": "Environment steps",
     "seconds": "Seconds of training",
     "eval_return": "Evaluation return",
     "episode_return": "Training return",
-}
-_STYLE = {
-    "text.parse_math": False,  # a $ in a name is a dollar sign
-    "text.usetex": False,
-    "svg.fonttype": "none",
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "axes.edgecolor": "#888888",
-    "axes.grid": True,
-    "axes.axisbelow": True,
-    "axes.titlelocation": "left",
-    "axes.titleweight": "bold",
-    "axes.formatter.useoffset": False,
-    "axes.formatter.use_mathtext": False,
-    "grid.color": "#E8E8E8",
-    "legend.frameon": False,
-    "legend.fontsize": 9,
+    "steps_per_second": "Steps per second",
 }
 
 
-def save(curves: Sequence[Curve], path: files.PathLike, *, metric: str, x: str = "steps") -> None:
-    """Writes the picture in the format that the ending of `path` names."""
-    path = files.as_path(path)
-    format = checks.choice("file ending", path.suffix, (".png", ".svg", ".pdf", ".jpg"))[1:]
-    content = io.BytesIO()
-    with checks.optional_module("matplotlib", extra="plot").rc_context(_STYLE):
-        _figure(curves, metric, x).savefig(content, format=format, dpi=150, bbox_inches="tight")
-    with files.writing(path):
-        path.parent.mkdir(parents=True, exist_ok=True)
-    files.replace(path, content.getvalue())
-
-
-def _figure(curves: Sequence[Curve], metric: str, x: str) -> "Figure":
-    from matplotlib.figure import Figure
-    from matplotlib.ticker import EngFormatter
-
+def by_environment(figure: "Figure", curves: Sequence[Curve], metric: str, x: str) -> None:
     panels: dict[str, list[Curve]] = {}
     for curve in curves:
         panels.setdefault(curve.env.lower(), []).append(curve)
@@ -66,22 +31,55 @@ def _figure(curves: Sequence[Curve], metric: str, x: str) -> "Figure":
     columns = math.ceil(math.sqrt(len(panels)))
     rows = math.ceil(len(panels) / columns)
     height = 4 + 0.2 * max(map(len, panels.values()))  # each legend lies below its panel
-    figure = Figure(figsize=(7 * columns, height * rows), layout="constrained")
+    figure.set_size_inches(7 * columns, height * rows)
     for place, panel in enumerate(panels.values(), start=1):
         axes = figure.add_subplot(rows, columns, place)
         lines = [_draw(axes, curve, labels.index(curve.label)) for curve in panel]
         axes.set(title=panel[0].env, xlabel=_AXES[x], ylabel=_AXES.get(metric, metric))
-        axes.set_xlim(left=0)
-        if x == "steps":
-            axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+        _scale(axes, x)
         texts = [_legend(curve) for curve in panel]
         axes.legend(lines, texts, loc="upper left", bbox_to_anchor=(0, -0.14), borderaxespad=0)
-    return figure
+
+
+def by_metric(figure: "Figure", panels: Mapping[str, Sequence[Curve]], x: str) -> None:
+    groups = {(curve.env, curve.label): curve for panel in panels.values() for curve in panel}
+    columns = min(len(panels), 3 if len(panels) <= 9 else 4)
+    rows = math.ceil(len(panels) / columns)
+    figure.set_size_inches(3.8 * columns, 2.4 * rows + 0.4 + 0.2 * len(groups))
+    lines, first = {}, None
+    for place, (metric, panel) in enumerate(panels.items(), start=1):
+        axes = figure.add_subplot(rows, columns, place, sharex=first)
+        first = first or axes
+        for curve in panel:
+            key = curve.env, curve.label
+            lines[key] = _draw(axes, curve, [*groups].index(key))
+        axes.set_title(_AXES.get(metric, metric), fontsize=10)
+        axes.set_xlabel(_AXES[x] * (place > len(panels) - columns))
+        if metric.endswith(("loss", "second")) and _spans_decades(panel):
+            axes.set_yscale("log")  # or the start would flatten all the rest
+            axes.yaxis.set_major_formatter("{x:,g}")
+            axes.tick_params(which="minor", labelleft=False)
+    _scale(axes, x)
+    texts = [f"{groups[key].env}: {_legend(groups[key])}".removeprefix(": ") for key in lines]
+    figure.legend([*lines.values()], texts, loc="outside upper left", fontsize=11)
+
+
+def _spans_decades(curves: Sequence[Curve]) -> bool:
+    low, high = min(x.mean.min() for x in curves), max(x.mean.max() for x in curves)
+    return bool(high > 30 * low > 0)
+
+
+def _scale(axes: "Axes", x: str) -> None:
+    from matplotlib.ticker import EngFormatter
+
+    axes.set_xlim(left=0)
+    if x == "steps":
+        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
 
 
 def _draw(axes: "Axes", curve: Curve, number: int) -> "Line2D":
-    lap, place = divmod(number, len(_COLORS))
-    color, x, mean = _COLORS[place], curve.x, curve.mean
+    lap, place = divmod(number, len(COLORS))
+    color, x, mean = COLORS[place], curve.x, curve.mean
     is_whole = curve.count == len(curve.paths)
     if len(curve.paths) > 1:
         band = mean - curve.std, mean + curve.std

@@ -2,7 +2,7 @@
 
 import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import ClassVar
 
@@ -10,6 +10,7 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import ArrayLike
 
+from symrl.basics import checks
 from symrl.basics.fields import Column, Field
 from symrl.basics.spaces import ActionBounds, ObservationFormat, is_continuous
 from symrl.basics.types import Observation, State
@@ -19,7 +20,7 @@ from symrl.executors import Executor
 from symrl.executors.methods import Array, Operand, graph_method, same_rows
 from symrl.executors.single import HostFunction
 from symrl.experience.masks import NEXT_MASK, Mask, mask_within
-from symrl.export import Model, write_model
+from symrl.export import Model, format_of, write_model
 from symrl.graphs.concrete import concrete_function
 from symrl.graphs.graph import STATE
 from symrl.parts.observing import ObservingPart, batch_of
@@ -189,13 +190,26 @@ class Policy(ObservingPart):
         """The symbolic tensors `obs` and `act` of the traced graph."""
         return dict(self._symbols)
 
-    def export(self, path: str | os.PathLike[str], *, format: str | None = None) -> Path:
+    def export(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        format: str | None = None,
+        batch: int | None = None,
+        outputs: Iterable[str] | None = None,
+    ) -> Path:
         """Writes a model from raw observations to greedy actions, and checks it by running it.
 
-        `format` is "savedmodel", "onnx" or "litert". By default the endings `.onnx` and `.tflite`
-        decide, and anything else is a SavedModel directory.
+        `format` is "savedmodel", "onnx", "litert" or "c". By default the endings `.onnx`, `.tflite`
+        and `.h` decide, and a path without one is a SavedModel directory. `batch` fixes the number
+        of rows, and `outputs` names those to keep. For C, the defaults are one row and no `pdist`.
         """
-        values = self._float32_values()
+        format, values = format_of(path, format), self._float32_values()
+        if batch is not None:
+            batch = checks.integer("batch", batch, at_most=4096)
+        if format == "c":
+            needed = ["action", *["next_state"] * bool(self.graph.state_size)]
+            batch, outputs = batch or 1, needed if outputs is None else outputs
 
         def constant(*leaves: tf.Tensor) -> dict[str, tf.Tensor]:
             return self._in_float32(leaves, [*map(tf.constant, values)])
@@ -203,7 +217,15 @@ class Policy(ObservingPart):
         refuse_if_forked()
         with tf.device(CPU):  # a GPU's TF32 products are too rough for the check
             examples, further = self._typical_inputs(), (self.mask_field, self.graph.state_size)
-            model = Model(constant, self.spec, self._reference, examples, *further)
+            model = Model(
+                constant,
+                self.spec,
+                self._reference,
+                examples,
+                *further,
+                batch=batch,
+                outputs=outputs,
+            )
             return write_model(model, path, format)
 
     def frozen(self) -> State | None:

@@ -96,7 +96,8 @@ class StochasticPolicy(Policy):
         """
         inputs = self._observations(obs, mask, state)
         if follows is not None and state is not None:
-            inputs = (*inputs, operand("follows", follows, self.dtype))
+            # As a tensor, since the graph for arrays could not know the sequences' length.
+            inputs = (*inputs, tf.convert_to_tensor(operand("follows", follows, self.dtype)))
         outputs, shared, after = nests.apply(tf.convert_to_tensor, self._whole(inputs))
         distribution = self.from_outputs(outputs)
         distribution.draw = self._draw

@@ -14,7 +14,7 @@ from symrl.errors import UsageError
 from symrl.experience.environments.sources import EnvSource, require_spec
 from symrl.launching import running
 from symrl.launching.planning import permit_import, permit_wrappers
-from symrl.plots import curves, drawing
+from symrl.plots import curves, plot
 from symrl.storage import files
 from symrl.storage.classes import names_a_module
 from symrl.sweeps import directory, summary
@@ -95,9 +95,8 @@ def _report(sweep: Sweep, path: Path, finished: Mapping[str, curves.Run]) -> lis
     rows = summary.tabulate(sweep.settings, finished)
     summary.show(rows)
     summary.save(rows, table)
-    runs = [finished[name] for one in sweep.settings for name in one.trials if name in finished]
-    metric = curves.choose_metric(runs, None)
-    drawing.save(curves.make_curves(runs, metric), picture, metric=metric)
+    names = [name for one in sweep.settings for name in one.trials if name in finished]
+    plot([finished[name].path for name in names], picture)
     print(f"Wrote {table} and {picture}.")
     return rows
 

@@ -18,10 +18,13 @@ from symrl.experience.environments.collecting import Collector, Episode
 from symrl.experience.environments.memory import Statistics, warn_of_lasting_memory
 from symrl.experience.environments.sources import Environment, EnvSource, require_spec
 from symrl.experience.transitions import Transitions
+from symrl.storage import files
 from symrl.training import evaluation
+from symrl.training.filming import filmed
 from symrl.training.interrupts import Interrupts
 from symrl.training.progress import Progress
 from symrl.training.protocol import Counts, Trainee
+from symrl.training.recordings import Recording
 from symrl.training.reporting import Reporter, Request
 
 
@@ -162,6 +165,24 @@ class Loop(Counts):
                 self.abandon_episodes(trainee.end_episode)
             else:
                 collector.close()
+
+    def record(
+        self,
+        trainee: Trainee,
+        episodes: int,
+        seed: int | None,
+        env: Environment | None,
+        video: files.PathLike | None,
+    ) -> Recording:
+        played: list[Transitions] = []
+        with contextlib.ExitStack() as stack:
+            if video is not None:
+                source = self._evaluation_source(env)
+                if source is not self.source:
+                    stack.callback(source.close)
+                env = stack.enter_context(filmed(source, video))
+            result = self.assess(trainee, episodes, seed, env, played)
+        return Recording.of(played, self.source.spec, result, video)
 
     def abandon_episodes(self, end_episode: Callable[[int | None], None]) -> None:
         """Ends the episodes under way, so that no return spans the gap."""

@@ -1,5 +1,6 @@
 """`Recording`: episodes as arrays."""
 
+import base64
 import io
 from collections.abc import Iterable, Iterator
 from typing import Any, Self
@@ -13,20 +14,34 @@ from symrl.experience.transitions import Transitions
 from symrl.storage import files
 from symrl.training.evaluation import Evaluation
 
+_MAX_INLINE_BYTES = 30 * 2**20
+
 
 class Recording:
     """Episodes, each a dict of arrays with a row for each step.
 
     They hold `obs`, `action`, `reward`, `next_obs`, `terminated`, `truncated` and any masks.
     `recording[0]` is the first episode, and `recording["action"]` the actions of all.
-    `evaluation` is what `evaluate` would have said of them.
+    `evaluation` is what `evaluate` would have said of them. A notebook shows their `video`.
     """
 
-    def __init__(self, episodes: Iterable[State], evaluation: Evaluation | None = None) -> None:
+    def __init__(
+        self,
+        episodes: Iterable[State],
+        evaluation: Evaluation | None = None,
+        video: files.PathLike | None = None,
+    ) -> None:
         self._episodes, self.evaluation = [*episodes], evaluation
+        self.video = None if video is None else files.as_path(video).absolute()
 
     @classmethod
-    def of(cls, played: Iterable[Transitions], spec: EnvSpec, evaluation: Evaluation) -> Self:
+    def of(
+        cls,
+        played: Iterable[Transitions],
+        spec: EnvSpec,
+        evaluation: Evaluation,
+        video: files.PathLike | None = None,
+    ) -> Self:
         """From symrl's own record of each episode."""
         format = ObservationFormat(spec.observation_space)
 
@@ -46,7 +61,7 @@ class Recording:
             }
             for steps in played
         )
-        return cls(episodes, evaluation)
+        return cls(episodes, evaluation, video)
 
     @property
     def returns(self) -> np.ndarray:
@@ -75,4 +90,16 @@ class Recording:
 
     def __repr__(self) -> str:
         steps = sum(len(episode["reward"]) for episode in self)
-        return f"<Recording of {len(self):,} episodes and {steps:,} steps>"
+        film = f", filmed in {self.video}" * (self.video is not None)
+        episodes = f"{len(self):,} episode{'s' * (len(self) != 1)}"
+        return f"<Recording of {episodes} and {steps:,} steps{film}>"
+
+    def _repr_html_(self) -> str | None:
+        """The file's content, since a remote or shared notebook cannot follow a path."""
+        video = self.video
+        if video is None or not video.is_file() or video.stat().st_size > _MAX_INLINE_BYTES:
+            return None
+        data = base64.b64encode(video.read_bytes()).decode()
+        if video.suffix.lower() == ".gif":
+            return f'<img alt="The episodes" src="data:image/gif;base64,{data}">'
+        return f'<video controls loop src="data:video/mp4;base64,{data}"></video>'

@@ -84,10 +84,10 @@ def test_it_trains_saves_and_exports_in_every_kind_of_space(name, observation, t
     loaded = symrl.load(tmp_path / "agent")
     np.testing.assert_array_equal([loaded.predict(row) for row in rows[:2]], expected[:2])
     np.testing.assert_allclose(agent.predict(nests.stack(rows)), expected, atol=1e-5)
-    format = FORMATS[turn // 2 % 3]
-    path = agent.export(tmp_path / "model", format=format)
-    for count in (1, 100):
-        exported = run_export(path, format, nests.stack(rows[:count]))["action"]
+    other = FORMATS[turn // 2 % 3]
+    paths = {format: agent.export(tmp_path / format, format=format) for format in (other, "c")}
+    for format, count in [(other, 1), (other, 100), ("c", 100)]:
+        exported = run_export(paths[format], format, nests.stack(rows[:count]))["action"]
         assert exported.shape == expected[:count].shape
         np.testing.assert_allclose(exported, expected[:count], atol=1e-5)
 

@@ -74,7 +74,7 @@ def test_the_default_encoder_learns_from_pixels(name, steps, capsys):
 
 
 @pytest.mark.parametrize(
-    ("name", "format"), [("PPO", "onnx"), ("TD3", "litert"), ("PGPE", "savedmodel")]
+    ("name", "format"), [("PPO", "onnx"), ("TD3", "litert"), ("PGPE", "savedmodel"), ("SAC", "c")]
 )
 def test_each_leaf_has_its_own_encoder(name, format, tmp_path):
     space = spaces.Dict(

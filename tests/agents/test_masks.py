@@ -41,6 +41,8 @@ def test_training_evaluation_and_exports_keep_to_the_mask(name, way, tmp_path):
     np.testing.assert_array_equal(exported["action"], played["action"])
     np.testing.assert_array_equal(exported["pdist"] > 0, played["action_mask"])
     assert [name for name in describe(path)["inputs"] if "mask" in name] == ["action_mask"]
+    header = run_export(agent.export(tmp_path / "model.h"), "c", played["obs"], **mask)
+    np.testing.assert_array_equal(header["action"], played["action"])
 
 
 @pytest.mark.parametrize("mode", AutoresetMode)

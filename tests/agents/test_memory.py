@@ -129,7 +129,9 @@ def test_it_resumes_exactly_within_an_episode(tmp_path):
     assert ends[0].tobytes() == ends[1].tobytes() and agent.updates == 3
 
 
-@pytest.mark.parametrize(("format", "way"), [*zip(FORMATS, ["method", "info", "obs"], strict=True)])
+@pytest.mark.parametrize(
+    ("format", "way"), [*zip(FORMATS, ["method", "info", "obs", "info"], strict=True)]
+)
 def test_an_export_plays_an_episode_as_a_player_does(format, way, tmp_path):
     env = Choosy(way, length=9)
     agent = recurrent(lambda: Choosy(way), action_masks=True, memory="lstm" if way < "m" else "gru")

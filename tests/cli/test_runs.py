@@ -4,6 +4,7 @@ import signal
 import subprocess
 import sys
 from pathlib import Path
+from xml.etree import ElementTree
 
 import gymnasium as gym
 import imageio.v3 as iio
@@ -179,7 +180,7 @@ def test_video_has_a_frame_for_each_reset_and_step(cli, run, name):
     assert not list(Path().rglob("*.partial"))
 
 
-def test_videos_that_cannot_be_made(refused, own_module, run, monkeypatch):
+def test_videos_that_cannot_be_made(cli, refused, own_module, run, monkeypatch):
     assert ".mp4 or .gif" in refused("eval --video v.avi", run)
     assert "RGB image" in refused("eval --env own_cart:OwnCart-v0 --video v.mp4", run)
     Path("v.mp4").write_text("earlier")
@@ -187,6 +188,51 @@ def test_videos_that_cannot_be_made(refused, own_module, run, monkeypatch):
     assert [path.read_text() for path in Path().glob("v.*")] == ["earlier"]
     monkeypatch.setitem(sys.modules, "imageio_ffmpeg", None)
     assert "symrl[video]" in refused("eval --video v.mp4", run)
+    assert cli("eval --episodes 1 --env-kwargs max_episode_steps=2 --video v.gif", run).status == 0
+
+
+def test_render_shows_each_step_if_there_is_a_display(cli, refused, run, monkeypatch):
+    from gymnasium.envs.classic_control import CartPoleEnv
+
+    modes = []
+    monkeypatch.setattr(CartPoleEnv, "render", lambda env: modes.append(env.render_mode))
+    monkeypatch.delenv("WAYLAND_DISPLAY", raising=False)
+    monkeypatch.setenv("DISPLAY", "")
+    assert "no display" in refused("eval --render", run)
+    assert "not allowed with" in refused("eval --render --video v.gif", run)
+    monkeypatch.setenv("DISPLAY", "unused, since nothing is drawn")
+    assert cli("eval --episodes 1 --env-kwargs max_episode_steps=4 --render", run).status == 0
+    assert modes == ["human"] * 6  # a first reset finds a broken renderer early
+
+
+def test_an_overview_and_episodes_are_drawn(cli, refused, run):
+    for flags, expected in {
+        "--overview": {
+            "Evaluation return",
+            "Training return",
+            "search_entropy",
+            "Steps per second",
+        },
+        "--episodes 2": {"Observation", "Action", "Reward", "What followed"},
+    }.items():
+        assert cli(f"plot --out p.svg {flags}", run).status == 0
+        assert expected <= {x.strip() for x in ElementTree.parse("p.svg").getroot().itertext()}
+    assert "one DIR" in refused("plot --episodes 1", run, run)
+    assert "at most 6" in refused("plot --episodes 7", run)
+    assert "go with --episodes" in refused("plot --latest", run)
+
+
+def test_a_flag_beats_a_default_that_suits_the_task_and_the_record_has_the_outcome(cli):
+    cli("train ppo Pendulum-v1 --steps 8 --hidden 4 --no-normalize-observations --out run")
+    config = symrl.load("run").config
+    assert (config.normalize_observations, config.normalize_rewards) == (False, True)
+    assert RunDirectory("run").record["launch"]["config"] == json.loads(json.dumps(config.record()))
+
+
+def test_export_takes_a_header_a_batch_and_outputs(cli, run):
+    assert cli("export --out cart.h --batch 2 --outputs action,pdist", run).status == 0
+    assert "int64_t *action, float *pdist)" in Path("cart.h").read_text()
+    assert "#define CART_OBSERVATION_SIZE 8" in Path("cart.h").read_text()
 
 
 def test_export_writes_the_best_policy(cli, run):

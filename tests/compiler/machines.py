@@ -8,9 +8,11 @@ import numpy as np
 import pytest
 
 from symrl.compiler import banks
+from symrl.compiler.backends import c
 from symrl.compiler.backends.native.linking import Module, Port
 from symrl.compiler.backends.native.target import Target, host
 from symrl.compiler.backends.numpy import NumpyFunction
+from tests.runtimes import run_c
 
 AARCH64 = Target.of("aarch64-unknown-linux-gnu", "generic", "+neon")
 
@@ -94,7 +96,18 @@ def emulated(program, inputs, folder):
     return after[outputs]
 
 
+def as_c(program, inputs):
+    names = [
+        [f"{side}{i}" for i in range(len(x))] for side, x in [("x", inputs), ("y", program.outputs)]
+    ]
+    text = "#include <math.h>\n#include <stdint.h>\n" + c.Function(program, "run", *names).text
+    outputs = [np.empty((1, x.size), x.dtype) for x in program.outputs]
+    run_c(text, "run", [x.reshape(1, -1) for x in inputs], outputs)
+    return [x.reshape(node.shape) for x, node in zip(outputs, program.outputs, strict=True)]
+
+
 MACHINES = {
+    "c": as_c,
     "numpy": lambda program, inputs: NumpyFunction(program, 0).bind()(*inputs),
     "host, guarded behind": guarded(at_end=True),
     "host, guarded in front": guarded(at_end=False),

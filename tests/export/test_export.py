@@ -20,12 +20,17 @@ RNG = np.random.default_rng(0)
 @pytest.mark.parametrize("format", FORMATS)
 def test_a_float64_policy_exports_its_action_and_pdist_in_float32(format, tmp_path):
     policy, ram = symrl.AtariRAMPolicy(4, dropout=0.2), RNG.integers(256, size=(100, 128))
-    path = policy.export(tmp_path / "ma politique é", format=format.upper())
+    path = policy.export(
+        tmp_path / "ma politique é", format=format.upper(), outputs=["pdist", "action"]
+    )
     outputs = run_export(path, format, ram)
     np.testing.assert_array_equal(outputs["action"], policy.get_actions(ram))
     np.testing.assert_allclose(outputs["pdist"], policy.get_probs(ram), atol=1e-5)
     assert describe(path)["inputs"]["observation"]["dtype"] == "uint8"
-    assert describe(path)["outputs"]["pdist"] == {"shape": [None, 4], "dtype": "float32"}
+    assert describe(path)["outputs"]["pdist"] == {
+        "shape": [1 if format == "c" else None, 4],
+        "dtype": "float32",
+    }
 
 
 @pytest.mark.parametrize(
@@ -107,12 +112,45 @@ def test_what_is_not_ours_is_left_alone(tmp_path):
         ),
         (lambda p, x: x[:, :2] + tf.random.normal([2]), "savedmodel", "differs from the policy"),
         (lambda p, x: tf.math.lgamma(tf.math.bessel_i0e(x[:, :2])), "litert", "cannot be exported"),
+        (lambda p, x: tf.math.lgamma(x[:, :2]), "c", "Lgamma"),
+        (lambda p, x: x[:, :2] + tf.random.normal([2]), "c", "RandomStandardNormal"),
         (lambda p, x: x[:, :2], "pickle", "savedmodel, onnx, litert"),
     ],
 )
 def test_what_cannot_be_exported_truly_writes_nothing(network, format, message, tmp_path):
     with pytest.raises(symrl.InvalidInputError, match=message):
         DeterministicMLPPolicy(SPEC, network=network).export(tmp_path / "model", format=format)
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_the_batch_can_be_fixed_and_pdist_left_out(format, tmp_path):
+    policy, obs = symrl.GaussianMLPPolicy(SPEC, hidden=(4,)), RNG.normal(size=(3, 3))
+    path = policy.export(tmp_path / "model", format=format, batch=3, outputs="action")
+    ((name, action),) = run_export(path, format, obs).items()
+    np.testing.assert_allclose(action, policy.get_actions(obs), atol=1e-5)
+    assert name == "action" and describe(path)["inputs"]["observation"]["shape"] == [3, 3]
+    if format != "c":  # where the rows are no argument
+        with pytest.raises(Exception, match=r"(?i)shape|dimension|dims"):
+            run_export(path, format, obs[:2])
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "message"),
+    [
+        ("p.c", {}, r"\.c names no format"),
+        ("p.hpp", {}, r"Use \.onnx, \.tflite or \.h"),
+        ("p.h", {"batch": 0}, "batch"),
+        ("p.h", {"batch": 10**9}, "4,?096"),
+        ("p.h", {"outputs": []}, "needs .action"),
+        ("p.h", {"outputs": ["actions"]}, "actions"),
+        ("p.h", {"outputs": ["action"]}, "has a memory"),
+    ],
+)
+def test_bad_options_write_nothing(name, options, message, tmp_path):
+    policy = symrl.GaussianMLPPolicy(SPEC, hidden=(), memory="gru", memory_size=2)
+    with pytest.raises(symrl.InvalidInputError, match=message):
+        policy.export(tmp_path / name, **options)
     assert not list(tmp_path.iterdir())
 
 
