@@ -1,5 +1,6 @@
 """The options of each agent and of a training run. Every field is also a command-line flag."""
 
+import inspect
 from collections.abc import Container, Mapping
 from dataclasses import dataclass
 from typing import ClassVar, Self
@@ -17,6 +18,7 @@ _SDE = "Explore with noise that is a function of the observation, drawn anew aft
 _ACTIVATIONS = ("relu", "silu", "elu", "tanh")
 CONTINUOUS, MEMORY = "continuous actions", "a memory"
 IMAGES, ONLY_IMAGES = "images", "nothing but images"
+CASES = (CONTINUOUS, MEMORY, IMAGES, ONLY_IMAGES)
 
 
 def _critic_widths() -> tuple[int, ...] | None:
@@ -130,13 +132,12 @@ class AgentConfig(Options):
 
     @classmethod
     def suited(cls, cases: Container[str]) -> State:
-        """The defaults of those cases, apart from any that a subclass has changed."""
+        """The defaults of those cases, apart from any that a subclass declares anew."""
         found: State = {}
         for base in reversed(cls.__mro__):
-            for case in (case for case in vars(base).get("SUITED", {}) if case in cases):
-                theirs, own = base.options(), cls.options()  # type: ignore[attr-defined]
-                defaults = vars(base)["SUITED"][case]
-                found |= {k: x for k, x in defaults.items() if own[k].default == theirs[k].default}
+            found = {k: x for k, x in found.items() if k not in inspect.get_annotations(base)}
+            for case, defaults in vars(base).get("SUITED", {}).items():
+                found |= defaults if case in cases else {}
         return found
 
     def overridden(self, options: Mapping[str, object]) -> Self:

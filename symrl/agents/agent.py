@@ -287,6 +287,11 @@ class Agent:
         """An exploring action; or, for a batch with a row for each environment, one for each."""
         is_batch = self.policy.observation_format.is_batch(obs)
         leaves = self.policy.inputs(obs, mask, is_batch)
+        if self.policy.state_field is not None:
+            if self._inventory.awaits_observe:
+                message = "The memory moves on only with observe. To play episodes, use player()."
+                warnings.warn(message, stacklevel=2)
+            self._inventory.awaits_observe = True
         with self._loop.lock:
             actions, stored, extras = self._explore(leaves)
         if self.policy.mask_field is not None:
@@ -340,6 +345,7 @@ class Agent:
             steps.infos = [*map(infos.storable, told)]
         with self._loop.lock:
             self._record(steps)
+        self._inventory.awaits_observe = False
 
     def learn(self, *, max_updates: int | None = None, **batch: Observation) -> Metrics:
         """Makes the updates that are due, at most `max_updates`; returns the last one's metrics.
@@ -498,7 +504,9 @@ class Agent:
         """Adds what a family of agents needs, so that `build` need not call its base's."""
 
     def _follow_schedules(self) -> None:
-        for follow in self._inventory.followers:
+        rates = self._inventory.scheduled_rates
+        self.config = rates.overruled(self.config)
+        for follow in (rates.follow, *self._inventory.followers):
             follow(self._loop.steps + self._loop.offline.steps // ROUND * ROUND)
 
     def _start_from_policy(self) -> None:
@@ -510,6 +518,7 @@ class Agent:
 
     def _content(self, replay: bool) -> State:
         self._require_own_class()
+        self.config = self._inventory.scheduled_rates.overruled(self.config)
         kind, recipes = type(self), self._inventory.recipes(self)
         base = next(base for base in kind.__mro__ if classes.is_built_in(base))
         content = self._inventory.get_state(self) | {

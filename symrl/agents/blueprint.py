@@ -1,5 +1,6 @@
 """What an agent is built from: its options, settled with the parts that the user gave."""
 
+import dataclasses
 import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -8,6 +9,7 @@ from typing import Any
 
 from symrl.agents.inventory import Inventory
 from symrl.basics.images import image_leaves
+from symrl.basics.schedules import Schedule
 from symrl.basics.spaces import EnvSpec, ObservationFormat, is_continuous
 from symrl.basics.types import State
 from symrl.configs import CONTINUOUS, IMAGES, MEMORY, ONLY_IMAGES, AgentConfig, OnPolicyConfig
@@ -36,6 +38,7 @@ def settle(
 ) -> AgentConfig:
     """The config, in which the environment and the given parts fill in what the user left out."""
     facts: dict[str, tuple[object, str]] = {}
+    own_rates: list[str] = []
     has_critic_widths = (
         options.get("critic_hidden", getattr(kind, "critic_hidden", None)) is not None
     )
@@ -79,6 +82,8 @@ def settle(
             rate = getattr(part.updater.optimizer, "learning_rate", None)
             if isinstance(rate, float) or f"{name}_lr" in options:
                 facts[f"{name}_lr"] = rate, f"the {name}'s updater"
+            else:
+                own_rates.append(f"{name}_lr")
     if "replay" in parts:
         facts |= {k: (value, "the replay") for k, value in replay_options(parts["replay"]).items()}
     if "noise" in parts and ("exploration_noise" in options or hasattr(parts["noise"], "sigma")):
@@ -90,8 +95,21 @@ def settle(
         implied.setdefault("normalize_observations", False)
     if "policy" in parts and "saturation_penalty" in known:  # it gets the critic's gradient alone
         implied["saturation_penalty"] = 0
-    suited = kind.suited(_cases(kind.from_keywords(implied | dict(options)), source.spec, parts))
-    config = kind.from_keywords(suited | implied | dict(options))
+    cases = _cases(config := kind.from_keywords(implied | dict(options)), source.spec, parts)
+    is_asked = config.normalize_observations and "normalize_observations" in options
+    if is_asked and ONLY_IMAGES in cases and "encoder" not in options and "policy" not in parts:
+        warnings.warn(
+            "With normalize_observations, the image gets a flat network. For convolutions, which "
+            'scale it themselves, leave that out; or pass encoder="flat" if this is meant.',
+            stacklevel=3,
+        )
+        return settle(kind, {**options, "encoder": "flat"}, source, parts)
+    config = kind.from_keywords(kind.suited(cases) | implied | dict(options))
+    # A default schedule must not overwrite a part's own.
+    constants: State = {
+        k: x.start for k in own_rates if isinstance(x := getattr(config, k, 0), Schedule)
+    }
+    config = dataclasses.replace(config, **constants)
     for key, (value, owner) in facts.items():
         name = key.partition(" ")[0]
         if name in options and getattr(config, name) != value:
@@ -105,7 +123,9 @@ def settle(
 def _cases(config: AgentConfig, spec: EnvSpec, parts: Mapping[str, Any]) -> list[str]:
     """What is special about the task, as far as defaults depend on it."""
     policy, space = parts.get("policy"), spec.observation_space
-    images = () if policy is not None else image_leaves(space, config.encoder)
+    images = (
+        image_leaves(space, config.encoder) if policy is None else getattr(policy, "images", ())
+    )
     is_recurrent = isinstance(policy, ObservingPart) and policy.graph.state_size
     found = {
         CONTINUOUS: is_continuous(spec.action_space),
@@ -118,7 +138,8 @@ def _cases(config: AgentConfig, spec: EnvSpec, parts: Mapping[str, Any]) -> list
 
 def warn_of_a_changed_policy(blueprint: Blueprint) -> None:
     config, parts, name = blueprint.config, blueprint.parts, "normalize_observations"
-    is_lost = config.options()[name].default and not config.normalize_observations
+    suited = config.suited(_cases(config, blueprint.source.spec, parts))
+    is_lost = suited.get(name, config.options()[name].default) and not getattr(config, name)
     if is_lost and "critic" in parts and "policy" not in parts and name not in blueprint.stated:
         warnings.warn(
             "This critic has no normaliser, so the policy has none either, unlike by default. "

@@ -176,10 +176,7 @@ class Builder:
         value, optimizer = self._option(rate), updater.optimizer
         self._inventory.rates.append((rate, updater))
         if optimizer is not None and isinstance(value, Schedule):
-            optimizer.learning_rate = value.start
-            self._inventory.followers.append(
-                lambda n: setattr(optimizer, "learning_rate", value(n))
-            )
+            self._inventory.scheduled_rates.add(optimizer, rate, value)
         elif optimizer is not None and at_once:
             optimizer.learning_rate = value
 

@@ -39,14 +39,24 @@ def squared_error(policy: Policy, predicted: tf.Tensor, action: tf.Tensor) -> tf
 
 
 def clone(policy: Policy, data: Batch, config: AgentConfig, lesson: Lesson) -> None:
-    """Trains a copy, so that the policy's own optimiser stays as it is."""
+    """Trains a copy, so that the policy's own updater stays as it is."""
     student = policy.sibling(seed=derive(config.seed, "student"))
+    if student.updater is None or (optimizer := student.updater.optimizer) is None:
+        raise UsageError("imitate needs a policy whose updater has a default optimiser.")
     policy.sync_weights_to(student)
+    rate = optimizer.learning_rate  # which siblings share
+    try:
+        _teach(student, data, config, lesson)
+    finally:
+        optimizer.learning_rate = rate
+    student.sync_weights_to(policy)
+
+
+def _teach(student: Policy, data: Batch, config: AgentConfig, lesson: Lesson) -> None:
+    assert student.updater is not None and student.updater.optimizer is not None
     size, generator = len(data["action"]), np.random.default_rng(derive(config.seed, "cloning"))
     epochs, batch_size = lesson.epochs, min(lesson.batch_size, size)
     count = math.ceil(size / batch_size)
-    if student.updater is None or student.updater.optimizer is None:
-        raise UsageError("imitate needs a policy whose updater has a default optimiser.")
     student.updater.optimizer.learning_rate = CosineSchedule(
         lesson.learning_rate, 0, epochs * count
     )
@@ -57,7 +67,7 @@ def clone(policy: Policy, data: Batch, config: AgentConfig, lesson: Lesson) -> N
     step = compile(
         update, repeat=True, seed=config.seed, backend=config.backend, threads=config.threads
     )
-    fitting = _BLOCK_BYTES // (batch_size * policy.observation_format.nbytes)
+    fitting = _BLOCK_BYTES // (batch_size * student.observation_format.nbytes)
     block = max(1, min(fitting, _MAX_BLOCK, count))
     step.prepare(take(data, np.zeros((block, batch_size), int)))
     bar, scores = Progress("Cloning", 0, epochs * count, lesson.progress, "updates"), {}
@@ -71,9 +81,8 @@ def clone(policy: Policy, data: Batch, config: AgentConfig, lesson: Lesson) -> N
     finally:
         bar.close(student.updater.count, scores)
     # Batch norm's averages lag behind the weights. They catch up now that the rate is 0.
-    for _ in range(math.ceil(_SETTLING / block) if policy.graph.adjusted else 0):
+    for _ in range(math.ceil(_SETTLING / block) if student.graph.adjusted else 0):
         step(take(data, generator.integers(size, size=(block, batch_size))))
-    student.sync_weights_to(policy)
 
 
 def _loss(policy: Policy, batch: Batch) -> tf.Tensor:

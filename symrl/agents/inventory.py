@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from symrl.agents.attributes import PlainAttributes, as_stateful, parts_in
+from symrl.agents.rates import ScheduledRates
 from symrl.basics import recipes
 from symrl.basics.fields import Column
 from symrl.basics.types import State, Stateful
@@ -32,6 +33,7 @@ class Inventory:
     """The names of attributes."""
     rates: list[tuple[str, Updater]] = field(default_factory=list)
     """Each updater, with the option that holds its learning rate."""
+    scheduled_rates: ScheduledRates = field(default_factory=ScheduledRates)
     followers: list[Callable[[int], None]] = field(default_factory=list)
     """Each brings something to its scheduled value, given the environment steps."""
     extras: list[Column] = field(default_factory=list)
@@ -40,6 +42,7 @@ class Inventory:
     """Each part that the user could have given, and whether `build` made it instead."""
     sampled: dict[int, list[Any]] = field(default_factory=dict)
     """What `sample` last gave each environment: the action, what to store for it, and extras."""
+    awaits_observe: bool = False
     refusal: str | None = None
     """Why the agent is only a stand-in, which must neither learn nor be saved."""
     normalizer: ObservationNormalizer | None = None
@@ -116,6 +119,7 @@ class Inventory:
         for name, value in (saved | others).items():
             if name in places:
                 places[name].set_state(value)
+        self.scheduled_rates.accept()
         self._homeless = {k: copy.deepcopy(x) for k, x in others.items() if k not in places}
         if self._homeless:
             warnings.warn(

@@ -347,7 +347,9 @@ class Loader:
             policy = self._given.get("policy") or self._build("policy", recipe, blueprint)
         elif frozen is not None:
             policy = StoredPolicy(self._spec, frozen, is_trusted=self._may_import)
-            blueprint.config = AgentConfig(backend=blueprint.config.backend)
+            blueprint.config = AgentConfig(
+                backend=blueprint.config.backend, gamma=blueprint.config.gamma
+            )
         else:
             raise MissingCodeError("its policy is code of yours: pass it to symrl.load as policy=.")
         if not isinstance(policy, StoredPolicy):

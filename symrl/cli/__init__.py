@@ -25,8 +25,8 @@ _COMMANDS = {
     "imitate": "Clone recorded actions into an agent's policy, and save the agent.",
     "sweep": "Train several seeds and settings on Ray Tune, and compare them.",
     "eval": "Play greedy episodes with a trained agent, and record them if asked.",
-    "export": "Write a trained policy as a SavedModel, ONNX or LiteRT model.",
-    "plot": "Draw learning curves, with a band over seeds.",
+    "export": "Write a trained policy as a SavedModel, ONNX or LiteRT model, or as C.",
+    "plot": "Draw learning curves, a run's overview, or an agent's episodes.",
 }
 
 

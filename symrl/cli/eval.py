@@ -55,7 +55,7 @@ def run(args: argparse.Namespace) -> None:
             recording = agent.record(episodes, seed=seed, env=env)
             recording.save(args.record)
             result = cast(Evaluation, recording.evaluation)
-    print(f"{launch.algo} on {name}, from {which} ({path}, step {agent.steps:,})")
+    print(f"{launch.algo} on {name}, from {which} ({path}, {running.age(agent)})")
     played = f"{episodes} episode{'s' * (episodes > 1)}"
     print(f"Return: {result.mean:.2f} ± {result.std:.2f} over {played}")
     print(f"Range: {result.returns.min():.2f} to {result.returns.max():.2f}")

@@ -38,7 +38,7 @@ def run(args: argparse.Namespace) -> None:
     launch = records.Launch.of_checkpoint(path)
     with running.load_for_acting(path, args.allow_import) as agent:
         written = agent.export(args.out, format=format, batch=args.batch, outputs=args.outputs)
-    print(f"{launch.algo}, from {which} ({path}, step {agent.steps:,})")
+    print(f"{launch.algo}, from {which} ({path}, {running.age(agent)})")
     if format == "c" and header.compiler() is None:
         print(f"Wrote {written}, which was not run.")
     else:

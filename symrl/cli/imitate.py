@@ -3,15 +3,26 @@
 import argparse
 import shlex
 
+from symrl.basics.words import number
 from symrl.cli import parsing, train
 
 
 def add_arguments(parser: parsing.Parser, argv: list[str]) -> None:
     train.add_arguments(parser, argv, "epochs")
+    add = parser.add_argument
+    add(
+        "--cloning-batch-size",
+        metavar="N",
+        type=number,
+        default=256,
+        help="The agent's options are for its later training, and this is for now. (default: 256)",
+    )
+    add("--cloning-lr", metavar="X", type=number, default=3e-3, help="Likewise. (default: 0.003)")
 
 
 def run(args: argparse.Namespace) -> None:
     from symrl.launching import running
 
-    running.imitate(args.out, train.planned(args), args.data)
+    lesson = {"batch_size": args.cloning_batch_size, "learning_rate": args.cloning_lr}
+    running.imitate(args.out, train.planned(args), args.data, lesson)
     print(f"Wrote {args.out}. To train on: symrl train --from {shlex.quote(args.out)} ...")

@@ -17,8 +17,17 @@ from symrl.storage import files
 _TRAIN_KEYS = ("steps", "eval_env", "env_kwargs", "wrappers")
 
 
-def add_flag(group: argparse._ActionsContainer, option: Option, *, is_shown: bool = True) -> None:
-    """A flag that is absent from the parsed arguments unless it is given."""
+def add_flag(
+    group: argparse._ActionsContainer,
+    option: Option,
+    *,
+    is_shown: bool = True,
+    suited: State | None = None,
+) -> None:
+    """A flag that is absent from the parsed arguments unless it is given.
+
+    `suited` has its other defaults, by the case in which each holds.
+    """
     forms: dict[object, State] = {
         bool: {"action": argparse.BooleanOptionalAction},
         int: {"metavar": "N"},
@@ -26,14 +35,9 @@ def add_flag(group: argparse._ActionsContainer, option: Option, *, is_shown: boo
         tuple: {"metavar": "N", "nargs": "*"},
     }
     flag, default = "--" + option.name.replace("_", "-"), option.default
-    if isinstance(default, Schedule):
-        default = spell(default)
-    elif isinstance(default, bool):
-        default = "on" if default else "off"
-    elif isinstance(default, tuple):
-        default = " ".join(map(str, default)) or "none"
+    others = "".join(f"; with {case}, {_spelled(x)}" for case, x in (suited or {}).items())
     help = f"{option.help}." * bool(option.help)
-    help += f" (default: {default})" * (default is not None)
+    help += f" (default: {_spelled(default)}{others})" * (default is not None)
     help += " Or a schedule, such as linear:START:END:STEPS." * (Schedule in option.types)
     help = help.replace("%", "%%") if is_shown else argparse.SUPPRESS
     try:
@@ -43,6 +47,14 @@ def add_flag(group: argparse._ActionsContainer, option: Option, *, is_shown: boo
         raise CommandLineError(
             f"The agent's option {flag} is the command's too: rename it."
         ) from None
+
+
+def _spelled(value: object) -> str:
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    if isinstance(value, tuple):
+        return " ".join(map(str, value)) or "none"
+    return spell(value) if isinstance(value, Schedule) else str(value)
 
 
 def parsed(name: str, value: object, algorithm: str, also: Iterable[str] = ()) -> object:

@@ -74,6 +74,6 @@ def _episodes(args: argparse.Namespace) -> "Picture":
     planning.permit_import(launch.env, args.allow_import)
     planning.permit_wrappers(launch.text_wrappers(), args.allow_import)
     with running.load_for_acting(path, args.allow_import) as agent:
-        print(f"{launch.algo} on {launch.env}, from {which} ({path}, step {agent.steps:,})")
+        print(f"{launch.algo} on {launch.env}, from {which} ({path}, {running.age(agent)})")
         out = args.out or "episodes.png"
         return plots.episodes(agent, out, episodes=args.episodes, seed=args.seed)

@@ -9,7 +9,7 @@ from symrl.basics import checks
 from symrl.basics.types import State
 from symrl.basics.words import number
 from symrl.cli import options, parsing
-from symrl.configs import CONFIGS, RunOptions
+from symrl.configs import CASES, CONFIGS, RunOptions
 from symrl.launching import planning
 
 _UNITS = {
@@ -81,15 +81,18 @@ def add_options(parser: parsing.Parser, algorithm: str | None, *, is_run: bool =
     known["eval_every"] = dataclasses.replace(known["eval_every"], help=_EVAL_EVERY)
     known = known if is_run else {"progress": known["progress"]}
     groups, taken = {"options of the run": [*known.values()]}, {parser.get_default("unit")}
+    cases: dict[str, State] = {}
     if algorithm is None:
         parser.epilog = f"{parser.prog} ALGO --help also lists the options of that agent."
     else:
         known |= (own := planning.config_of(algorithm).options())
+        cases = {case: planning.config_of(algorithm).suited([case]) for case in CASES}
         groups[f"options of {algorithm}"] = [x for name, x in own.items() if name not in taken]
     for title, members in groups.items():
         group = parser.add_argument_group(title)
         for option in members:
-            options.add_flag(group, option)
+            suited = {case: x[option.name] for case, x in cases.items() if option.name in x}
+            options.add_flag(group, option, suited=suited)
     # Other agents' flags parse too, so that the error can say whose they are.
     others = {name: one for kind in CONFIGS.values() for name, one in kind.options().items()}
     for name in others.keys() - known.keys() - taken:

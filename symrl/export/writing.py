@@ -17,7 +17,8 @@ FORMATS = ("savedmodel", "onnx", "litert", "c")
 _BY_SUFFIX = {".onnx": "onnx", ".tflite": "litert", ".h": "c"}
 # An ending like a file's, and not like that of model.v2, lr-0.001 or policy.savedmodel.
 _FOREIGN = re.compile(
-    r"\.(?!(v\d+|tf|model|best|final|latest)$)[a-z][a-z0-9]{0,5}|\.(safetensors|pickle|weights)"
+    r"\.(?!((v|seed|run|step|iter|epoch|trial)\d+|tf|model|best|final|latest|prod)$)"
+    r"[a-z][a-z0-9]{0,5}|\.(safetensors|pickle|weights)"
 )
 _DESCRIPTION = "description.json"
 

@@ -50,7 +50,7 @@ def start(path: files.PathLike, record: State) -> None:
         raise
 
 
-def imitate(path: files.PathLike, record: State, data: str) -> None:
+def imitate(path: files.PathLike, record: State, data: str, lesson: State) -> None:
     """Clones `data` into the agent of a planned run, whose steps are epochs, and saves that."""
     run = RunDirectory(path := files.as_path(path))
     run.record = record  # which is not written
@@ -61,7 +61,7 @@ def imitate(path: files.PathLike, record: State, data: str) -> None:
     planning.permit_import(launch.env, allowed=True)
     with _construct(launch, record, {}) as agent:
         epochs = record["target_steps"] - launch.steps
-        agent.imitate(data, epochs, progress=record["options"]["progress"]).save(path)
+        agent.imitate(data, epochs, progress=record["options"]["progress"], **lesson).save(path)
 
 
 def resume(path: files.PathLike, more: int | None, allow_import: bool, **overrides: object) -> None:
@@ -130,6 +130,12 @@ def load_for_acting(path: Path, allow_import: bool) -> "Agent":
         planning.permit_import(Launch.of_checkpoint(path).algo, allowed=True)
     placement: State = {"device": "cpu", "backend": "auto"}
     return load(path, reset="replay", acting_only=True, allow_import=allow_import, **placement)
+
+
+def age(agent: "Agent") -> str:
+    """One that has learned only from data has taken no step."""
+    is_offline = agent.updates and not agent.steps
+    return f"update {agent.updates:,}" if is_offline else f"step {agent.steps:,}"
 
 
 def _construct(launch: Launch, record: State, overrides: State) -> "Agent":

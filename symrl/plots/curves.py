@@ -95,6 +95,10 @@ def read_run(path: Path) -> Run:
     }
     settings |= {f"env.{name}": value for name, value in launch.env_kwargs.items()}
     settings |= {"env.wrappers": launch.wrappers} if launch.wrappers else {}
+    if "data" in run.record:  # its steps are updates
+        settings["data"] = run.record["data"] or "arrays"
+    if "origin" in run.record:  # not its path, which differs from seed to seed
+        settings["start"] = "checkpoint"
     if run.record.get("eval_env"):
         settings["eval_env"] = run.record["eval_env"]
     return Run(path, launch.algo, launch.env or "", settings, read_metrics(run.metrics))

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from symrl.basics import checks
 from symrl.basics.types import State
 from symrl.basics.words import fold
-from symrl.configs import RunOptions
+from symrl.configs import CASES, RunOptions
 from symrl.errors import InvalidInputError
 from symrl.launching import planning
 
@@ -67,6 +67,9 @@ def plan(given: State, axes: Mapping[str, list[object]], seeds: object) -> Sweep
     points = list(settings.values())
     identity = {"seeds": count, "grid": [setting.values for setting in points], **flat}
     identity["env_kwargs"] = records[0]["launch"]["env_kwargs"]
+    # For these, stating the general default is not the same as leaving the option out.
+    variable = planning.config_of(given["algo"]).suited(CASES)
+    identity["list of stated options"] = [name for name in records[0]["stated"] if name in variable]
     del identity["progress"]
     return Sweep(json.loads(json.dumps(identity)), points)
 

@@ -74,10 +74,42 @@ def test_functions_see_each_step_and_episode_and_may_stop_the_run():
 def test_suited_defaults_yield_to_the_user_and_to_a_subclass():
     @dataclasses.dataclass(frozen=True, kw_only=True)
     class Config(symrl.configs.PPOConfig):
-        epochs: int = 7
+        epochs: int = 10  # as its base has for other tasks
 
     class Mine(symrl.PPO):
         config_type = Config
 
     config = Mine("Spot-v0", entropy_weight=0).config
-    assert (config.epochs, config.entropy_weight, config.hidden) == (7, 0, ())
+    assert (config.epochs, config.entropy_weight, config.hidden) == (10, 0, ())
+
+
+def test_a_default_schedule_yields_to_a_policys_own():
+    own = symrl.LinearSchedule(1e-6, 0, updates=100)
+    policy = symrl.GaussianMLPPolicy(symrl.PPO("Pendulum-v1").spec, hidden=(8,))
+    policy.define_exe(symrl.Updater(symrl.Adam(own)))
+    small("PPO", "Pendulum-v1", policy=policy).train(16, progress=False)
+    assert policy.updater.count and policy.updater.optimizer.learning_rate is own
+
+
+def test_a_rate_that_is_set_by_hand_ends_its_schedule_and_a_loaded_one_does_not(tmp_path):
+    small("PPO", "Pendulum-v1").train(32, progress=False).save(tmp_path)
+    agent = symrl.load(tmp_path).train(16, progress=False)
+    assert agent.policy.updater.optimizer.learning_rate == agent.config.policy_lr(48)
+    agent.policy.updater.optimizer.learning_rate = 0
+    with pytest.warns(UserWarning, match="policy_lr was set by hand"):
+        agent.save(tmp_path)
+    for one in (agent, symrl.load(tmp_path)):
+        assert one.train(16, progress=False).policy.updater.optimizer.learning_rate == 0
+
+
+def test_a_critic_that_costs_ppo_its_default_normaliser_gets_a_warning():
+    with pytest.warns(UserWarning, match="has no normaliser"):
+        symrl.PPO("Pendulum-v1", critic=symrl.ValueMLP(symrl.PPO("Pendulum-v1").spec).define_exe())
+
+
+def test_sampling_with_a_memory_needs_observe():
+    agent, obs = small("PPO", "CartPole-v1", memory="gru"), np.zeros(4)
+    agent.observe(obs, agent.sample(obs), 1, obs, False, False)
+    agent.sample(obs)
+    with pytest.warns(UserWarning, match="only with observe"):
+        agent.sample(obs)

@@ -123,7 +123,18 @@ def test_an_encoder_that_cannot_apply_is_refused():
     with pytest.raises(symrl.InvalidInputError, match="needs an array of 2 to 4 axes"):
         symrl.PPO("CartPole-v1", encoder="cnn")
     with pytest.raises(symrl.InvalidInputError, match="nothing to normalise"):
-        symrl.PPO("Spot-v0", normalize_observations=True)
+        symrl.PPO("Spot-v0", normalize_observations=True, encoder="cnn")
+
+
+def test_a_normaliser_on_an_image_means_a_flat_network_as_in_the_first_release():
+    with pytest.warns(UserWarning, match="flat network"):
+        agent = symrl.PPO("Spot-v0", normalize_observations=True)
+    assert agent.policy.params["fc1_weight"].shape == (432, 64)
+
+
+def test_a_convolutional_policy_of_ones_own_gets_the_defaults_for_images():
+    policy = symrl.CategoricalMLPPolicy(symrl.DQN("Spot-v0").spec, encoder="cnn")
+    assert symrl.DQN("Spot-v0", policy=policy).config.replay_capacity == 100_000
 
 
 @pytest.mark.parametrize("kind", [symrl.ReplayBuffer, symrl.PrioritizedReplayBuffer])

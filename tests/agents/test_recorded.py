@@ -11,6 +11,7 @@ from minari.data_collector import EpisodeBuffer
 import symrl
 from symrl.cli import main
 from symrl.graphs import initializers
+from symrl.plots import curves
 from tests.envs import (
     SMALL,
     SPEC,
@@ -31,6 +32,12 @@ def steps(rows=6, **changes):
     obs = np.arange(3.0 * rows + 3).reshape(-1, 3)
     data = {"obs": obs[:-1], "next_obs": obs[1:], "action": np.zeros((rows, 2))}
     return data | {"reward": np.ones(rows), "terminated": np.zeros(rows)} | changes
+
+
+@pytest.mark.parametrize("name", ["DDPG", "PPO"])
+def test_imitate_leaves_the_policys_rate_alone(name):
+    agent = small(name, SPEC, policy_lr=0.25).imitate(steps(), 1, progress=False)
+    assert agent.policy.updater.optimizer.learning_rate == 0.25
 
 
 def test_a_recording_has_the_episodes_of_an_evaluation():
@@ -182,7 +189,7 @@ def test_the_command_line(tmp_path, monkeypatch, capsys):
     task = "Pendulum-v1 --data steps.npz --hidden 4 --env-kwargs max_episode_steps=9"
     for command in [
         "eval teacher --episodes 2 --record steps.npz",
-        f"imitate ppo {task} --epochs 2 --out cloned",
+        f"imitate ppo {task} --epochs 2 --cloning-batch-size 4 --out cloned",
         "train --from cloned --steps 9 --out on",
         f"fit td3 {task} --bc-weight 0.4 --updates 8 --out fitted",
         "resume fitted --steps 4",
@@ -190,5 +197,7 @@ def test_the_command_line(tmp_path, monkeypatch, capsys):
     ]:
         assert main(command.split()) == 0, capsys.readouterr().err
     assert [symrl.load(run).updates for run in ("fitted", "further")] == [12, 15]
+    assert len(curves.group_runs(curves.find_runs(["fitted", "further"]))) == 2
+    assert main(["eval", "further", "--latest"]) == 0 and "update 15" in capsys.readouterr().out
     assert main(f"fit ppo {task} --updates 8 --out no".split()) == 1
     assert "Use imitate" in capsys.readouterr().err and not (tmp_path / "no").exists()

@@ -170,6 +170,7 @@ def test_a_directory_takes_only_its_own_sweep(cli, refused, finished):
     assert "its seeds is 1, not 2" in refused(f"{words} --seeds 2")
     assert "its grid is" in refused(f"{words} 0.8")
     assert "its epochs is" in refused(f"{words} --epochs 77")
+    assert "stated options" in refused(f"{words} --no-normalize-rewards")
     assert "its env_kwargs is" in refused(f"{words} --env-kwargs g=1")
     assert "is not empty" in refused(f"{words} --out .")
     assert "holds a sweep" in refused("resume sweep")
