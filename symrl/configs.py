@@ -6,11 +6,10 @@ from dataclasses import dataclass
 from typing import ClassVar, Self
 
 from symrl.basics import checks
-from symrl.basics.images import ENCODERS
 from symrl.basics.options import Options, option
 from symrl.basics.randomness import check_seed
 from symrl.basics.schedules import LinearSchedule, Scheduled
-from symrl.basics.types import State
+from symrl.basics.types import ENCODERS, State
 from symrl.errors import InvalidInputError
 
 _MASKS = "Take only the actions that the environment's mask allows"

@@ -100,7 +100,10 @@ class OffPolicyAgent(Agent):
     def _learn_offline(self, updates: int) -> Metrics:
         self._follow_schedules()
         with getattr(self.replay, "timeless", contextlib.nullcontext)():
-            return self._update_from_replay(updates)
+            if not self._is_prioritized:
+                return self._update_from_replay(updates)
+            # Priorities change between blocks, so a result would depend on where those end.
+            return [self._update_from_replay(1) for _ in range(updates)][-1]
 
     def _complete(self, builder: Builder) -> None:
         config, extras, space = self.config, self._inventory.extras, self.spec.action_space

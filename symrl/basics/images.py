@@ -6,9 +6,9 @@ import numpy as np
 from symrl.basics import checks
 from symrl.basics.fields import Field
 from symrl.basics.spaces import ObservationFormat
+from symrl.basics.types import ENCODERS
 from symrl.errors import InvalidInputError
 
-ENCODERS = ("auto", "flat", "cnn")
 _LEAST_SIDE = 10  # below it, a stack of vectors is as likely as a picture
 
 

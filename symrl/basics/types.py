@@ -17,3 +17,6 @@ class Stateful(Protocol):
     def get_state(self) -> State: ...
 
     def set_state(self, state: State) -> None: ...
+
+
+ENCODERS = ("auto", "flat", "cnn")

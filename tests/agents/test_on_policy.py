@@ -66,9 +66,8 @@ def test_the_baseline_bootstraps_at_time_limits(terminates, value):
         batch_size=24,
         epochs=20,
     )
-    assert agent.train(1200, progress=False).critic.get_values([[1]]) == pytest.approx(
-        [value], rel=0.03
-    )
+    values = agent.train(1200, progress=False).critic.get_values([[1]]) * agent.reward_scale
+    assert values == pytest.approx([value], rel=0.03)
 
 
 def test_the_environment_gets_a_clipped_action_and_the_learner_the_raw_one():

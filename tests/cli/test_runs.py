@@ -225,6 +225,7 @@ def test_an_overview_and_episodes_are_drawn(cli, refused, run):
 def test_a_flag_beats_a_default_that_suits_the_task_and_the_record_has_the_outcome(cli):
     cli("train ppo Pendulum-v1 --steps 8 --hidden 4 --no-normalize-observations --out run")
     config = symrl.load("run").config
+    assert "off; with continuous actions, on" in " ".join(cli("train ppo --help").out.split())
     assert (config.normalize_observations, config.normalize_rewards) == (False, True)
     assert RunDirectory("run").record["launch"]["config"] == json.loads(json.dumps(config.record()))
 

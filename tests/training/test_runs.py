@@ -149,7 +149,8 @@ def test_evaluating_in_the_training_environment_restarts_its_episode():
 
 def test_output_that_is_no_terminal_gets_plain_lines(capsys):
     cartpole().train(50)
-    assert capsys.readouterr().err.startswith("PGPE on CartPole-v1  50/50 steps  return ")
+    lines = "policy: linear, 10 parameters\nPGPE on CartPole-v1  50/50 steps  return "
+    assert capsys.readouterr().err.startswith(lines)
 
 
 @pytest.mark.parametrize(
