@@ -65,3 +65,8 @@ def number(text: object) -> object:
 def fold(name: str) -> str:
     """A name that was given in any letter case, and with `-` for `_`."""
     return name.strip().lower().replace("-", "_")
+
+
+def counted(count: int, noun: str) -> str:
+    """Such as "1 run" or "1,000 runs"."""
+    return f"{count:,} {noun}{'s' * (count != 1)}"

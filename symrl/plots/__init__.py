@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from symrl.basics import checks
+from symrl.basics.words import counted
 from symrl.plots import curves, drawing, pictures, timelines
 from symrl.plots.pictures import Picture
 from symrl.storage.files import PathLike
@@ -27,7 +28,7 @@ def plot(
     name = curves.choose_metric(found, metric)
     lines = curves.make_curves(found, name, x)
     drawn = [path for line in lines for path in line.paths]
-    caption = [f"{name} of {_count(len(drawn), 'run')}."]
+    caption = [f"{name} of {counted(len(drawn), 'run')}."]
     caption += [f"Left out {x.path}, which has no {name}." for x in found if x.path not in drawn]
     return pictures.save(
         lambda figure: drawing.by_environment(figure, lines, name, x), out, "\n".join(caption)
@@ -41,7 +42,7 @@ def overview(
     x, found = checks.choice("x", x, ("steps", "seconds")), curves.find_runs(runs)
     panels = {name: curves.make_curves(found, name, x) for name in curves.main_metrics(found)}
     drawn = {path for panel in panels.values() for line in panel for path in line.paths}
-    caption = f"{_count(len(panels), 'metric')} of {_count(len(drawn), 'run')}."
+    caption = f"{counted(len(panels), 'metric')} of {counted(len(drawn), 'run')}."
     return pictures.save(lambda figure: drawing.by_metric(figure, panels, x), out, caption)
 
 
@@ -57,9 +58,5 @@ def episodes(
     out, count = pictures.checked(out), checks.integer("episodes", episodes, at_most=6)
     played = [*agent.record(count, seed=seed, env=env)]
     values, gamma = [*map(agent.critic_values, played)], agent.config.gamma
-    caption = f"{_count(count, 'episode')} of {type(agent).__name__}."
+    caption = f"{counted(count, 'episode')} of {type(agent).__name__}."
     return pictures.save(lambda figure: timelines.draw(figure, played, values, gamma), out, caption)
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"

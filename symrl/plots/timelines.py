@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from symrl.basics import nests
+from symrl.basics.images import sides
 from symrl.basics.types import State
 from symrl.experience import generalized_advantages
 from symrl.plots.pictures import COLORS
@@ -55,7 +56,7 @@ def _panels(episode: State) -> dict[str, np.ndarray]:
         name = nests.label(path[1:]) or "Observation"
         is_image = leaf.ndim > 2 and leaf[0].size > _MAX_NUMBERS
         if is_image:  # grey, and of all frames of a stack
-            others = np.argsort(leaf.shape[1:], kind="stable")[:-2] + 1
+            others = [i + 1 for i in range(leaf.ndim - 1) if i not in sides(leaf.shape[1:])]
             stills = leaf[np.linspace(0, len(leaf) - 1, _STILLS).astype(int)]
             panels[name] = stills.mean(axis=tuple(others))
         else:

@@ -8,6 +8,7 @@ from pathlib import Path
 from symrl.basics import checks
 from symrl.basics.spaces import EnvSpec, continuous_bounds
 from symrl.basics.types import State
+from symrl.basics.words import counted
 from symrl.configs import CONFIGS, OffPolicyConfig
 from symrl.distributed import cluster
 from symrl.errors import UsageError
@@ -31,7 +32,7 @@ def conduct(sweep: Sweep, path: files.PathLike, parallel: int | None) -> list[su
     with directory.claim(path, sweep) as runs:
         if pending := _unfinished(runs):
             done = f", of which {len(runs) - len(pending):,} finished" * (len(pending) < len(runs))
-            print(f"The sweep in {path} has {_trials(len(runs))}{done}.", file=sys.stderr)
+            print(f"The sweep in {path} has {counted(len(runs), 'trial')}{done}.", file=sys.stderr)
             try:
                 _train(sweep, path, pending, parallel)
             except (KeyboardInterrupt, SystemExit):
@@ -42,7 +43,7 @@ def conduct(sweep: Sweep, path: files.PathLike, parallel: int | None) -> list[su
         rows = _report(sweep, path, finished) if finished else []
         if failed:
             raise UsageError(
-                f"{len(failed):,} of {_trials(len(runs))} failed, for the reasons above. "
+                f"{len(failed):,} of {counted(len(runs), 'trial')} failed, for the reasons above. "
                 "The same command tries them again."
             )
     return rows
@@ -99,7 +100,3 @@ def _report(sweep: Sweep, path: Path, finished: Mapping[str, curves.Run]) -> lis
     plot([finished[name].path for name in names], picture)
     print(f"Wrote {table} and {picture}.")
     return rows
-
-
-def _trials(count: int) -> str:
-    return f"{count:,} trial{'s' * (count > 1)}"

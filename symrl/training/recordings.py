@@ -10,6 +10,7 @@ import numpy as np
 from symrl.basics import checks, nests
 from symrl.basics.spaces import EnvSpec, ObservationFormat
 from symrl.basics.types import State
+from symrl.basics.words import counted
 from symrl.experience.transitions import Transitions
 from symrl.storage import files
 from symrl.training.evaluation import Evaluation
@@ -91,8 +92,7 @@ class Recording:
     def __repr__(self) -> str:
         steps = sum(len(episode["reward"]) for episode in self)
         film = f", filmed in {self.video}" * (self.video is not None)
-        episodes = f"{len(self):,} episode{'s' * (len(self) != 1)}"
-        return f"<Recording of {episodes} and {steps:,} steps{film}>"
+        return f"<Recording of {counted(len(self), 'episode')} and {steps:,} steps{film}>"
 
     def _repr_html_(self) -> str | None:
         """The file's content, since a remote or shared notebook cannot follow a path."""
