@@ -7,6 +7,8 @@ from hypothesis import HealthCheck, settings
 
 # Compiling is most of the suite's time. This skips LLVM's polish, and none of XLA's own passes.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+# As `import symrl` does, if it comes first. oneDNN's softmax of NaN is 0, so it is no reference.
+os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
 
 settings.register_profile(
     "seeded",
