@@ -43,6 +43,8 @@ def overview(
     panels = {name: curves.make_curves(found, name, x) for name in curves.main_metrics(found)}
     drawn = {path for panel in panels.values() for line in panel for path in line.paths}
     caption = f"{counted(len(panels), 'metric')} of {counted(len(drawn), 'run')}."
+    for name, text in curves.texts(found).items():
+        caption += f"\nLeft out {name}, in which {text!r:.40} is no number."
     return pictures.save(lambda figure: drawing.by_metric(figure, panels, x), out, caption)
 
 

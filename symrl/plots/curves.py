@@ -116,15 +116,21 @@ def choose_metric(runs: Sequence[Run], name: str | None) -> str:
 
 def main_metrics(runs: Sequence[Run]) -> list[str]:
     """The first few columns of numbers: returns first, and the environment's own last."""
-    texts = {key for run in runs for row in run.rows for key in row if isinstance(row[key], str)}
+    others = {*_COUNTERS, *texts(runs)}
     names = [
         name
         for name in _columns(runs)
-        if name not in (*_COUNTERS, *texts) and any(len(run.points(name, "steps")) for run in runs)
+        if name not in others and any(len(run.points(name, "steps")) for run in runs)
     ]
     kinds = ("eval_return", "episode_return", "success_rate", "loss", "entropy", "steps_per_second")
     names.sort(key=lambda name: ("/" in name, [not name.endswith(kind) for kind in kinds]))
     return names[:_MAX_PANELS]
+
+
+def texts(runs: Sequence[Run]) -> dict[str, str]:
+    """Each column that holds text, with one such cell."""
+    cells = (cell for run in runs for row in run.rows for cell in row.items())
+    return {name: value for name, value in cells if isinstance(value, str)}
 
 
 def _columns(runs: Sequence[Run]) -> list[str]:

@@ -65,6 +65,13 @@ assert "tensorflow" not in sys.modules
     assert {"$a_{$", r"PPO, env.price=$\oops$", "Evaluation return"} <= texts
 
 
+def test_an_overview_names_a_column_that_it_cannot_draw(cli):
+    write_run("a", [1, 2.5])
+    path = Path("a/metrics.csv")
+    path.write_text(path.read_text().replace("2.5", "#REF!"))
+    assert "Left out eval_return, in which '#REF!' is no number" in cli("plot a --overview").out
+
+
 def test_plots_that_cannot_be_made(refused, monkeypatch):
     write_run("empty", [])
     assert "nothing to plot" in refused("plot empty")
