@@ -1,3 +1,5 @@
+import functools
+import gc
 import os
 import zipfile
 from pathlib import Path
@@ -5,10 +7,14 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
+# Before TensorFlow, so that oneDNN is off. Its softmax of NaN is 0, so it is no reference.
+from symrl.compiler.backends.native.target import Target
+
 # Compiling is most of the suite's time. This skips LLVM's polish, and none of XLA's own passes.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
-# As `import symrl` does, if it comes first. oneDNN's softmax of NaN is 0, so it is no reference.
-os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
+
+# Many tests build the same small agent, and the same text makes the same code.
+Target.assemble = functools.lru_cache(500)(Target.assemble)
 
 settings.register_profile(
     "seeded",
@@ -18,6 +24,19 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would walk through all of TensorFlow's modules
+
+
+@pytest.fixture(autouse=True)
+def one_stack_for_all_operations(request, monkeypatch):
+    """TensorFlow notes the Python stack of each operation that it traces, and pytest's is deep."""
+    from tensorflow.python.util import tf_stack
+
+    if not request.node.get_closest_marker("stacks"):
+        monkeypatch.setattr(tf_stack, "extract_stack", functools.cache(tf_stack.extract_stack))
 
 
 @pytest.fixture(scope="session")

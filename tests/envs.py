@@ -26,7 +26,7 @@ SMALL = {
     "DDPG": OFF_POLICY,
     "TD3": OFF_POLICY,
     "SAC": OFF_POLICY,
-    "XQC": OFF_POLICY | {"critic_hidden": (8, 8), "atoms": 21},
+    "XQC": OFF_POLICY | {"critic_hidden": (8,), "atoms": 21},
     "DQN": OFF_POLICY | {"epsilon": 0.3},
     "PolicyGradient": ON_POLICY,
     "PPO": ON_POLICY,

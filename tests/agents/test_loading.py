@@ -13,17 +13,18 @@ from tests.envs import Counter, small, weights
 RELEASED = ["DDPG", "TD3", "SAC", "PolicyGradient", "PPO", "PenaltyPPO", "PGPE"]
 
 
-def test_seeds_1_1_2_in_fresh_processes():
+def test_a_seed_gives_the_same_agent_in_a_fresh_process(capsys):
     code = """
-import sys, symrl
-agent = symrl.DDPG("Pendulum-v1", seed=int(sys.argv[1]), hidden=4, warmup_steps=8, update_every=4)
+import symrl
+agent = symrl.DDPG("Pendulum-v1", seed={}, hidden=4, warmup_steps=8, update_every=4)
 with symrl.eager():
     print(agent.train(16, progress=False).policy.get_parameters_flat().tobytes().hex())
 """
-    one, again, two = (
-        subprocess.check_output([sys.executable, "-c", code, seed]) for seed in "112"
-    )
-    assert one == again != two
+    fresh = subprocess.check_output([sys.executable, "-c", code.format(1)], text=True)
+    for seed in (1, 2):
+        exec(code.format(seed), {})
+    one, two = capsys.readouterr().out.split()
+    assert fresh.strip() == one != two
 
 
 @pytest.mark.parametrize("name", RELEASED)

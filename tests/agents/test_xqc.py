@@ -139,7 +139,7 @@ def test_weights_have_unit_length_from_the_start_and_the_policy_waits_its_turn()
 
 def test_the_back_ends_agree():
     native, xla = (
-        small("XQC", "Pendulum-v1", backend=name).train(18, progress=False)
+        small("XQC", "Pendulum-v1", critic_hidden=(8, 8), backend=name).train(18, progress=False)
         for name in ("native", "xla")
     )
     np.testing.assert_allclose(weights(native), weights(xla), atol=2e-4)
