@@ -12,6 +12,7 @@ import pytest
 
 import symrl
 from symrl.storage import checkpoints, files
+from tests.envs import Line, small
 
 STATE = {
     "a": np.arange(12.0).reshape(3, 4)[:, ::2],
@@ -169,3 +170,68 @@ for n in itertools.count():
             writer.kill()
         number, *arrays = checkpoints.read(tmp_path, "parts")
         assert len(arrays) == 5 and (np.array(arrays) == number).all()
+
+
+BULK = {
+    "texts": [f"room {i} is dark" for i in range(20_000)],
+    "one text": "é" * 200_000,
+    "numbers": [2**70, *range(50_000), 0.5, None],
+    "table": {f"state {i}": {"visits": i} for i in range(20_000)},
+    "nested": {"$dict": [[i, {"$array": str(i)}] for i in range(10_000)]},
+    "small arrays": [np.full((i % 3, 2), i, np.int16) for i in range(4000)],
+}
+
+
+@pytest.mark.parametrize("name", BULK)
+def test_bulk_comes_back_and_fills_neither_the_json_nor_the_folder(tmp_path, name):
+    checkpoints.write(tmp_path, "parts", {"part": {"data": BULK[name], "count": 3}})
+    found = checkpoints.read(tmp_path, "parts")
+    assert repr(found) == repr({"part": {"data": BULK[name], "count": 3}})
+    manifest = json.loads((tmp_path / "checkpoint.json").read_text())
+    assert len(json.dumps(manifest["state"])) < 100 and len(manifest["arrays"]) <= 1001
+
+
+def test_damage_to_bulk_is_found(tmp_path):
+    checkpoints.write(tmp_path, "parts", BULK["texts"])
+    first_array(tmp_path).write_bytes(first_array(tmp_path).read_bytes().replace(b"dark", b"damp"))
+    with pytest.raises(symrl.CheckpointError, match="altered"):
+        checkpoints.read(tmp_path, "parts")
+
+
+def test_the_huge_json_that_an_earlier_release_wrote_opens(path):
+    edit(path, lambda manifest: manifest["state"].update(b="x" * 65 * 2**20), sign=True)
+    assert len(checkpoints.read(path, "parts")["b"]) == 65 * 2**20
+
+
+def test_what_would_not_load_does_not_replace_a_checkpoint(path):
+    # JSON joins the two halves of this character, so one key would swallow the other.
+    with pytest.raises(symrl.StorageError, match="would not load"):
+        checkpoints.write(path, "parts", {"\ud83d\ude00": 1, "\U0001f600": 2})
+    np.testing.assert_equal(checkpoints.read(path, "parts"), STATE)
+    assert len(list(path.iterdir())) == 2
+
+
+class Wordy(Line):
+    """Its toll is told in words, as many as it costs."""
+
+    def step(self, action):
+        obs, _, *ends, info = super().step(action)
+        info = {"words": "toll " * self.np_random.integers(200, 400)}
+        return (
+            obs,
+            self.compute_reward(obs["achieved_goal"], obs["desired_goal"], info),
+            *ends,
+            info,
+        )
+
+    def compute_reward(self, reached, wanted, info):
+        return float(reached[0] == wanted[0]) - len(info.get("words", ""))
+
+
+def test_the_text_in_hindsight_infos_is_kept_outside_the_json(tmp_path):
+    agent = small("DDPG", Wordy, hindsight=4, warmup_steps=999).train(300, progress=False)
+    agent.save(tmp_path)
+    assert (tmp_path / "checkpoint.json").stat().st_size < 50_000
+    loaded = symrl.load(tmp_path, env=Wordy)
+    rewards = loaded.replay.sample(99)["reward"]
+    assert (rewards <= -999).all() and (rewards == agent.replay.sample(99)["reward"]).all()

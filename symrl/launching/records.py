@@ -27,14 +27,11 @@ class Launch:
     @classmethod
     def of_checkpoint(cls, path: files.PathLike, is_offline: bool = False) -> "Launch":
         """Of a checkpoint, or of a run's newest. For an offline run, `steps` are its updates."""
-        path, manifest = read_newest(path, checkpoints.read_manifest)  # arrays may be gigabytes
+        path, state = read_newest(path, _read_summary)
         with checkpoints.restoring(str(path)):
-            if manifest["kind"] != "agent":
-                raise CheckpointError("it holds a script's own parts, not an agent.")
-            state = manifest["state"]
             origin = state["env"] or {"id": None, "kwargs": []}
             kwargs = dict(recipes.build(origin["kwargs"]))
-            config, loop = _completed(state["agent"], state["config"]), state["parts"]["trainer"]
+            config, loop = _completed(state["agent"], state["config"]), state["trainer"]
             name = state.get("home", state["class"])
             steps, wrappers = loop["steps"] - loop["overshoot"], [*state.get("wrappers", [])]
             steps = loop.get("offline", {}).get("steps", 0) if is_offline else steps
@@ -56,6 +53,20 @@ class Launch:
                 "pass wrappers= to symrl.load."
             )
         return [*map(str, self.wrappers)]
+
+
+def _read_summary(path: Path) -> State:
+    """Without the networks and the replay, which may be gigabytes."""
+
+    def pick(state: State) -> State:
+        names = state.keys() & {"agent", "class", "home", "config", "env", "wrappers"}
+        loop = state["parts"]["trainer"]
+        counts = {name: loop[name] for name in loop.keys() & {"steps", "overshoot", "offline"}}
+        return {name: state[name] for name in names} | {"trainer": counts}
+
+    if checkpoints.read_manifest(path).get("kind") != "agent":
+        raise CheckpointError(f"Cannot load {path}: it holds a script's own parts, not an agent.")
+    return checkpoints.read(path, "agent", pick)
 
 
 def _completed(algo: str, config: State) -> State:

@@ -2,6 +2,7 @@
 
 `checkpoint.json` names a folder of `.npy` files. A save writes a new folder and then replaces
 that one file, so at every moment the directory holds a whole checkpoint, the old or the new.
+The JSON holds only the outline of a state: long lists and texts are files in that folder too.
 """
 
 import contextlib
@@ -13,13 +14,13 @@ import secrets
 import shutil
 import threading
 import tokenize
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from symrl.basics import checks
+from symrl.basics import checks, recipes
 from symrl.basics.types import State, Stateful
 from symrl.errors import (
     CheckpointError,
@@ -33,7 +34,9 @@ from symrl.storage import files
 FORMAT, VERSION = "symrl-checkpoint", 1
 MANIFEST = "checkpoint.json"
 _ARRAYS = re.compile(r"arrays-[0-9a-f]{12}")
-_MAX_MANIFEST_BYTES = 64 * 2**20
+_RESERVED = {"$array", "$dict"}
+_BULK_BYTES = 2**14
+_MANY = 1000  # files in a folder, or keys in a dict
 _writing = threading.Lock()  # or two saves to one path would each remove the other's arrays
 
 
@@ -85,7 +88,7 @@ def write(path: files.PathLike, kind: str, state: State) -> None:
     """Saves a nest of dicts, lists, JSON values and numeric arrays."""
     path = files.as_path(path)
     arrays: list[np.ndarray] = []
-    encoded = _encode(state, arrays)
+    encoded = _outline(_encode(state, arrays), arrays)
     with _writing, files.writing(path):
         if path.exists() and not is_ours(path):
             raise StorageError(
@@ -98,35 +101,54 @@ def write(path: files.PathLike, kind: str, state: State) -> None:
             files.sync_directory(folder)
             body = {"kind": kind, "folder": folder.name, "arrays": records, "state": encoded}
             header = {"format": FORMAT, "version": VERSION, "sha256": _digest(body)}
-            files.write_json(path / MANIFEST, header | body)
+            _check_reading(path, content := files.as_json(header | body), arrays)
+            files.replace(path / MANIFEST, content)
         except Exception:
             shutil.rmtree(folder, ignore_errors=True)
             raise
         _remove_arrays(path, keep=folder)
 
 
-def read(path: files.PathLike, kind: str | None) -> State:
-    """The state that `write` saved, after checking every byte. Arrays are read-only."""
+def _check_reading(path: Path, content: bytes, arrays: list[np.ndarray]) -> None:
+    """Only what reads back may take the place of the earlier checkpoint."""
+    try:
+        _decode(_checked_manifest(path, content)["state"], arrays.__getitem__)
+    except (CheckpointError, ValueError, RecursionError) as error:
+        raise StorageError(
+            f"Nothing was written to {path}, since this state would not load. Keep to numbers, "
+            "text and arrays, in lists and dicts that are not nested deeply."
+        ) from error
+
+
+def read(
+    path: files.PathLike, kind: str | None, pick: Callable[[State], State] | None = None
+) -> State:
+    """The state that `write` saved, after checking every byte. Arrays are read-only.
+
+    `pick` chooses among the state's nested dicts, so that the rest of it need not be read.
+    """
     path = files.as_path(path)
     manifest = read_manifest(path)
     while True:
         try:
-            return _read(path, manifest, kind)
+            return _read(path, manifest, kind, pick)
         except DamagedCheckpointError:
             if manifest == (manifest := read_manifest(path)):  # else a save has just replaced it
                 raise
 
 
-def _read(path: Path, manifest: State, kind: str | None) -> State:
+def _read(
+    path: Path, manifest: State, kind: str | None, pick: Callable[[State], State] | None
+) -> State:
     with restoring(str(path)):
         if kind not in (None, manifest["kind"]):
             opener = "symrl.load" if manifest["kind"] == "agent" else "symrl.restore_state"
             raise CheckpointError(f"it holds {manifest['kind']!r}, which {opener} opens.")
         if not _ARRAYS.fullmatch(manifest["folder"]):
             raise CheckpointError(f"{manifest['folder']!r} is no name for a folder of arrays.")
-        folder = path / manifest["folder"]
-        arrays = [_read_array(folder / f"{i}.npy", r) for i, r in enumerate(manifest["arrays"])]
-        return _decode(manifest["state"], arrays)
+        folder, records, state = path / manifest["folder"], manifest["arrays"], manifest["state"]
+        wanted = state if pick is None else pick(state)
+        return _decode(wanted, lambda i: _read_array(folder / f"{i}.npy", records[i]))
 
 
 def exists(path: Path) -> bool:
@@ -165,11 +187,18 @@ def read_manifest(path: Path) -> State:
         reason = f"it has no {MANIFEST}" if path.exists() else "it does not exist"
         raise CheckpointError(f"{path} is not a symrl checkpoint: {reason}.")
     try:
-        if file.stat().st_size > _MAX_MANIFEST_BYTES:
-            raise ValueError("it is larger than 64 MiB")
-        manifest = json.loads(file.read_bytes())
-    except (OSError, ValueError, RecursionError) as error:
+        content = file.read_bytes()
+    except OSError as error:
         _raise_if_out_of_reach(file, error)
+        content = b""  # it has just been removed
+    return _checked_manifest(path, content)
+
+
+def _checked_manifest(path: Path, content: bytes) -> State:
+    file = path / MANIFEST
+    try:
+        manifest = json.loads(content)
+    except (ValueError, RecursionError) as error:
         raise DamagedCheckpointError(f"{file} is damaged or truncated: {error}") from None
     if not isinstance(manifest, dict) or manifest.pop("format", None) != FORMAT:
         raise CheckpointError(
@@ -240,6 +269,8 @@ def _raise_if_out_of_reach(path: Path, error: Exception) -> None:
 
 def _encode(value: object, arrays: list[np.ndarray]) -> object:
     if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+        if len(arrays) >= _MANY and value.nbytes < _BULK_BYTES:  # too many for a file each
+            return {"$array": recipes.describe_array(value)}
         arrays.append(value)
         return {"$array": len(arrays) - 1}
     if isinstance(value, np.generic):
@@ -250,20 +281,35 @@ def _encode(value: object, arrays: list[np.ndarray]) -> object:
         return [_encode(item, arrays) for item in value]
     if isinstance(value, Mapping) and all(isinstance(key, str) for key in value):
         encoded = {key: _encode(item, arrays) for key, item in value.items()}
-        return {"$dict": encoded} if {"$array", "$dict"} & encoded.keys() else encoded
+        return {"$dict": encoded} if _RESERVED & encoded.keys() else encoded
     raise InvalidInputError(
         f"A checkpoint holds numeric arrays, numbers, text, lists and dicts, but not {value!r:.80}."
     )
 
 
-def _decode(value: Any, arrays: list[np.ndarray]) -> Any:
+def _outline(encoded: object, arrays: list[np.ndarray]) -> object:
+    """The dicts that give a state its form. Whatever is long in them becomes an array of bytes."""
+    if isinstance(encoded, dict) and len(encoded) < _MANY and not _RESERVED & encoded.keys():
+        return {key: _outline(item, arrays) for key, item in encoded.items()}
+    if len(text := json.dumps(encoded).encode()) < _BULK_BYTES:
+        return encoded
+    arrays.append(np.frombuffer(text, np.uint8))
+    return {"$array": len(arrays) - 1, "holds": "json"}
+
+
+def _decode(value: Any, array: Callable[[int], np.ndarray]) -> Any:
     if isinstance(value, list):
-        return [_decode(item, arrays) for item in value]
+        return [_decode(item, array) for item in value]
     if not isinstance(value, dict):
         return value
-    if "$array" in value:
-        return arrays[value["$array"]]
-    return {key: _decode(item, arrays) for key, item in value.get("$dict", value).items()}
+    match value:
+        case {"$array": int(number), "holds": "json"}:
+            return _decode(json.loads(array(number).tobytes()), array)
+        case {"$array": int(number)}:
+            return array(number)
+        case {"$array": recipe}:
+            return recipes.build_array(recipe)
+    return {key: _decode(item, array) for key, item in value.get("$dict", value).items()}
 
 
 class _GeneratorState:

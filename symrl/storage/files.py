@@ -61,8 +61,12 @@ def replace(path: Path, content: bytes) -> None:
         sync_directory(path.parent)
 
 
+def as_json(data: object) -> bytes:
+    return (json.dumps(data, indent=1) + "\n").encode()
+
+
 def write_json(path: Path, data: object) -> None:
-    replace(path, (json.dumps(data, indent=1) + "\n").encode())
+    replace(path, as_json(data))
 
 
 def read_record(file: Path, name: str, version: int) -> State:
