@@ -3,53 +3,117 @@
 import csv
 import io
 import itertools
+import math
+import re
 import time
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import cast
+
+import charset_normalizer
 
 from symrl.basics import checks, words
 from symrl.errors import StorageError
 from symrl.storage import files
 
 Row = Mapping[str, float | str]
-# symrl's own columns, which a spreadsheet's user may have retyped as "Episode return".
-_OWN = {"steps", "episodes", "seconds", "steps_per_second"}
-_OWN |= {"episode_return", "episode_length", "eval_return", "eval_std"}
+_ENCODINGS = ["utf_8", "utf_16", "cp1252"]  # those that spreadsheets write, the strictest first
+_SEPARATORS = ",;\t|"
+_NUMBERS = {
+    mark: re.compile(
+        rf"[-+\u2212]?(\d*|[1-9]\d{{0,2}}([{group}'\u2019\s]\d{{3}})+)(\{mark}\d*)?(?<=\d)([eE][-+\u2212]?\d+)?"
+    )
+    for mark, group in (".,", ",.")
+}
+"""How a number is spelled, by its decimal mark."""
+
+
+def column_name(typed: str) -> str:
+    """One name for "Episode Return" and "episode_return"."""
+    return words.fold(typed).replace(" ", "_")
 
 
 def read_metrics(path: Path) -> list[dict[str, float | str]]:
-    """The rows of a metrics file, without empty cells. Text stays text, but `steps` is a number."""
+    """The rows of a metrics file by step, without empty cells. Text stays text."""
+    table = _read(path)
+    plain = [*map(column_name, table.columns)]
+    names = {x: k if plain.count(k) == 1 else x for x, k in zip(table.columns, plain, strict=True)}
     return [
-        {name: cast(float | str, words.number(cell)) for name, cell in row.items()}
-        for row in _read(path)[1]
+        {names[name]: cast(float | str, words.number(cell)) for name, cell in row.items()}
+        for row in table.rows
     ]
 
 
-def _read(path: Path) -> tuple[list[str], list[dict[str, str]]]:
-    """The columns, and each row's cells as they were typed.
+@dataclass
+class _Table:
+    """A metrics file, with names and text as they were typed."""
 
-    Only a last line without its end, and shorter than the one before, is left out as a crash's.
-    """
+    titles: list[str]
+    """The lines above the header."""
+    columns: list[str]
+    rows: list[dict[str, str]]
+
+
+def _read(path: Path) -> _Table:
     try:
-        text = path.read_text("utf-8-sig")
-        header, *lines = [*csv.reader(io.StringIO(text), strict=True)] or [["steps"]]
-        names = [n if (n := words.fold(x).replace(" ", "_")) in _OWN else x.strip() for x in header]
-        if "steps" not in names:
-            raise ValueError(
-                f"its first line, {','.join(header)!r:.80}, has no column named steps. It must be "
-                "the header, separated by commas"
-            )
-        if lines and len(lines[-1]) < len([header, *lines][-2]) and not text.endswith("\n"):
-            lines.pop()
-        rows = [_row(names, cells, n) for n, cells in enumerate(lines, 2) if "".join(cells).strip()]
-        return [*filter(None, names)], rows
+        fitting = charset_normalizer.from_bytes(
+            path.read_bytes(), cp_isolation=_ENCODINGS, threshold=math.inf
+        )
+        if not fitting:
+            raise ValueError("their encoding is unknown. Save them as UTF-8")
+        # Not the likeliest one, since a few letters among numbers are too little to judge by.
+        text = str(min(fitting, key=lambda match: _ENCODINGS.index(match.encoding)))
+        return _parse(text if text.strip() else "steps")
     except FileNotFoundError:
-        return ["steps"], []
-    except UnicodeDecodeError:
-        raise StorageError(f"Cannot read the metrics in {path}: they are not UTF-8 text.") from None
+        return _Table([], ["steps"], [])
     except (OSError, ValueError, csv.Error) as error:
         raise StorageError(f"Cannot read the metrics in {path}: {error}.") from None
+
+
+def _parse(text: str) -> _Table:
+    """A last line without its end, and shorter than the one before, is left out as a crash's."""
+    lines = io.StringIO(text, newline=None).readlines()
+    start, separator = _find_header(lines)
+    header, *body = csv.reader(lines[start:], delimiter=separator, strict=True)
+    names = ["steps" if column_name(name) == "steps" else name.strip() for name in header]
+    if body and len(body[-1]) < len([header, *body][-2]) and not lines[-1].endswith("\n"):
+        body.pop()
+    if separator != "," or '"' in text:  # else no number has a comma, and long files stay quick
+        mark = _decimal_mark([cell.strip() for cells in body for cell in cells], separator)
+        body = [[_with_point(cell, mark) for cell in cells] for cells in body]
+    rows = [_row(names, x, n) for n, x in enumerate(body, start + 2) if "".join(x).strip()]
+    above = (line.strip(_SEPARATORS + " \n") for line in lines[:start])
+    titles = [line for line in above if line not in ("", "sep=")]
+    return _Table(titles, [*filter(None, names)], sorted(rows, key=lambda x: float(x["steps"])))
+
+
+def _find_header(lines: list[str]) -> tuple[int, str]:
+    """The first line that has a column of steps, and the separator that sets that apart."""
+    for (number, line), separator in itertools.product(enumerate(lines), _SEPARATORS):
+        if "steps" in map(column_name, next(csv.reader([line], delimiter=separator))):
+            return number, separator
+    raise ValueError(
+        "no line is a header with a column named steps, separated by commas, semicolons or tabs"
+    )
+
+
+def _decimal_mark(cells: list[str], separator: str) -> str:
+    """The one with which more of the cells are numbers. "1,234" alone does not tell."""
+    doubtful = [cell for cell in cells if "," in cell or "." in cell]
+    points, commas = ([*filter(_NUMBERS[mark].fullmatch, doubtful)] for mark in ".,")
+    if points and points == commas and separator != ",":
+        raise ValueError(
+            f"nothing tells whether {points[0]} has decimals or thousands. Save them with commas "
+            "between the columns, and decimal points"
+        )
+    return "," if len(commas) > len(points) else "."
+
+
+def _with_point(cell: str, mark: str) -> str:
+    if not _NUMBERS[mark].fullmatch(cell.strip()):
+        return cell
+    return re.sub(rf"[^-+\deE{mark}]", "", cell.replace("\u2212", "-")).replace(mark, ".")
 
 
 def _row(names: list[str], cells: list[str], number: int) -> dict[str, str]:
@@ -72,16 +136,19 @@ class CsvLog:
     def __init__(self, path: Path, steps: int) -> None:
         self._path = path
         self._as_left: tuple[int, int] | None = None
-        names, rows = _read(path)
-        self._rewrite(names, [row for row in rows if float(row["steps"]) <= steps])
+        self._own: set[str] = set()
+        """The names of the metrics written so far."""
+        table = _read(path)
+        table.rows = [row for row in table.rows if float(row["steps"]) <= steps]
+        self._rewrite(table)
 
     def write(self, row: Row) -> None:
+        self._own |= row.keys()
         if row.keys() - set(self._columns) or self._stamp() != self._as_left:
-            names, rows = _read(self._path)
-            self._rewrite(names, [*rows, row])
+            self._rewrite(_read(self._path), row)
         else:
             with files.writing(self._path), self._path.open("ab") as file:
-                file.write(self._lines([row], header=False))
+                file.write(self._lines([row]))
             self._as_left = self._stamp()
 
     def close(self) -> None:
@@ -92,17 +159,19 @@ class CsvLog:
         status = self._path.stat() if self._path.exists() else None
         return status and (status.st_size, status.st_mtime_ns)
 
-    def _rewrite(self, names: list[str], rows: Sequence[Row]) -> None:
-        self._columns = list(dict.fromkeys([*names, *(key for row in rows for key in row)]))
-        files.replace(self._path, self._lines(rows, header=True))
+    def _rewrite(self, table: _Table, *new: Row) -> None:
+        """In symrl's own form. A column that was retyped gets its metric's name back."""
+        missing = {column_name(name): name for name in sorted(self._own - {*table.columns})}
+        names = {x: x if x in self._own else missing.pop(column_name(x), x) for x in table.columns}
+        rows = [*({names[x]: cell for x, cell in row.items()} for row in table.rows), *new]
+        self._columns = list(dict.fromkeys([*names.values(), *(x for row in new for x in row)]))
+        titles = "".join(f"{line}\n" for line in table.titles).encode()
+        files.replace(self._path, titles + self._lines([{x: x for x in self._columns}, *rows]))
         self._as_left = self._stamp()
 
-    def _lines(self, rows: Sequence[Row], *, header: bool) -> bytes:
+    def _lines(self, rows: Sequence[Row]) -> bytes:
         text = io.StringIO()
-        writer = csv.DictWriter(text, self._columns, lineterminator="\n")
-        if header:
-            writer.writeheader()
-        writer.writerows(rows)
+        csv.DictWriter(text, self._columns, lineterminator="\n").writerows(rows)
         return text.getvalue().encode(errors="replace")
 
 
