@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import shlex
 import sys
-import warnings
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -110,7 +109,7 @@ def resume(path: files.PathLike, more: int | None, allow_import: bool, **overrid
         agent = load(run.path, **options)
     with agent:
         if reached and agent.replay is not None and not settings.save_replay:
-            warnings.warn("The resume is not exact: the replay was not saved.", stacklevel=2)
+            print("This run saves no replay, so it collects steps anew before it updates again.")
         _train(agent, run, more or max(target - launch.steps, 0), settings.record())
 
 
