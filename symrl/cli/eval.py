@@ -27,7 +27,7 @@ def run(args: argparse.Namespace) -> None:
     from symrl.basics import checks
     from symrl.basics.randomness import check_seed
     from symrl.experience.environments.sources import EnvSource
-    from symrl.launching import planning, records, running
+    from symrl.launching import keywords, planning, records, running
     from symrl.training import Evaluation, filming
 
     episodes, seed = checks.integer("episodes", args.episodes), check_seed(args.seed)
@@ -38,7 +38,7 @@ def run(args: argparse.Namespace) -> None:
         raise UsageError(f"{path} does not hold the id of its environment. Give one with --env.")
     planning.permit_import(name, args.allow_import or args.env is not None)
     kwargs = launch.env_kwargs if name.lower() == str(launch.env).lower() else {}
-    kwargs = kwargs | planning.env_keywords(dict(args.env_kwargs))
+    kwargs = kwargs | keywords.as_meant(name, dict(args.env_kwargs))
     wrappers = parsing.wrappers(args.wrappers) if args.wrappers else launch.text_wrappers()
     planning.permit_wrappers(wrappers, args.allow_import or bool(args.wrappers))
 

@@ -8,10 +8,10 @@ from symrl.basics.options import Option
 from symrl.basics.schedules import Schedule, spell
 from symrl.basics.types import State
 from symrl.basics.words import fold
-from symrl.cli.parsing import CommandLineError
+from symrl.cli.parsing import CommandLineError, read_toml
 from symrl.configs import RunOptions
 from symrl.errors import InvalidInputError, StorageError
-from symrl.launching import planning
+from symrl.launching import keywords, planning
 from symrl.storage import files
 
 _TRAIN_KEYS = ("steps", "eval_env", "env_kwargs", "wrappers")
@@ -68,7 +68,7 @@ def read_config(path: files.PathLike, algorithm: str, also: Iterable[str] = ()) 
     """The options in a TOML file, which may give `steps`, the environment's keys and `also`."""
     path = files.as_path(path)
     try:
-        table = tomllib.loads(path.read_text("utf-8-sig"))
+        table = read_toml(path.read_text("utf-8-sig"))
     except OSError as error:
         raise StorageError(f"Cannot read {path}: {error.strerror or error}.") from None
     except UnicodeDecodeError:
@@ -92,7 +92,7 @@ def _file_value(name: str, value: object) -> object:
     if name == "env_kwargs":
         if not isinstance(value, dict):
             raise InvalidInputError(f"env_kwargs must be a table, got {value!r}.")
-        return planning.env_keywords(value)
+        return keywords.named(value)
     if name == "eval_env" and not isinstance(value, str):
         raise InvalidInputError(f"eval_env must be an environment id, got {value!r}.")
     return value

@@ -109,10 +109,15 @@ def _keyword(text: str) -> tuple[str, object]:
     return key, literal(value)
 
 
+def read_toml(text: str) -> dict[str, object]:
+    """Dates and times stay text, which is how an environment would take them."""
+    return json.loads(json.dumps(tomllib.loads(text), default=str))
+
+
 def literal(text: str) -> object:
     """The TOML or Python value that text spells, or else the text."""
     with contextlib.suppress(tomllib.TOMLDecodeError):
-        return tomllib.loads(f"value = {text}")["value"]
+        return read_toml(f"value = {text}")["value"]
     # Python's spellings count too: as text, "False" would be true.
     with contextlib.suppress(ValueError, SyntaxError, TypeError):
         value = ast.literal_eval(text.strip())

@@ -6,6 +6,7 @@ from symrl.basics.types import State
 from symrl.basics.words import number
 from symrl.cli import parsing, train
 from symrl.errors import InvalidInputError
+from symrl.launching import keywords
 from symrl.sweeps import grid
 
 
@@ -65,4 +66,8 @@ def _axes(args: argparse.Namespace, given: State) -> dict[str, list[object]]:
         if name in flagged:
             raise InvalidInputError(f"{name} is given both as one value and in --grid.")
         axes.pop(name, None)  # flags win over the file
-    return axes | flagged
+    axes |= flagged
+    for name in (name for name in axes if name.startswith(grid.ENV)):
+        key = name.removeprefix(grid.ENV)
+        axes[name] = [keywords.as_meant(given["env"], {key: x})[key] for x in axes[name]]
+    return axes

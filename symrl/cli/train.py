@@ -10,7 +10,7 @@ from symrl.basics.types import State
 from symrl.basics.words import number
 from symrl.cli import options, parsing
 from symrl.configs import CASES, CONFIGS, RunOptions
-from symrl.launching import planning
+from symrl.launching import keywords, planning
 
 _UNITS = {
     "steps": "Environment steps to train for, such as 20000 or 1e6.",
@@ -144,11 +144,13 @@ def gather(args: argparse.Namespace, also: Iterable[str] = ()) -> State:
     steps = given.get("steps") if args.steps is None else args.steps
     if steps is None:
         raise parsing.CommandLineError(f"Say how long to train, with --{args.unit} N.")
+    typed = given.get("env_kwargs", {}) | keywords.named(dict(args.env_kwargs))
+    planning.permit_import(env := args.env.strip(), allowed=True)
     return given | {
         "algo": algorithm,
-        "env": args.env.strip(),
+        "env": env,
         "steps": checks.integer(args.unit, number(steps)),
-        "env_kwargs": given.get("env_kwargs", {}) | planning.env_keywords(dict(args.env_kwargs)),
+        "env_kwargs": keywords.as_meant(env, typed),
         "eval_env": args.eval_env or given.get("eval_env"),
     }
 

@@ -1,6 +1,5 @@
 """From an agent's name and options to the checked record of a run. Quick to import."""
 
-import json
 import os
 import re
 import sys
@@ -11,6 +10,7 @@ from symrl.basics import checks
 from symrl.basics.types import State
 from symrl.configs import CONFIGS, AgentConfig, RunOptions
 from symrl.errors import InvalidInputError, UsageError
+from symrl.launching import keywords
 from symrl.storage import classes
 
 
@@ -75,12 +75,6 @@ def check_name(name: str, algo: str, also: Iterable[str] = ()) -> None:
     raise checks.unknown("option", name, known)
 
 
-def env_keywords(keywords: State) -> State:
-    """As JSON gives them back, so that a resumed run makes the same environment."""
-    named = {key.strip().replace("-", "_"): value for key, value in keywords.items()}
-    return json.loads(json.dumps(named, default=str))
-
-
 def plan(given: State) -> State:
     """The record that starts a run, from `algo`, `env`, `env_kwargs`, `steps`, `eval_env`, options.
 
@@ -97,7 +91,8 @@ def plan(given: State) -> State:
     steps, has_target = given["steps"], given.get("target_return") is not None
     period = min(steps // min(max(steps // 1000, 1), 10), 5000 if has_target else 50_000)
     settings = {name: given[name] for name in RunOptions.options() if name in given}
-    launch = {name: given[name] for name in ("algo", "env", "env_kwargs")}
+    launch = {name: given[name] for name in ("algo", "env")}
+    launch["env_kwargs"] = keywords.to_record(given["env_kwargs"])
     launch |= {"wrappers": given["wrappers"]} if given.get("wrappers") else {}
     record = {
         "launch": launch | {"config": config.record()},

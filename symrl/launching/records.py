@@ -7,6 +7,7 @@ from symrl.basics import recipes
 from symrl.basics.types import State
 from symrl.configs import CONFIGS
 from symrl.errors import CheckpointError, UsageError
+from symrl.launching import keywords
 from symrl.storage import checkpoints, files
 from symrl.training.runs import RECORD, RunDirectory, read_newest
 
@@ -32,7 +33,7 @@ class Launch:
             origin = state["env"] or {"id": None, "kwargs": []}
             kwargs = dict(recipes.build(origin["kwargs"]))
             config, loop = _completed(state["agent"], state["config"]), state["trainer"]
-            name = state.get("home", state["class"])
+            name = str(state.get("home", state["class"]))
             steps, wrappers = loop["steps"] - loop["overshoot"], [*state.get("wrappers", [])]
             steps = loop.get("offline", {}).get("steps", 0) if is_offline else steps
             return cls(name, origin["id"], kwargs, config, steps, wrappers)
@@ -43,7 +44,7 @@ class Launch:
             launch = cls(**run.record["launch"])
             config = _completed(str(launch.algo), launch.config)
             steps = run.record.get("origin", {}).get("steps", 0)
-            kwargs, wrappers = {**launch.env_kwargs}, [*launch.wrappers]
+            kwargs, wrappers = keywords.from_record(launch.env_kwargs), [*launch.wrappers]
             return cls(str(launch.algo), str(launch.env), kwargs, config, steps, wrappers)
 
     def text_wrappers(self) -> list[str]:

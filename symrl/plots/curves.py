@@ -12,9 +12,10 @@ import numpy as np
 from symrl.basics import checks
 from symrl.basics.types import State
 from symrl.errors import CheckpointError, InvalidInputError, StorageError
+from symrl.launching import keywords
 from symrl.launching.records import Launch
 from symrl.storage import files
-from symrl.training.logs import read_metrics
+from symrl.training.logs import column_name, read_metrics
 from symrl.training.runs import RECORD, RunDirectory
 
 _COUNTERS = ("steps", "episodes", "seconds", "updates", "eval_std")
@@ -108,7 +109,8 @@ def choose_metric(runs: Sequence[Run], name: str | None) -> str:
     """The column that `name` means, or by default the best one that makes a curve of each run."""
     started, columns = [run for run in runs if run.rows], _columns(runs)
     if name is not None:
-        return name if name in columns else checks.choice("metric", name, columns)
+        meant = name if name in columns else column_name(str(name))
+        return meant if meant in columns else checks.choice("metric", name, columns)
     evaluated = all(len(run.points("eval_return", "steps")) > 1 for run in started)
     only_evaluated = "eval_return" in columns and "episode_return" not in columns
     return "eval_return" if evaluated or only_evaluated else "episode_return"
@@ -144,9 +146,15 @@ def group_runs(runs: Iterable[Run]) -> list[list[Run]]:
     """The runs, with those together that differ only by seed."""
     groups: dict[str, list[Run]] = {}
     for run in runs:
-        key = json.dumps([run.algo, run.env.lower(), run.settings], sort_keys=True, default=str)
+        settings = {name: _comparable(value) for name, value in run.settings.items()}
+        key = json.dumps([run.algo, run.env.lower(), settings], sort_keys=True)
         groups.setdefault(key, []).append(run)
     return list(groups.values())
+
+
+def _comparable(setting: object) -> object:
+    """An array has no plain equality, and its text leaves out values."""
+    return keywords.to_record({"setting": [*setting] if isinstance(setting, tuple) else setting})
 
 
 def label(run: Run, runs: Iterable[Run]) -> str:
@@ -157,7 +165,7 @@ def label(run: Run, runs: Iterable[Run]) -> str:
         # Two algorithms differ in many defaults, which would drown what the user changed.
         is_shared = name.startswith("env.") or name == "eval_env"
         rivals = [other for other in peers if is_shared or other.algo == run.algo]
-        if any(other.settings.get(name) != value for other in rivals):
+        if any(_comparable(other.settings.get(name)) != _comparable(value) for other in rivals):
             words.append(f"{name}={value}")
     return ", ".join(words)
 

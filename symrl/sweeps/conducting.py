@@ -13,7 +13,7 @@ from symrl.configs import CONFIGS, OffPolicyConfig
 from symrl.distributed import cluster
 from symrl.errors import UsageError
 from symrl.experience.environments.sources import EnvSource, require_spec
-from symrl.launching import running
+from symrl.launching import keywords, running
 from symrl.launching.planning import permit_import, permit_wrappers
 from symrl.plots import curves, plot
 from symrl.storage import files
@@ -53,7 +53,8 @@ def _check_environments(records: Iterable[State]) -> None:
     """Finds what can be found without TensorFlow, once for each variant of the environment."""
     for record in {json.dumps(one["launch"]["env_kwargs"]): one for one in records}.values():
         launch, eval_env = record["launch"], record["eval_env"]
-        spec = _spec(launch["env"], launch["env_kwargs"], wrappers := launch.get("wrappers", []))
+        kwargs, wrappers = keywords.from_record(launch["env_kwargs"]), launch.get("wrappers", [])
+        spec = _spec(launch["env"], kwargs, wrappers)
         if issubclass(CONFIGS.get(launch["algo"], object), OffPolicyConfig):
             continuous_bounds(launch["algo"], spec.action_space, float)
         if eval_env not in (None, launch["env"]):

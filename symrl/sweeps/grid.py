@@ -6,13 +6,16 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import PurePath
+
+import numpy as np
 
 from symrl.basics import checks
 from symrl.basics.types import State
 from symrl.basics.words import fold
 from symrl.configs import CASES, RunOptions
 from symrl.errors import InvalidInputError
-from symrl.launching import planning
+from symrl.launching import keywords, planning
 
 SEEDS, MAX_TRIALS = 5, 1000
 ENV = "env."
@@ -56,31 +59,34 @@ def plan(given: State, axes: Mapping[str, list[object]], seeds: object) -> Sweep
         chosen = dict(zip(axes, point, strict=True))
         records = [_record(given | {"seed": first + n}, chosen) for n in range(count)]
         flat = _flatten(records[0])
-        values = {name: flat[name] for name in axes}
+        recorded = {name: flat[name] for name in axes}
+        values = keywords.from_record(recorded)
         folder = f"{number:0{len(str(size))}}_{_folder(values)}/" if axes else ""
         trials = {f"{folder}seed-{first + n}": record for n, record in enumerate(records)}
-        key = json.dumps(values)
+        key = json.dumps(recorded)
         if key in settings:
             raise InvalidInputError(f"The grid has {_describe(values)} twice.")
         settings[key] = Setting(values, trials)
 
-    points = list(settings.values())
-    identity = {"seeds": count, "grid": [setting.values for setting in points], **flat}
+    identity = {"seeds": count, "grid": [*map(json.loads, settings)], **flat}
     identity["env_kwargs"] = records[0]["launch"]["env_kwargs"]
     # For these, stating the general default is not the same as leaving the option out.
     variable = planning.config_of(given["algo"]).suited(CASES)
     identity["list of stated options"] = [name for name in records[0]["stated"] if name in variable]
     del identity["progress"]
-    return Sweep(json.loads(json.dumps(identity)), points)
+    return Sweep(json.loads(json.dumps(identity)), [*settings.values()])
 
 
 def spell(value: object) -> str:
     """A value of the grid as a flag would give it."""
+    if isinstance(value, np.ndarray | np.generic):
+        return " ".join(str(value).split())
     if isinstance(value, tuple):
         return ",".join(map(str, value)) or "none"
+    value = str(value) if isinstance(value, PurePath) else value
     if isinstance(value, str) and value.isprintable():
         return value
-    return "none" if value is None else json.dumps(value)
+    return "none" if value is None else json.dumps(value, default=str, skipkeys=True)
 
 
 def checked_axes(axes: Sequence[tuple[str, object]], algorithm: str) -> dict[str, list[object]]:
@@ -114,10 +120,9 @@ def axis_name(key: str) -> str:
 
 
 def _record(given: State, chosen: State) -> State:
-    keywords = {name[len(ENV) :]: x for name, x in chosen.items() if name.startswith(ENV)}
-    env_kwargs = given["env_kwargs"] | planning.env_keywords(keywords)
+    varied = {name[len(ENV) :]: x for name, x in chosen.items() if name.startswith(ENV)}
     try:
-        record = planning.plan(given | chosen | {"env_kwargs": env_kwargs})
+        record = planning.plan(given | chosen | {"env_kwargs": given["env_kwargs"] | varied})
     except InvalidInputError as error:
         raise InvalidInputError(f"With {_describe(chosen)}: {error}" if chosen else error) from None
     period = record["options"]["eval_every"]
