@@ -3,7 +3,8 @@
 from symrl.compiler.ir import Program
 from symrl.compiler.passes.merge import merge_equal_nodes
 from symrl.compiler.passes.narrow import narrow_products
+from symrl.compiler.passes.sums import gather_sparse_sums
 
 
 def simplified(program: Program) -> Program:
-    return narrow_products(merge_equal_nodes(program))
+    return narrow_products(merge_equal_nodes(gather_sparse_sums(program)))
