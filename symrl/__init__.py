@@ -11,8 +11,6 @@ __version__ = "0.2.0"
 
 # Hides TensorFlow's start-up messages, unless the user has chosen a level. Errors still raise.
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-# On newer CPUs oneDNN's notice ignores that level. Compiled steps do not use it.
-os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
 
 _HOMES = {
     "agents": "DDPG TD3 SAC XQC DQN PolicyGradient PPO PenaltyPPO PGPE "
@@ -22,8 +20,9 @@ _HOMES = {
     "basics.spaces": "EnvSpec",
     "compiler.tracing": "eager",
     "critics": "CategoricalQ ContinuousMLPQ ValueMLP",
-    "errors": "CheckpointError DamagedCheckpointError DivergenceError InvalidInputError "
-    "MissingCodeError MissingExtraError StorageError SymrlError UsageError WorkerError",
+    "errors": "CheckpointError ConditionError DamagedCheckpointError DivergenceError "
+    "InvalidInputError MissingCodeError MissingExtraError StorageError SymrlError UsageError "
+    "WorkerError",
     "executors.compiled": "compile",
     "experience": "EpsilonExplorer Explorer ExponentialSmoothing GaussianNoise GaussianSmoothing "
     "NoiseProtocol OrnsteinUhlenbeckNoise PrioritizedReplayBuffer ReplayBuffer ReplayProtocol "

@@ -9,6 +9,15 @@ class InvalidInputError(SymrlError, ValueError):
     """An argument, an option or a value from the environment cannot be used."""
 
 
+class ConditionError(InvalidInputError):
+    """Compiled code met a bad index, an integer division by zero or a failed assertion.
+
+    The call changed nothing. `step` says where in a block of steps it happened, counting from 0.
+    """
+
+    step: int | None = None
+
+
 class UsageError(SymrlError, RuntimeError):
     """A call came at a time or place where it cannot work."""
 

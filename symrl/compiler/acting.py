@@ -10,6 +10,7 @@ from symrl.compiler.backends.checked import CheckedFunction
 from symrl.compiler.backends.graph import GraphFunction
 from symrl.compiler.backends.native.functions import NativeFunction
 from symrl.compiler.backends.numpy import NumpyFunction
+from symrl.compiler.conditions.rewriting import CheckedGraph
 from symrl.compiler.reading.operation import numpy_type
 from symrl.graphs.concrete import concrete_function
 
@@ -23,17 +24,18 @@ def build(
     """The function, whose first `n_state` arguments are state, and why it runs no faster."""
 
     @functools.cache
-    def read() -> tuple[ir.Program, bool]:
+    def read() -> tuple[ir.Program, list[str]]:
         traced = concrete_function(function, specs)
         inputs = [ir.placeholder(spec.shape, numpy_type(spec.dtype)) for spec in specs]
         given = {tensor.name: node for tensor, node in zip(traced.inputs, inputs, strict=False)}
-        program = reading.read(traced, inputs, given, with_verdict=True)
-        return program, len(program.outputs) > len(traced.outputs)
+        checked = CheckedGraph(traced.graph)
+        program = reading.read(traced, inputs, given, checked)
+        return program, checked.messages if len(program.outputs) > len(traced.outputs) else []
 
     def on(kind: Callable[[ir.Program, int], backends.Function]) -> backends.Function:
-        program, has_verdict = read()
+        program, messages = read()
         built = kind(program, n_state)
-        return CheckedFunction(built) if has_verdict else built
+        return CheckedFunction(built, messages) if messages else built
 
     try:
         return backends.choose(

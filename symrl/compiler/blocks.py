@@ -8,6 +8,7 @@ from typing import TypeVar
 import numpy as np
 
 from symrl.compiler import ir, ops, reading
+from symrl.compiler.conditions.rewriting import CheckedGraph
 from symrl.compiler.semantics import Shape
 from symrl.compiler.staging import Stage, draw_dtype, present
 
@@ -63,8 +64,11 @@ class Block:
         count = rates + 1 + len(self.stage.draws)
         return inputs[:rates], inputs[rates : rates + 1], inputs[rates + 1 : count], inputs[count:]
 
-    def program(self) -> ir.Program:
-        """From one step's inputs and the cells, to its outputs and the written cells."""
+    def program(self) -> tuple[ir.Program, list[str]]:
+        """From one step's inputs and the cells, to its outputs and the written cells.
+
+        If a condition can fail, the status comes last, and there are messages for it.
+        """
         stage = self.stage
         if stage.differentiates_every:
             raise ir.UnsupportedError("a gradient passes through ctx.every")
@@ -78,4 +82,6 @@ class Block:
         given = dict(
             zip(stage.placeholders, [*arguments, *ticks, *draws, *counts, *cells], strict=True)
         )
-        return reading.read(stage.traced, inputs + cells, given)
+        checked = CheckedGraph(stage.traced.graph)
+        program = reading.read(stage.traced, inputs + cells, given, checked)
+        return program, checked.messages if len(program.outputs) > len(stage.traced.outputs) else []

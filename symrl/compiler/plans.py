@@ -11,14 +11,14 @@ import tensorflow as tf
 
 from symrl.basics import checks, nests
 from symrl.basics.randomness import Streams
-from symrl.compiler import backends, banks, devices
+from symrl.compiler import backends, banks, conditions, devices
 from symrl.compiler.backends.calling import DirectCall
 from symrl.compiler.backends.native.steps import NativeSteps
 from symrl.compiler.backends.xla import XlaSteps
 from symrl.compiler.blocks import Block
 from symrl.compiler.staging import GraphTrace, Stage, as_tensors, draw_dtype, fill, present
 from symrl.compiler.tracing import divergence
-from symrl.errors import InvalidInputError
+from symrl.errors import InvalidInputError, SymrlError
 
 _count_of = operator.attrgetter("count")
 
@@ -110,15 +110,26 @@ class BlockPlan(Plan):
                 slot[:steps] = range(count, count + steps)
             for place, kind, shape, slot in self._draws:
                 slot[:steps] = streams.draw(place, kind, (steps, *shape))
-            outputs = backend.run(steps)
-            if outputs is None:
+            try:
+                if (outputs := backend.run(steps)) is None:
+                    raise self._failure()
+            except SymrlError:
                 streams.put_back(len(self._draws))
                 for slot in self._arguments:  # a shorter block would not overwrite all of them
                     slot.fill(0)
-                raise self._diverged(backend.discard())
+                raise
             backend.commit()
             self._set_clocks(counts)
         return outputs
+
+    def _failure(self) -> Exception:
+        """A failed condition comes first, since it may be the cause of a NaN."""
+        statuses, results = self.backend.statuses.copy(), self.backend.discard()
+        if not statuses.any():
+            return self._diverged(results)
+        step = int(np.flatnonzero(statuses)[0])
+        place = step if any(self._has_rows) else None
+        return conditions.failure(self._name, self.backend.messages, statuses[step], place)
 
 
 class GraphPlan(Plan):
@@ -155,7 +166,10 @@ class GraphPlan(Plan):
         for place, (kind, shape) in enumerate(stage.draws):
             shape = tuple(len(arrays[0]) if size is None else size for size in shape)
             tensors.append(tf.constant(streams.draw(place, kind, shape)))
-        results = self._call(tensors)
+        try:
+            results = self._call(tensors)
+        except tf.errors.InvalidArgumentError as error:
+            raise conditions.refusal(self._name, error.message) from error
         values = results[: len(stage.written_cells)]
         outputs = [tensor.numpy() for tensor in results[len(values) :]]
         found = [*outputs, *map(devices.view, values)]

@@ -11,6 +11,7 @@ import tensorflow as tf
 from numpy.typing import DTypeLike
 
 from symrl.basics import nests
+from symrl.compiler.conditions.rewriting import only_if
 from symrl.compiler.devices import CPU
 from symrl.compiler.tracing import Cell, Clock, T, Trace
 from symrl.errors import UsageError
@@ -117,7 +118,8 @@ class Stage(Trace):
         select = functools.partial(tf.raw_ops.Select, condition=is_due)
         before, outer = dict(self.values), self._period
         self._period = math.lcm(outer, period)
-        outputs = as_tensors(function())
+        with only_if(is_due):
+            outputs = as_tensors(function())
         self._period = outer
         for cell, value in self.values.items():
             if value is not (old := before.get(cell, self._first[cell])):

@@ -22,6 +22,7 @@ from symrl.basics.randomness import Streams
 from symrl.compiler import devices
 from symrl.compiler.banks import Banks
 from symrl.errors import DivergenceError, UsageError
+from symrl.graphs.concrete import concrete_function
 from symrl.graphs.scope import Shape
 
 _active: contextvars.ContextVar["Trace | None"] = contextvars.ContextVar("trace", default=None)
@@ -264,9 +265,15 @@ class EagerTrace(Trace):
         # Run it and forget it: that gives the zeros their shapes, and uses up the same draws
         # as the compiled step does.
         kept = dict(self.values), dict(self.written), dict(self._ticks)
-        outputs = function()
+        draws, streams = self._draws, self._streams.get_state()
+        try:
+            outputs = function()
+        except tf.errors.InvalidArgumentError:  # no error, as it is not due; tracing runs nothing
+            self._draws = draws
+            self._streams.set_state(streams)
+            outputs = concrete_function(function, []).structured_outputs
         self.values, self.written, self._ticks = kept
-        return nests.apply(lambda x: None if x is None else tf.zeros_like(x), outputs)
+        return nests.apply(_zeros_like, outputs)
 
     def commit(self, name: str, outputs: object) -> None:
         results = [(cell.name, self.values[cell]) for cell in self.written]
@@ -278,6 +285,12 @@ class EagerTrace(Trace):
             cell.store(self.values[cell])
         for clock, count in self._ticks.items():
             clock.count = count
+
+
+def _zeros_like(x: "ArrayLike | tf.Tensor | None") -> tf.Tensor | None:
+    if x is None:
+        return None
+    return tf.zeros(x.shape, x.dtype) if isinstance(x, tf.Tensor) else tf.zeros_like(x)
 
 
 class BareTrace(Trace):

@@ -13,12 +13,12 @@ from numpy.typing import DTypeLike
 from symrl.basics import checks, nests
 from symrl.basics.randomness import Streams
 from symrl.basics.types import State
-from symrl.compiler import tracing
+from symrl.compiler import conditions, tracing
 from symrl.compiler.plans import BlockPlan
 from symrl.compiler.staging import Stage, as_tensors, fill, present
 from symrl.compiler.tracing import T
 from symrl.configs import AgentConfig
-from symrl.errors import DivergenceError, InvalidInputError, UsageError
+from symrl.errors import DivergenceError, InvalidInputError, SymrlError, UsageError
 from symrl.executors.methods import active_trace
 from symrl.graphs.scope import static_shape
 
@@ -70,8 +70,9 @@ def compile(
     Arguments are arrays, or dicts and tuples of arrays, and so are the results. Floats are
     converted to the dtype of the parameters. With `repeat`, the arguments have a leading block
     axis, the function runs once for each row, and its outputs are stacked; the arguments named in
-    `shared` have no such axis. A result that is not finite raises `DivergenceError`, and the
-    whole call then changes nothing.
+    `shared` have no such axis. A result that is not finite raises `DivergenceError`. An index
+    out of range, an integer division by zero or a failed `tf.debugging` check raises
+    `ConditionError`. The whole call then changes nothing.
 
     `backend` is "native" (machine code for this CPU, on at most `threads` threads), "xla", or
     "auto" for the first of those that can run the function.
@@ -185,9 +186,14 @@ class Compiled:
             ) from None
         return _Call(dict(arguments), self._repeat, self._shared)
 
-    def _on_tensors(self, template: dict[str, object], *tensors: tf.Tensor) -> object:
+    def _on_tensors(
+        self, template: dict[str, object], *tensors: tf.Tensor, step: int | None = None
+    ) -> object:
         bound = inspect.BoundArguments(self._signature, fill(template, tensors))
-        return self._function(Context(self._float), *bound.args, **bound.kwargs)
+        try:
+            return self._function(Context(self._float), *bound.args, **bound.kwargs)
+        except tf.errors.InvalidArgumentError as error:  # eagerly, or for what tracing knows
+            raise conditions.refusal(self.__name__, error.message, step) from error
 
     def _with_float_type(self, attempt: Callable[[], T]) -> T:
         streams = self.streams.get_state()
@@ -196,7 +202,10 @@ class Compiled:
         except tracing.NeedsFloat64:
             self._float = np.float64
             self.streams.set_state(streams)
-            return attempt()
+            return self._with_float_type(attempt)
+        except SymrlError:
+            self.streams.set_state(streams)
+            raise
 
     def _plan(self, call: "_Call") -> BlockPlan:
         found = self._plans.get(call.kind)
@@ -223,7 +232,8 @@ class Compiled:
                     tf.constant(np.asarray(x[i] if blocked else x, spec.dtype.name))
                     for x, blocked, spec in columns
                 ]
-                outputs = as_tensors(self._on_tensors(call.template(), *tensors))
+                step = i if self._repeat else None
+                outputs = as_tensors(self._on_tensors(call.template(), *tensors, step=step))
                 rows.append(tuple(tensor.numpy() for tensor in present(outputs)))
                 trace.next_step()
         outputs = fill(outputs, nests.stack(rows) if self._repeat else rows[0])

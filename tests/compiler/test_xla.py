@@ -7,7 +7,7 @@ import pytest
 import tensorflow as tf
 from tensorflow.python.eager import execute
 
-from symrl.compiler.backends import xla
+from symrl.compiler import process
 from symrl.compiler.backends.calling import DirectCall
 
 
@@ -38,17 +38,18 @@ def test_a_failing_operation_is_traced_to_its_line():
         call([tf.constant(0.0)])
 
 
-@pytest.mark.skipif(
-    not tf.__version__.startswith(xla._RELEASES_WITH_SCHEDULER_FLAG),
-    reason="this TensorFlow is not known to have the flag",
-)
-def test_xla_gets_the_serial_schedule_beside_the_users_flags_and_the_variable_is_restored(tmp_path):
-    step = "symrl.compile(lambda ctx, x: x + 1, backend='xla')"
-    code = f"import os, symrl; {step}(1.0); print(os.environ['XLA_FLAGS'])"
-    flags = "--xla_dump_to=dump"
-    printed = subprocess.check_output(
-        [sys.executable, "-c", code], env=os.environ | {"XLA_FLAGS": flags}, cwd=tmp_path, text=True
-    )
-    assert printed.strip() == flags
-    (options,) = tmp_path.glob("dump/*_pure_*.debug_options")
-    assert "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED" in options.read_text()
+@pytest.mark.parametrize("is_own", [False, True])
+def test_only_the_owner_of_a_process_chooses_its_settings(is_own, tmp_path):
+    code = f"""
+import os, symrl.compiler.process
+{"symrl.compiler.process.configure()" * is_own}
+symrl.compile(lambda ctx, x: x + 1, backend="xla")(1.0)
+print(os.environ.get("TF_ENABLE_ONEDNN_OPTS"))
+"""
+    variables = {name: x for name, x in os.environ.items() if name != "TF_ENABLE_ONEDNN_OPTS"}
+    variables["XLA_FLAGS"] = f"--xla_dump_to={tmp_path}"
+    printed = subprocess.check_output([sys.executable, "-c", code], env=variables, text=True)
+    assert printed.strip() == ("0" if is_own else "None")
+    (options,) = tmp_path.glob("*_pure_*.debug_options")
+    is_serial = "CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED" in options.read_text()
+    assert is_serial == (is_own and process.has_scheduler_flag())

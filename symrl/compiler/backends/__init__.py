@@ -55,8 +55,16 @@ class Steps(Protocol):
     def lock(self) -> AbstractContextManager[object]:
         """To hold from writing the inputs until the call is committed or discarded."""
 
+    @property
+    def messages(self) -> Sequence[str]:
+        """For the conditions that can fail."""
+
+    @property
+    def statuses(self) -> np.ndarray:
+        """For each step of the last run, 0 or the number of the first condition that failed."""
+
     def run(self, steps: int) -> list[np.ndarray] | None:
-        """The outputs, a row for each step; None if an argument or a result is not finite."""
+        """The outputs, a row for each step; None if a condition fails or a value is not finite."""
 
     def commit(self) -> None:
         """Gives the written cells the values of the last run."""

@@ -1,31 +1,30 @@
-"""Acting with a network whose indices are data."""
+"""Acting with a network that has conditions."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
+from symrl.compiler import conditions
 from symrl.compiler.backends import Function, Run, State
-from symrl.errors import InvalidInputError
 
 
 class CheckedFunction:
-    """Takes away a function's last output, which says whether every index was inside its array."""
+    """Takes away a function's last output, its status, and raises if a condition failed."""
 
-    def __init__(self, function: Function) -> None:
-        self._function, self.name = function, function.name
+    def __init__(self, function: Function, messages: Sequence[str]) -> None:
+        self._function, self._messages, self.name = function, messages, function.name
 
     def bind(self, *values: np.ndarray) -> Run:
-        return _checked(self._function.bind(*values))
+        return self._checked(self._function.bind(*values))
 
     def follow(self, cells: Sequence[State]) -> Run:
-        return _checked(self._function.follow(cells))
+        return self._checked(self._function.follow(cells))
 
+    def _checked(self, run: Run) -> Run:
+        def checked(*inputs: np.ndarray) -> Sequence[np.ndarray]:
+            *outputs, status = run(*inputs)
+            if status:
+                raise conditions.failure("The network", self._messages, int(status), None)
+            return outputs
 
-def _checked(run: Run) -> Run:
-    def checked(*inputs: np.ndarray) -> Sequence[np.ndarray]:
-        *outputs, is_valid = run(*inputs)
-        if not is_valid:
-            raise InvalidInputError("For this input, the network gathers from outside an array.")
-        return outputs
-
-    return checked
+        return checked

@@ -7,6 +7,7 @@ from typing import Any, Self
 import numpy as np
 import tensorflow as tf
 
+from symrl.compiler import conditions
 from symrl.compiler.backends import Run, State, rebinding
 from symrl.compiler.backends.calling import DirectCall
 from symrl.errors import InvalidInputError
@@ -25,7 +26,14 @@ class GraphFunction:
 
     def bind(self, *values: np.ndarray) -> Run:
         constants, call = [tf.constant(value) for value in values], self._call
-        return lambda *inputs: [x.numpy() for x in call([*constants, *map(tf.constant, inputs)])]
+
+        def run(*inputs: np.ndarray) -> list[np.ndarray]:
+            try:
+                return [x.numpy() for x in call([*constants, *map(tf.constant, inputs)])]
+            except tf.errors.InvalidArgumentError as error:
+                raise conditions.refusal("The network", error.message) from error
+
+        return run
 
     def follow(self, cells: Sequence[State]) -> Run:
         return rebinding(self, cells)

@@ -1,7 +1,5 @@
 """A block of steps as one XLA program: for GPUs, and for what the native back end lacks."""
 
-import functools
-import os
 import threading
 from collections.abc import Callable, Sequence
 
@@ -9,16 +7,14 @@ import numpy as np
 import tensorflow as tf
 
 from symrl.basics import checks
-from symrl.compiler import banks
+from symrl.compiler import banks, conditions
 from symrl.compiler.backends.calling import DirectCall
 from symrl.compiler.backends.packing import Packing
 from symrl.compiler.blocks import Block
-from symrl.compiler.devices import CPU, has_gpu, view
+from symrl.compiler.conditions.rewriting import CheckedCall, CheckedGraph
+from symrl.compiler.devices import has_gpu, view
+from symrl.compiler.ir import UnsupportedError
 from symrl.compiler.staging import GraphTrace, as_tensors, present
-
-_SERIAL_SCHEDULE = "--xla_cpu_scheduler_type=CPU_SCHEDULER_TYPE_MEMORY_OPTIMIZED"
-# XLA ends the process on a flag that it does not know, so a release is listed once it is tested.
-_RELEASES_WITH_SCHEDULER_FLAG = ("2.22.",)
 
 
 class XlaSteps:
@@ -36,38 +32,56 @@ class XlaSteps:
         *self.inputs, self._steps = self._inputs.views(self._buffers)
         self._tensors = _lend(self._buffers)
         self.lock = threading.Lock()
-        # One more output holds a checksum of the written cells.
-        outputs = [(x.whole_shape, x.dtype) for x in block.outputs]
+        cells = [tf.TensorSpec(cell.shape, cell.dtype) for cell in self._stage.cells]
+        self._checked: CheckedCall | None = None
+        try:
+            if CheckedGraph(self._stage.traced.graph).status:
+                rows = [tf.TensorSpec(x.shape, x.dtype) for x in block.inputs]
+                self._checked = CheckedCall(self._step, rows + cells)
+        except UnsupportedError:
+            self.name = "tensorflow"  # which raises by itself
+        self.messages = self._checked.messages if self._checked else []
+        self.statuses = np.zeros(block.capacity, np.int32)
+        # The statuses travel as floats too. One more output holds a checksum of the written cells.
+        self._rows = [(x.shape, x.dtype) for x in block.outputs]
+        self._rows += [((), np.dtype(np.float32))] * bool(self._checked)
+        outputs = [((block.capacity, *shape), dtype) for shape, dtype in self._rows]
         self._outputs = Packing([*outputs, ((), np.float32)])
         self._values: Sequence[tf.Tensor] = []
         self._results: list[np.ndarray] = []
 
-        specs = [tf.TensorSpec(x.shape, x.dtype) for x in self._buffers]
-        specs += [tf.TensorSpec(cell.shape, cell.dtype) for cell in self._stage.cells]
-        if self._stage.device == CPU:
-            _prefer_serial_schedule()
-        self._call = DirectCall(self._pure, specs, jit=True, device=self._stage.device)
-        try:
-            self._execute()  # XLA compiles at the first call
-        except (tf.errors.InvalidArgumentError, tf.errors.UnimplementedError):
-            self.name = "tensorflow"  # slower, but it has every operation
+        specs = [tf.TensorSpec(x.shape, x.dtype) for x in self._buffers] + cells
+        if self.name == "xla":
+            self._call = DirectCall(self._pure, specs, jit=True, device=self._stage.device)
+            try:
+                self._execute()  # XLA compiles at the first call
+            except (tf.errors.InvalidArgumentError, tf.errors.UnimplementedError):
+                self.name = "tensorflow"  # slower, but it has every operation
+        if self.name != "xla":
             self._call = DirectCall(self._pure, specs, jit=False, device=self._stage.device)
 
     def run(self, steps: int) -> list[np.ndarray] | None:
         if not all(map(checks.all_finite, self._buffers)):  # XLA's ReLU would swallow a NaN
             return None
         self._steps[...] = steps
-        results, count = self._execute(), len(self._stage.written_cells)
+        try:
+            results, count = self._execute(), len(self._stage.written_cells)
+        except tf.errors.InvalidArgumentError as error:
+            raise conditions.refusal("A compiled step", error.message) from error
         packed = [view(tensor).copy() for tensor in results[count:]]
         self._values, self._results = results[:count], self._outputs.views(packed)[:-1]
-        is_finite = all(map(checks.all_finite, packed))
-        return [output[:steps] for output in self._results] if is_finite else None
+        is_sound = all(map(checks.all_finite, packed))
+        if self._checked:
+            self.statuses[:steps] = self._results.pop()[:steps]
+            is_sound = is_sound and not self.statuses.any()
+        return [output[:steps] for output in self._results] if is_sound else None
 
     def commit(self) -> None:
         for cell, value in zip(self._stage.written_cells, self._values, strict=True):
             cell.store(value)
 
     def discard(self) -> list[np.ndarray]:
+        self.statuses.fill(0)
         return [*self._results, *map(view, self._values)]
 
     def _execute(self) -> Sequence[tf.Tensor]:
@@ -82,13 +96,11 @@ class XlaSteps:
             rows = [
                 x[i] if spec.has_rows else x for x, spec in zip(inputs, block.inputs, strict=True)
             ]
-            arguments, (rates,), draws, counts = block.grouped(rows)
-            ticks = [tf.cast(rates[tick.span], tick.clock.dtype) for tick in stage.ticks]
             values = initial | dict(zip(stage.written_cells, written, strict=True))
-            trace = GraphTrace(values, ticks, draws, *counts)
-            with trace.activated():
-                outputs = present(as_tensors(stage.function(*arguments)))
-            return [trace.values[cell] for cell in stage.written_cells], outputs
+            results = (self._checked or self._step)(*rows, *values.values())
+            if self._checked:
+                results[-1] = tf.cast(results[-1], tf.float32)
+            return results[: len(written)], results[len(written) :]
 
         def loop(i: tf.Tensor, written: list[tf.Tensor], stacks: list[tf.TensorArray]) -> object:
             written, outputs = step(i, written)
@@ -98,11 +110,24 @@ class XlaSteps:
         if block.capacity == 1:
             written, outputs = step(0, written)
         else:
-            stacks = [tf.TensorArray(x.dtype, x.rows, element_shape=x.shape) for x in block.outputs]
+            stacks = [
+                tf.TensorArray(x, block.capacity, element_shape=shape) for shape, x in self._rows
+            ]
             end = tf.cast(steps, tf.int32)
             _, written, stacks = tf.while_loop(lambda i, *_: i < end, loop, (0, written, stacks))
             outputs = [stack.stack() for stack in stacks]
         return [*written, *self._outputs.pack([*outputs, _checksum(written)])]
+
+    def _step(self, *tensors: tf.Tensor) -> list[tf.Tensor]:
+        """From one step's inputs and the cells, to the written cells and the outputs."""
+        stage, count = self._stage, len(self._block.inputs)
+        arguments, (rates,), draws, counts = self._block.grouped(tensors[:count])
+        ticks = [tf.cast(rates[tick.span], tick.clock.dtype) for tick in stage.ticks]
+        values = dict(zip(stage.cells, tensors[count:], strict=True))
+        trace = GraphTrace(values, ticks, draws, *counts)
+        with trace.activated():
+            outputs = present(as_tensors(stage.function(*arguments)))
+        return [trace.values[cell] for cell in stage.written_cells] + outputs
 
 
 def _checksum(values: Sequence[tf.Tensor]) -> tf.Tensor:
@@ -113,29 +138,6 @@ def _checksum(values: Sequence[tf.Tensor]) -> tf.Tensor:
             alike.setdefault((tuple(value.shape), value.dtype), []).append(value)
     sums = [tf.reduce_sum(tf.add_n(group)) for group in alike.values()]
     return tf.add_n([tf.constant(0.0), *(tf.cast(total - total, tf.float32) for total in sums)])
-
-
-@functools.cache
-def _prefer_serial_schedule() -> None:
-    """Asks XLA to order kernels for little memory, rather than for many threads.
-
-    Waking a thread takes longer than a small network's kernel. XLA reads its flags once, at the
-    first compilation in a process, and they are hidden again from other libraries and children.
-    """
-    given = os.environ.get("XLA_FLAGS")
-    is_known = tf.__version__.startswith(_RELEASES_WITH_SCHEDULER_FLAG)
-    if not is_known or (given and not given.lstrip().startswith("-")):  # it may name a file
-        return
-    os.environ["XLA_FLAGS"] = f"{_SERIAL_SCHEDULE} {given or ''}"  # the user's come last, and win
-    try:
-        with tf.init_scope(), tf.device(CPU):
-            trivial = tf.function(lambda x: x, jit_compile=True, autograph=False)
-            trivial.get_concrete_function(tf.TensorSpec([]))(tf.constant(0.0))
-    finally:
-        if given is None:
-            del os.environ["XLA_FLAGS"]
-        else:
-            os.environ["XLA_FLAGS"] = given
 
 
 def _lend(arrays: Sequence[np.ndarray]) -> Callable[[], list[tf.Tensor]]:

@@ -1,8 +1,7 @@
 """Rules for operations whose indices are data.
 
-Compiled code cannot raise. So reading outside an array gives NaN, which stops an update that uses
-it; for integers it gives 0. Acting looks at the assumptions instead. Adding outside an array is
-dropped.
+An index outside its array is reported through `conditions`, once the call is over. Until then it
+must do no harm: reading there gives NaN, or 0 for integers, and adding there is dropped.
 """
 
 import math
@@ -28,9 +27,8 @@ def _flat_index(coordinates: Sequence[Node], shape: Shape) -> Node:
     return ops.reshape(first, first.shape + (1,) * len(within.shape)) + within
 
 
-def _read(op: Operation, x: Node, coordinates: Sequence[Node]) -> Node:
+def _read(x: Node, coordinates: Sequence[Node]) -> Node:
     index = _flat_index(coordinates, x.shape)
-    op.assumptions.append(index >= 0)
     outside = math.nan if x.dtype.kind == "f" else 0
     if x.size == 0:
         return ops.full(index.shape, outside, x.dtype)
@@ -42,7 +40,7 @@ def _gather(op: Operation, x: Node, index: Node, axis: Node) -> Node:
     batch += len(index.shape) * (batch < 0)
     shape = x.shape[:along] + index.shape[batch:]
     index = ops.reshape(index, index.shape[:batch] + (1,) * (along - batch) + index.shape[batch:])
-    return _read(op, x, [*(ops.iota(shape, i) for i in range(along)), broadcast(index, shape)])
+    return _read(x, [*(ops.iota(shape, i) for i in range(along)), broadcast(index, shape)])
 
 
 def _coordinates(index: Node) -> list[Node]:
@@ -68,7 +66,7 @@ def _one_hot(op: Operation, index: Node, depth: Node, on: Node, off: Node) -> No
 
 
 RULES: dict[str, Rule] = {
-    "GatherNd": lambda op, x, index: _read(op, x, _coordinates(index)),
+    "GatherNd": lambda op, x, index: _read(x, _coordinates(index)),
     "GatherV2": _gather,
     "OneHot": _one_hot,
     "ScatterNd": lambda op, index, x, shape: _add_at(_coordinates(index), x, (*integers(shape),)),

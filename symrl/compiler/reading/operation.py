@@ -19,8 +19,6 @@ class Operation:
     def __init__(self, node: "tf.compat.v1.NodeDef") -> None:
         self.kind: str = node.op
         self._attributes = node.attr
-        self.assumptions: list[Node] = []
-        """Bools that a rule adds, without all of which TensorFlow would have raised."""
 
     def flag(self, name: str) -> bool:
         return self._attributes[name].b

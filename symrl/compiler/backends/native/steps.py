@@ -27,10 +27,13 @@ class NativeSteps:
         stage = block.stage
         if stage.device != CPU:
             raise UnsupportedError(f"its parameters are on {stage.device}")
-        program, cells, written = block.program(), stage.cells, stage.written_cells
+        (program, self.messages), cells, written = block.program(), stage.cells, stage.written_cells
+        self.statuses = banks.allocate([block.capacity], np.int32)
+        statuses = [self.statuses] if self.messages else []
         ports = [Port(x.has_rows, checked_rows=x.rows * x.is_checked) for x in block.inputs]
         ports += [Port(is_state=True)] * len(cells) + [Port(has_rows=True)] * len(block.outputs)
         ports += [Port(is_state=True, renews=len(block.inputs) + cells.index(x)) for x in written]
+        ports += [Port(has_rows=True)] * len(statuses)
         module = Module(program, ports, target.host(), is_checked=True)
         scratch = sum(buffer.nbytes for buffer in module.buffers)
         checks.fits_in_memory("A compiled step", scratch, "Pass fewer rows.")
@@ -45,7 +48,7 @@ class NativeSteps:
         spares = [banks.allocate(x.shape if block.capacity > 1 else [], x.dtype) for x in written]
         self._spares, self._scratch = spares, module.buffers
         addresses = [x.ctypes.data for x in self.inputs] + [one.header for one in self._banks]
-        addresses += [x.ctypes.data for x in (*self._outputs, *spares, *self._scratch)]
+        addresses += [x.ctypes.data for x in (*self._outputs, *spares, *statuses, *self._scratch)]
         self._table = array.array("q", addresses)
         run = _RUN(self._engine.get_function_address("run"))
         self._run = functools.partial(run, self._table.buffer_info()[0])
@@ -57,7 +60,7 @@ class NativeSteps:
             failed = self._run(steps, None)
         else:
             failed = self._helpers.run(functools.partial(self._run, steps))
-        if failed:
+        if failed or (self.messages and np.count_nonzero(self.statuses)):
             return None
         is_full = steps == self._capacity
         return [
@@ -77,6 +80,6 @@ class NativeSteps:
         ]
         found = [x.copy() for x in self._outputs]
         found += [(spare if checks.all_finite(back) else back).copy() for back, spare in banks]
-        for stale in (*self._outputs, *(bank for pair in banks for bank in pair)):
+        for stale in (self.statuses, *self._outputs, *(bank for pair in banks for bank in pair)):
             stale.fill(0)
         return found
