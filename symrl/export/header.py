@@ -86,7 +86,8 @@ def _header(
         *table,
         "",
         "The arrays are flat, in row-major order, and the _SIZE macros count their elements.",
-        "Normalisation and scaling are inside. The inputs are not checked.",
+        "Normalisation and scaling are inside. For an input with NaN or infinity, floats come",
+        "out as NaN, and integers outside the action space. -ffast-math erases that test.",
         "It uses no heap and no mutable global, so threads may call it at once.",
         "",
         f"Flash: {function.constant_bytes:,} bytes of constants and the code, "

@@ -60,6 +60,7 @@ class Model:
         leaves = [x.astype(field.dtype) for x, field in zip(examples, fields, strict=True)]
         self._fields, self._batch = fields, batch
         self._examples, self._expected = dict(zip(names, leaves, strict=True)), reference(*leaves)
+        self._no_action = _no_action(spec.action_space, self._expected["action"].dtype)
         self.outputs = _chosen(outputs, self._expected)
         self.inputs = [
             tf.TensorSpec([batch, *field.shape], field.dtype, name)
@@ -68,7 +69,8 @@ class Model:
 
         def serve(*leaves: tf.Tensor) -> dict[str, tf.Tensor]:
             answers = function(*leaves)
-            return {name: answers[name] for name in self.outputs}
+            answers = {name: answers[name] for name in self.outputs}
+            return _void_unless_finite(answers, leaves, self._no_action)
 
         self.function = tf.function(serve, input_signature=self.inputs, autograph=False)
         self.concrete = self.function.get_concrete_function()
@@ -115,6 +117,8 @@ class Model:
         outputs = {name: self._tensor(x) for name, x in self.concrete.structured_outputs.items()}
         space, action = self._spec.action_space, outputs.get("action", {})
         action["space"] = str(space)
+        if self._no_action is not None:
+            action["invalid"] = self._no_action
         if is_continuous(space) and (bounds := ActionBounds(space, np.float32)).is_bounded:
             action |= {"low": bounds.low.tolist(), "high": bounds.high.tolist()}
         return {
@@ -141,6 +145,42 @@ def _chosen(wanted: Iterable[str] | None, known: Arrays) -> list[str]:
     if "next_state" in names and "next_state" not in chosen:
         raise InvalidInputError('This policy has a memory, so outputs needs "next_state" too.')
     return [name for name in names if name in chosen]
+
+
+def _no_action(space: spaces.Space[object], dtype: np.dtype) -> int | None:
+    """An integer that is in no place of the space, -1 where it can be; None for floats."""
+    if dtype.kind == "f":
+        return None
+    below = min(0, int(np.min(getattr(space, "start", getattr(space, "low", 0))))) - 1
+    return below if below >= np.iinfo(dtype).min else int(np.iinfo(dtype).max)
+
+
+def _void_unless_finite(
+    answers: dict[str, tf.Tensor], inputs: Sequence[tf.Tensor], no_action: int | None
+) -> dict[str, tf.Tensor]:
+    """A row with NaN or infinity among its inputs gets NaN, and `no_action` for integers.
+
+    The inputs themselves are tested, since a ReLU, a clip or an argmax would swallow the NaN.
+    """
+    largest = np.finfo(np.float32).max  # not every runtime has a test for finiteness
+    flags = [
+        tf.reshape(tf.cast(tf.abs(x) <= largest, tf.float32), [-1, x.shape[1:].num_elements()])
+        for x in inputs
+        if x.dtype.is_floating
+    ]
+    if not flags:
+        return answers
+    is_finite = tf.reduce_min(tf.concat(flags, axis=1), axis=1) > 0
+
+    def void(x: tf.Tensor) -> tf.Tensor:
+        is_kept = tf.reshape(is_finite, [-1, *[1] * (x.shape.rank - 1)])
+        if x.dtype.is_floating:
+            return tf.where(is_kept, x, tf.constant(np.nan, x.dtype))
+        wide = tf.int64 if x.dtype.size >= 4 else tf.int32  # nor a choice among small integers
+        instead = tf.constant(np.array(no_action, x.dtype.name).astype(wide.name))
+        return tf.cast(tf.where(is_kept, tf.cast(x, wide), instead), x.dtype)
+
+    return {name: void(x) for name, x in answers.items()}
 
 
 def _also_as_mask(

@@ -40,7 +40,7 @@ class Policy(ObservingPart):
     mask_field: Mask | None = None
     """The form of its action masks, if it takes any."""
     _is_inferred: bool | None = None
-    """Whether the network's own last operation has decided `output`."""
+    """Whether the policy has allowed for the network's own last operation, as by its `output`."""
 
     def _note_ending(self, operation: str) -> None:
         if self._is_inferred is None and (endings := self._ENDINGS):
@@ -49,9 +49,11 @@ class Policy(ObservingPart):
                 vars(self)["output"] = endings[operation]
 
     def adapt_to(self, state: State) -> None:
-        """The first release applied that operation twice, and its weights were learned so."""
+        """Earlier releases applied that operation twice, and its weights were learned so."""
         if self._is_inferred and not state.get("is_inferred"):
-            self._is_inferred, vars(self)["output"] = False, self._ENDINGS[None]
+            self._is_inferred = False
+            if self._ENDINGS:
+                vars(self)["output"] = self._ENDINGS[None]
             self._plans.clear()
             self._host_functions.clear()
 
@@ -204,7 +206,7 @@ class Policy(ObservingPart):
         and `.h` decide, and a path without one is a SavedModel directory. `batch` fixes the number
         of rows, and `outputs` names those to keep. For C, the defaults are one row and no `pdist`.
         """
-        format, values = format_of(path, format), self._float32_values()
+        format, values = format_of(path, format), self._values()
         if batch is not None:
             batch = checks.integer("batch", batch, at_most=4096)
         if format == "c":
@@ -212,7 +214,7 @@ class Policy(ObservingPart):
             batch, outputs = batch or 1, needed if outputs is None else outputs
 
         def constant(*leaves: tf.Tensor) -> dict[str, tf.Tensor]:
-            return self._in_float32(leaves, [*map(tf.constant, values)])
+            return self._in_float32(leaves, [*map(tf.constant, _as_float32(values))])
 
         refuse_if_forked()
         with tf.device(CPU):  # a GPU's TF32 products are too rough for the check
@@ -220,7 +222,7 @@ class Policy(ObservingPart):
             model = Model(
                 constant,
                 self.spec,
-                self._reference,
+                functools.partial(self._reference, values),
                 examples,
                 *further,
                 batch=batch,
@@ -234,7 +236,7 @@ class Policy(ObservingPart):
             return None
         graph, captured = self._frozen_graph
         return graph | {
-            "values": self._float32_values() + captured,
+            "values": _as_float32(self._values()) + captured,
             "masked": bool(self.mask_field),
             "state_size": self.graph.state_size,
         }
@@ -245,7 +247,7 @@ class Policy(ObservingPart):
         specs = [tf.TensorSpec([None, *field.shape], field.dtype) for field in fields]
         specs += [tf.TensorSpec([None, self.graph.state_size])] * bool(self.graph.state_size)
         count = len(specs)
-        specs += [tf.TensorSpec(value.shape, value.dtype) for value in self._float32_values()]
+        specs += [tf.TensorSpec(x.shape, x.dtype) for x in _as_float32(self._values())]
         try:
             traced = concrete_function(lambda *x: self._in_float32(x[:count], x[count:]), specs)
             captured = [np.array(tensor.numpy()) for tensor in traced.captured_inputs]
@@ -257,9 +259,13 @@ class Policy(ObservingPart):
             "outputs": {name: x.name for name, x in traced.graph.structured_outputs.items()},
         }, captured
 
-    def _float32_values(self) -> list[np.ndarray]:
-        values = [self.params[name] for name in self.graph.parameters | self.graph.state]
-        return [x.astype(np.float32) if x.dtype.kind == "f" else x for x in values]
+    def _values(self) -> list[np.ndarray]:
+        """The parameters and state of one moment, though another thread may be training."""
+        cells, versions = self.params.cells, None
+        while versions != (versions := [cell.version for cell in cells]):
+            flat, *state = (cell.array() for cell in cells)
+        named = self.params.named(flat) | dict(zip(self.params.state_cells, state, strict=True))
+        return [named[name] for name in self.graph.parameters | self.graph.state]
 
     def _in_float32(
         self, leaves: Sequence[tf.Tensor], values: Sequence[tf.Tensor]
@@ -316,12 +322,10 @@ class Policy(ObservingPart):
     def _outputs(self, leaves: tuple[tf.Tensor, ...]) -> dict[str, tf.Tensor]:
         return self._exported(self._forward(*leaves))
 
-    def _reference(self, *leaves: ArrayLike) -> dict[str, np.ndarray]:
+    def _reference(self, arrays: Sequence[np.ndarray], *leaves: ArrayLike) -> dict[str, np.ndarray]:
         """What the policy answers in its own dtype, computed on the caller's device."""
-        values = {
-            name: tf.constant(self.params[name])
-            for name in self.graph.parameters | self.graph.state
-        }
+        names = self.graph.parameters | self.graph.state
+        values = dict(zip(names, map(tf.constant, arrays), strict=True))
         specs = self.graph.inputs.values()
         inputs = [
             np.asarray(x, spec.dtype.as_numpy_dtype) for x, spec in zip(leaves, specs, strict=True)
@@ -345,3 +349,7 @@ class Policy(ObservingPart):
         signature = self.graph.function.input_signature  # type: ignore[attr-defined]
         self._traced = tf.function(trace, autograph=False).get_concrete_function(*signature)
         return symbols
+
+
+def _as_float32(values: Iterable[np.ndarray]) -> list[np.ndarray]:
+    return [x.astype(np.float32) if x.dtype.kind == "f" else x for x in values]

@@ -158,3 +158,44 @@ def test_a_missing_extra_gives_the_install_command(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "tf2onnx", None)
     with pytest.raises(symrl.MissingExtraError, match=r"symrl\[onnx\]"):
         DeterministicMLPPolicy(SPEC, hidden=()).export(tmp_path / "model.onnx")
+
+
+@pytest.mark.parametrize("format", FORMATS)
+@pytest.mark.parametrize(
+    ("space", "void"),
+    [
+        (spaces.Discrete(3, start=-1), -2),
+        (spaces.MultiDiscrete([2, 3], np.uint8), 255),
+        (spaces.MultiBinary(2), -1),
+        (spaces.Box(-1, 1, (2,)), np.nan),
+    ],
+)
+def test_a_row_that_is_not_finite_gets_no_valid_action(space, void, format, tmp_path):
+    is_box = isinstance(space, spaces.Box)
+    kind = symrl.GaussianMLPPolicy if is_box else symrl.CategoricalMLPPolicy
+    seen = spaces.Dict({"a": spaces.Discrete(2), "b": spaces.Box(-9, 9, (2, 2))})
+    policy = kind(EnvSpec(seen, space), hidden=(4,), activation="relu")
+    obs, mask = {"a": np.zeros(5, int), "b": np.float32(RNG.normal(size=(5, 2, 2)))}, None
+    if isinstance(space, spaces.Discrete):
+        policy.use_masks()
+        mask = np.tile([0, 1, 1], (5, 1))
+    expected = policy.predict(obs, mask=mask)
+    obs["b"][1:4, 1, 0] = np.nan, np.inf, -np.inf
+    path = policy.export(tmp_path / "policy", format=format, outputs=["action", "pdist"])
+    outputs = run_export(path, format, obs, mask)
+    np.testing.assert_allclose(outputs["action"][::4], expected[::4], atol=1e-5)
+    np.testing.assert_array_equal(outputs["action"][1:4], void)
+    assert np.isnan(outputs["pdist"][1:4]).all() and outputs["action"][1] not in space
+    assert describe(path)["outputs"]["action"].get("invalid") == (None if is_box else void)
+
+
+def test_an_export_is_of_one_moment_though_the_weights_move_meanwhile(tmp_path):
+    class Moving(DeterministicMLPPolicy):
+        def typical_observations(self, rows=16):
+            self.set_parameters_flat(self.get_parameters_flat() + 1)
+            return super().typical_observations(rows)
+
+    policy, obs = Moving(SPEC, hidden=(4,)), RNG.normal(size=(3, 3))
+    expected = policy.get_actions(obs)
+    exported = run_export(policy.export(tmp_path / "policy.h"), "c", obs)
+    np.testing.assert_allclose(exported["action"], expected, atol=1e-5)
