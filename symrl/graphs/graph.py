@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
@@ -12,7 +11,7 @@ from numpy.typing import DTypeLike
 from symrl.basics import checks, nests
 from symrl.errors import InvalidInputError, SymrlError
 from symrl.graphs.concrete import concrete_function
-from symrl.graphs.keras_network import as_network
+from symrl.graphs.keras_network import as_network, frozen_in
 from symrl.graphs.scope import Draw, Scope, Shape
 
 STATE = "state"
@@ -163,8 +162,9 @@ class Graph:
             scope = Scope(self.dtype, None, training, draw if training else None)
             found.append((scope, nests.apply(_output_spec, self._run(scope, inputs))))
 
+        specs = list(self._own_inputs.values())
         try:
-            traced = concrete_function(trace, list(self._own_inputs.values()))
+            traced = concrete_function(trace, specs)
         except SymrlError:
             raise
         except (TypeError, ValueError) as error:
@@ -176,11 +176,13 @@ class Graph:
                 "parameters with params.get, or pass a Keras model itself as the network."
             )
         read = {*map(id, traced.captured_inputs)}
-        if not training and any(x.trainable and id(x.handle) in read for x in traced.variables):
-            warnings.warn(
-                "The network reads tf.Variables from outside, which symrl neither trains nor "
-                "saves. To have a Keras model trained, pass the model itself as the network.",
-                stacklevel=2,
+        trainable = {id(x.handle) for x in traced.variables if x.trainable} & read
+        if trainable and trainable - frozen_in(lambda: concrete_function(trace, specs)):
+            raise InvalidInputError(
+                "The network reads trainable tf.Variables from outside, which symrl could neither "
+                "train nor save. To have a Keras model trained, pass the model itself as the "
+                "network. To keep it fixed, set model.trainable = False, or make the variables "
+                "with trainable=False."
             )
         return found[0]
 

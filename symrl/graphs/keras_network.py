@@ -191,3 +191,21 @@ def _named(
         name = f"layer{layer}_{'weight' if variable.name == 'kernel' else variable.name}"
         named[f"{name}_{len(named)}" if name in named else name] = variable
     return named
+
+
+def frozen_in(function: Callable[[], object]) -> set[int]:
+    """The ids of the handles of the frozen Keras weights that `function` reads.
+
+    Freezing a layer does not tell the `tf.Variable`s under its weights.
+    """
+    frozen = []
+
+    class Watching(keras.StatelessScope):
+        def get_current_value(self, variable: keras.Variable) -> object:
+            if not variable.trainable:
+                frozen.append(variable)
+            return super().get_current_value(variable)
+
+    with Watching():
+        function()
+    return {id(variable.value.handle) for variable in frozen}

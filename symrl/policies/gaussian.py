@@ -1,7 +1,6 @@
 """Gaussian policies over continuous actions."""
 
 import math
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -77,6 +76,8 @@ class GaussianMLPPolicy(StochasticPolicy):
         else:
             mean, log_std = tf.split(output, 2, axis=1)
             log_std = tf.clip_by_value(log_std, *_LOG_STD_RANGE)
+        if self._is_inferred:
+            mean = self._unbounded(mean, params.dtype)
         if not self.squash:
             bounds = ActionBounds(self.action_field.space, params.dtype)
             radius = (bounds.radius + (bounds.radius == 0)).ravel()
@@ -84,10 +85,19 @@ class GaussianMLPPolicy(StochasticPolicy):
         return tf.concat([mean, log_std, *direction], axis=1)
 
     def _note_ending(self, operation: str) -> None:
-        if operation == "ScaledTanh" or (self.squash and operation == "Tanh"):
-            done = "squashes and scales" if self.squash else "scales"
-            message = f"The network bounds its means, and the policy {done} them once more"
-            warnings.warn(f"{message}. End the network without an activation.", stacklevel=2)
+        if self._is_inferred is None:
+            self._is_scaled = operation == "ScaledTanh"
+            self._is_inferred = self._is_scaled or (self.squash and operation == "Tanh")
+
+    def _unbounded(self, mean: tf.Tensor, dtype: np.dtype) -> tf.Tensor:
+        """Undoes what the network has done and the policy will do, so that it happens once."""
+        if self._is_scaled:
+            bounds = ActionBounds(self.action_field.space, dtype)
+            mean = (mean - bounds.center.ravel()) / (bounds.radius + (bounds.radius == 0)).ravel()
+        if not self.squash:
+            return mean
+        mean = tf.clip_by_value(mean, 1e-6 - 1, 1 - 1e-6)
+        return 0.5 * tf.math.log((1 + mean) / (1 - mean))  # LiteRT has no atanh
 
     def from_outputs(self, outputs: tf.Tensor) -> DiagonalGaussian:
         return self._gaussian(*tf.split(outputs[:, : self.pdist_size], 2, axis=1))

@@ -226,10 +226,13 @@ def test_everyday_layers_export(format, tmp_path):
     assert network.layers[-1].compute_dtype == "bfloat16" and not network.layers[3].unroll
 
 
-def test_a_model_that_a_function_only_calls_is_said_to_be_untrained():
+def test_a_model_that_a_function_only_calls_has_to_be_frozen():
     network = model()
-    with pytest.warns(UserWarning, match="neither trains nor saves"):
+    with pytest.raises(symrl.InvalidInputError, match="trainable = False"):
         symrl.ValueMLP(SPEC, network=lambda params, obs: network(obs))
+    network.trainable = False
+    critic = symrl.ValueMLP(SPEC, network=lambda params, obs: network(obs))
+    np.testing.assert_allclose(critic.get_values(OBS), network(OBS)[:, 0], atol=1e-6)
 
 
 def test_a_normalization_layer_loads_with_its_statistics():
@@ -246,8 +249,6 @@ def test_endings_that_scale_or_sum_to_one_are_applied_once():
     scaled = keras.Sequential([model(activation="tanh"), layers.Rescaling(2)])
     policy = symrl.DeterministicMLPPolicy(PENDULUM, network=scaled)
     np.testing.assert_allclose(policy.get_actions(OBS), scaled(OBS), atol=1e-6)
-    with pytest.warns(UserWarning, match="scales them once more"):
-        symrl.GaussianMLPPolicy(PENDULUM, network=scaled)
     soft = keras.Sequential([keras.Input((4,)), layers.Dense(3, "softmax")])
     got = symrl.CategoricalQ(PENDULUM, network=soft, atoms=3, limit=1).get_qvals(OBS, OBS[:, :1])
     expected = soft(np.hstack([OBS, OBS[:, :1]])).numpy() @ [-1, 0, 1]
@@ -281,3 +282,16 @@ def test_an_agent_that_cannot_keep_batch_statistics_says_so(name):
     network = model(layers.BatchNormalization(), outputs=2)
     with pytest.warns(UserWarning, match=f"{name} (never|discards)"):
         small(name, env, policy=symrl.CategoricalMLPPolicy(env, network=network))
+
+
+@pytest.mark.parametrize(("squash", "scale"), [(False, 2), (True, 2), (True, 1)])
+def test_a_gaussian_policy_bounds_its_means_once_but_an_older_one_stays_as_it_was(squash, scale):
+    tanh = model(activation="tanh")
+    network = keras.Sequential([tanh, layers.Rescaling(2)]) if scale == 2 else tanh
+    policy = symrl.GaussianMLPPolicy(PENDULUM, network=network, squash=squash)
+    policy.set_state(state := policy.get_state())
+    np.testing.assert_allclose(policy.get_actions(OBS), 2 * tanh(OBS), atol=1e-5)
+    del state["is_inferred"]
+    policy.set_state(state)
+    twice = 2 * (np.tanh(network(OBS)) if squash else np.clip(network(OBS), -1, 1))
+    np.testing.assert_allclose(policy.get_actions(OBS), twice, atol=1e-5)
