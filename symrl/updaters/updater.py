@@ -2,9 +2,8 @@
 
 import fnmatch
 import itertools
-import warnings
 from collections.abc import Container, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import tensorflow as tf
@@ -13,7 +12,7 @@ from symrl.basics import checks, recipes
 from symrl.basics.randomness import Streams
 from symrl.basics.types import State
 from symrl.compiler.tracing import Cell, Clock
-from symrl.errors import CheckpointError, InvalidInputError, UsageError
+from symrl.errors import CheckpointError, InvalidInputError, MissingCodeError, UsageError
 from symrl.executors.methods import Operand, active_trace, concatenate, graph_method, operand
 from symrl.executors.parameters import Parameters, match
 from symrl.graphs.scope import Constraint
@@ -28,6 +27,19 @@ class _Run:
     span: slice
     optimizer: Optimizer | None
     slots: dict[str, Cell]
+
+
+@dataclass
+class _LostRate:
+    """Stands in for a function, so that what was saved still acts, but learns at no other rate."""
+
+    replaced: float
+
+    def __call__(self, count: int) -> float:
+        raise MissingCodeError(
+            "The saved learning rate was a function, which a file cannot hold. Before training "
+            "on, set it again, as in agent.policy.updater.optimizer.learning_rate = function."
+        )
 
 
 class Updater(recipes.HasRecipe):
@@ -153,14 +165,18 @@ class Updater(recipes.HasRecipe):
                 values[name] = constraint(values[name])
         return concatenate([*values.values()])
 
+    def check_rates(self) -> None:
+        """Raises now what the next update would raise about its learning rates."""
+        self._rates(self.count)
+
     def clone(self) -> "Updater":
         """An unused updater with the same optimisers, rules and clipping."""
-        return Updater(**self._recipe())
+        return Updater(**self._keywords())
 
     def __getstate__(self) -> State:
         """A copy is not yet tied to parameters."""
         state = self.get_state()
-        return {"recipe": self._recipe(), "state": state | {"learning_rates": []}}
+        return {"recipe": self._keywords(), "state": state | {"learning_rates": []}}
 
     def __setstate__(self, state: State) -> None:
         Updater.__init__(self, **state["recipe"])
@@ -193,11 +209,7 @@ class Updater(recipes.HasRecipe):
             if rate is not None:
                 optimizer.learning_rate = recipes.build(rate)
             elif not callable(optimizer.learning_rate):
-                warnings.warn(
-                    "The saved learning rate was a function, which a file cannot hold. It is "
-                    f"{optimizer.learning_rate} until you set optimizer.learning_rate again.",
-                    stacklevel=2,
-                )
+                optimizer.learning_rate = _LostRate(optimizer.learning_rate)
 
     def _set_slots(self, stored: State, is_partial: bool = False) -> None:
         """`is_partial` says that parameters may be missing, since they were frozen."""
@@ -280,12 +292,23 @@ class Updater(recipes.HasRecipe):
         return np.repeat(by_name, [self._params.graph.parameters[name].size for name in run.names])
 
     def _recipe(self) -> State:
+        rules = {glob: _describable(optimizer) for glob, optimizer in self._rules.items()}
+        return self._keywords() | {"default": _describable(self._default), "rules": rules}
+
+    def _keywords(self) -> State:
         return {
             "default": self._default,
             "rules": self._rules,
             "clip_gradient": self._clip_gradient,
             "clip_norm": self.clip_norm,
         } | ({"constraints": self._constraints} if self._constraints else {})
+
+
+def _describable(optimizer: Optimizer | None) -> Optimizer | None:
+    """A recipe holds only a number. The state says that the rate was a function."""
+    if optimizer is not None and isinstance(rate := optimizer.learning_rate, _LostRate):
+        return replace(optimizer, learning_rate=rate.replaced)
+    return optimizer
 
 
 def _limit(name: str, value: float | None) -> float | None:

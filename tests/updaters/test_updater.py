@@ -123,3 +123,17 @@ def test_bad_input_is_refused_and_changes_nothing(action, message):
     with pytest.raises(symrl.SymrlError, match=message):
         action(params)
     assert not params.get_flat().any()
+
+
+def test_a_rate_that_was_a_function_is_asked_for_and_not_replaced(tmp_path):
+    agent = symrl.PPO("CartPole-v1", hidden=(4,), rollout_steps=16, batch_size=16, n_envs=1)
+    agent.policy.updater.optimizer.learning_rate = lambda updates: 0.0
+    agent.save(tmp_path / "first")
+    symrl.load(tmp_path / "first").save(tmp_path / "second")
+    loaded = symrl.load(tmp_path / "second")
+    assert loaded.predict(np.ones(4)) == agent.predict(np.ones(4))
+    with pytest.raises(symrl.MissingCodeError, match="learning_rate = function"):
+        loaded.train(32, progress=False)
+    loaded.policy.updater.optimizer.learning_rate = lambda updates: 0.0
+    weights = loaded.train(32, progress=False).policy.get_parameters_flat()
+    np.testing.assert_array_equal(weights, agent.policy.get_parameters_flat())
