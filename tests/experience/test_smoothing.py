@@ -21,6 +21,7 @@ from symrl.experience.replay.smoothing import (
     gaussian_rewards,
     uniform_rewards,
 )
+from tests.envs import Counter, small
 
 FUNCTIONS = {
     GaussianSmoothing: gaussian_rewards,
@@ -388,3 +389,43 @@ def test_a_long_episode_is_passed_on_as_it_goes_with_the_same_rewards(
             assert repr(state).count("array(") < 12
     function(episode, amount, preserve_return=preserve)
     np.testing.assert_allclose(passed, episode["reward"], rtol=0, atol=1e-13)
+
+
+@pytest.mark.parametrize(
+    ("case", "preserve", "lag"),
+    [
+        ((GaussianSmoothing, 3), False, 12),
+        ((GaussianSmoothing, 3), True, 24),
+        ((UniformSmoothing, 8), False, 4),
+        ((UniformSmoothing, 8), True, 7),
+        ((UniformSmoothing, 8, "uniform_before"), False, 7),
+        ((UniformSmoothing, 8, "uniform_after"), False, 0),
+        ((UniformSmoothing, 8, "uniform_after"), True, 7),
+        ((ExponentialSmoothing, 0.33), False, 0),
+        ((ExponentialSmoothing, 0.33), True, 34),
+    ],
+)
+def test_each_step_is_passed_on_once_nothing_can_change_it(case, preserve, lag):
+    (wrapper, *options), inner = case, Foreign()
+    rewards, state = np.random.default_rng(0).normal(size=60).tolist(), None
+    for t, reward in enumerate(rewards):
+        replay = wrapper(inner, *options, preserve_return=preserve)
+        replay.set_state(state or replay.get_state())
+        replay.add(step(t, reward))
+        state = replay.get_state()
+        assert len(inner) == max(t + 1 - lag, 0)
+    for future in ([], [1e3] * 50):
+        whole = smoothed(wrapper, rewards + future, *options, preserve_return=preserve)
+        np.testing.assert_allclose(inner.column("reward"), whole[: 60 - lag], rtol=0, atol=1e-13)
+
+
+def test_many_endless_environments_are_learned_from():
+    replay = GaussianSmoothing(ReplayBuffer(1000), sigma=1)
+    agent = small("TD3", lambda: Counter(10**9), replay=replay, n_envs=8).train(80, progress=False)
+    assert len(agent.replay) == 80 - 8 * 4 and agent.updates > 0
+
+
+def test_an_average_as_earlier_releases_saved_it_goes_on():
+    replay = ExponentialSmoothing(Foreign(), 0.25)
+    replay.set_state(replay.get_state() | {"averages": [[0, np.array([8.0])]]})
+    assert play(replay, [0, 2]).column("reward") == [2, 2]

@@ -1,12 +1,12 @@
 """Reward smoothing within an episode (DreamSmooth, Lee et al. 2023): wrappers and functions."""
 
 import copy
+from array import array
 from collections import deque
-from collections.abc import Callable, MutableMapping
+from collections.abc import MutableMapping
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from symrl.basics import checks
 from symrl.basics.recipes import HasRecipe
@@ -14,6 +14,7 @@ from symrl.basics.types import State
 from symrl.errors import InvalidInputError, UsageError
 from symrl.experience.replay import kernels, states
 from symrl.experience.replay.buffer import ReplayBuffer
+from symrl.experience.replay.kernels import Kernel
 from symrl.experience.steps import (
     Step,
     Worker,
@@ -26,12 +27,8 @@ from symrl.experience.steps import (
 )
 
 Episode = MutableMapping[str, Any]
-Kernel = Callable[[np.ndarray], np.ndarray]
-# Steps that wait for their episode's end, each with the `load` that it came with.
-Held = deque[tuple[dict[str, Any], bool]]
 
 _IMMUTABLE = (float, int, str, np.number, np.bool_)
-_LONG_EPISODE = 1000
 
 
 def gaussian_rewards(episode: Episode, sigma: float, *, preserve_return: bool = False) -> None:
@@ -41,13 +38,13 @@ def gaussian_rewards(episode: Episode, sigma: float, *, preserve_return: bool = 
     that key already, or if `sigma` is 0.
     """
     sigma, preserve = _sigma(sigma), checks.flag("preserve_return", preserve_return)
-    _smooth_episode(episode, sigma, lambda r: kernels.gaussian(r, sigma, preserve))
+    _smooth_episode(episode, sigma, kernels.gaussian(sigma, preserve))
 
 
 def exponential_rewards(episode: Episode, alpha: float, *, preserve_return: bool = False) -> None:
     """As `gaussian_rewards`, with the average of `ExponentialSmoothing`."""
     alpha, preserve = _alpha(alpha), checks.flag("preserve_return", preserve_return)
-    _smooth_episode(episode, alpha, lambda r: kernels.exponential(r, alpha, preserve))
+    _smooth_episode(episode, alpha, kernels.exponential(alpha, preserve))
 
 
 def uniform_rewards(
@@ -56,14 +53,59 @@ def uniform_rewards(
     """As `gaussian_rewards`, with the window of `UniformSmoothing`."""
     delta, preserve = _delta(delta), checks.flag("preserve_return", preserve_return)
     kind = checks.choice("kernel_type", kernel_type, kernels.UNIFORM_KINDS)
-    _smooth_episode(episode, delta, lambda r: kernels.uniform(r, delta, kind, preserve))
+    _smooth_episode(episode, delta, kernels.uniform(delta, kind, preserve))
+
+
+class _Held:
+    """What is left of one worker's episode: the steps that a later reward may yet change."""
+
+    def __init__(self, earlier: np.ndarray) -> None:
+        self.steps: deque[tuple[State, bool]] = deque()
+        """Each with the `load` that it came with."""
+        self.rewards = [array("d", column) for column in earlier.T]
+        """For each number of a reward: what the kernel needs of earlier steps, then the steps'."""
+
+    @property
+    def has_ended(self) -> bool:
+        """Smoothed steps are still held only if passing them on was interrupted."""
+        return bool(self.steps) and "reward_raw" in self.steps[0][0]
+
+    def append(self, step: State, load: bool) -> None:
+        reward = step["reward"]
+        numbers = [reward] if isinstance(reward, float) else np.ravel(reward).tolist()
+        if len(numbers) != len(self.rewards):
+            raise InvalidInputError(
+                f"reward must hold {len(self.rewards)} number(s), as earlier in its episode; "
+                f"got {reward!r:.80}."
+            )
+        for column, number in zip(self.rewards, numbers, strict=True):
+            column.append(number)
+        self.steps.append((step, load))
+
+    def pop(self, kernel: Kernel) -> tuple[State, bool]:
+        """The oldest step, smoothed."""
+        smoothed = [kernel.next(column, len(self.steps)) for column in self.rewards]
+        step, load = self.steps.popleft()
+        return step | _rewards(smoothed, step["reward"]), load
+
+    def end(self, kernel: Kernel) -> None:
+        """Smooths all the steps."""
+        if self.steps and not self.has_ended:
+            smoothed = _smoothed(np.array(self.rewards).T, kernel, len(self.steps))
+            for (step, _), reward in zip(self.steps, smoothed.tolist(), strict=True):
+                step |= _rewards(reward, step["reward"])
+
+    def get_state(self) -> State:
+        earlier = np.array([column[: len(column) - len(self.steps)] for column in self.rewards]).T
+        return {
+            "steps": states.save_values([step for step, _ in self.steps]) if self.steps else None,
+            "load": np.array([load for _, load in self.steps], bool),
+            "earlier": earlier if len(earlier) else None,
+        }
 
 
 class _Smoothing(HasRecipe):
-    """Holds each worker's episode, and passes it on smoothed once it ends.
-
-    Of a long episode, the steps that no later reward can change are passed on before.
-    """
+    """Passes each step on, smoothed, as soon as nothing later in its episode can change it."""
 
     _KIND: str
 
@@ -75,11 +117,7 @@ class _Smoothing(HasRecipe):
             )
         self.replay = replay
         self.preserve_return = checks.flag("preserve_return", preserve_return)
-        self._held: dict[Worker, Held] = {}
-        # The raw rewards just before the held steps, where those are not the episode's first.
-        self._earlier: dict[Worker, np.ndarray] = {}
-        # The latest smoothed reward of each worker whose steps are passed on at once.
-        self._averages: dict[Worker, np.ndarray] = {}
+        self._held: dict[Worker, _Held] = {}
 
     def __getattr__(self, name: str) -> Any:
         # copy and pickle look for special names, also on an object that has no replay yet.
@@ -105,18 +143,21 @@ class _Smoothing(HasRecipe):
         else:
             _check_reward(step)
         first, _, last = boundaries(step)
-        held = self._held.get(worker)
-        # Smoothed steps are still held only if passing them on was interrupted.
-        if first or "reward_raw" in step or (held and "reward_raw" in held[0][0]):
+        if first or "reward_raw" in step or (worker in self._held and self._held[worker].has_ended):
             self._release(worker)
         if "reward_raw" in step:
             self.replay.add(dict(step), worker, load)
             return
-        self._take(step, worker, load)
+        if (held := self._held.get(worker)) is None:
+            held = self._held[worker] = _Held(np.zeros((0, np.size(step["reward"]))))
+        kernel = self._kernel
+        copied = step if kernel.lag else ["reward"]  # without a lag, the step leaves in this call
+        held.append({**step, **{key: _copy(step[key]) for key in copied}}, load)
         if last:
             self._release(worker)
-        elif held and len(held) > _LONG_EPISODE + 2 * self._reach:
-            self._release(worker, keep=self._reach)
+        while len(held.steps) > kernel.lag:
+            ready, load = held.pop(kernel)
+            self.replay.add(ready, worker, load)
 
     def extend(self, steps: Step) -> None:
         """Smooths each episode in `steps`, then hands all to the replay's own `extend`."""
@@ -133,7 +174,7 @@ class _Smoothing(HasRecipe):
 
     def flush(self, worker: Worker | None = None) -> None:
         """Ends the episode of `worker`, or of all, and passes its held steps on."""
-        for key in [*self._held, *self._averages] if worker is None else [worker_key(worker)]:
+        for key in [*self._held] if worker is None else [worker_key(worker)]:
             self._release(key)
         # The rewards are smoothed up to here, so an n-step return must stop here too.
         if (buffer := self._buffer()) is not None:
@@ -148,8 +189,6 @@ class _Smoothing(HasRecipe):
     def clear(self) -> None:
         """Drops the held steps, and calls the replay's `clear` if it has one."""
         self._held.clear()
-        self._earlier.clear()
-        self._averages.clear()
         if hasattr(self.replay, "clear"):
             self.replay.clear()
 
@@ -157,17 +196,7 @@ class _Smoothing(HasRecipe):
         """The unfinished episodes, and the replay's state if it has `get_state`."""
         return {
             "smoothing": self._KIND,
-            "held": [
-                {
-                    "worker": worker,
-                    "steps": states.save_values([step for step, _ in held]),
-                    "load": np.array([load for _, load in held]),
-                    "earlier": self._earlier.get(worker),
-                }
-                for worker, held in self._held.items()
-                if held
-            ],
-            "averages": [[worker, average] for worker, average in self._averages.items()],
+            "held": [{"worker": key, **held.get_state()} for key, held in self._held.items()],
             "replay": self.replay.get_state() if hasattr(self.replay, "get_state") else None,
         }
 
@@ -177,28 +206,17 @@ class _Smoothing(HasRecipe):
             if state["smoothing"] != self._KIND:
                 raise ValueError(f"it comes from {state['smoothing']} smoothing.")
             held = {worker_key(part["worker"]): self._load_held(part) for part in state["held"]}
-            averages = {
-                worker_key(worker): checks.finite("average", average).astype(np.float64)
-                for worker, average in state["averages"]
-            }
-            earlier = {
-                worker_key(part["worker"]): np.array(checks.finite("earlier", part["earlier"]))
-                for part in state["held"]
-                if part.get("earlier") is not None
-            }
+            for worker, average in state.get("averages", []):  # as 0.2 kept exponential ones
+                held[worker_key(worker)] = _Held(checks.finite("average", average)[None])
             inner = state["replay"]
             if inner is not None and not hasattr(self.replay, "set_state"):
                 raise ValueError(f"{type(self.replay).__name__} has no set_state for its steps.")
         if inner is not None:
             self.replay.set_state(inner)
-        self._held, self._averages, self._earlier = held, averages, earlier
-
-    def _kernel(self, rewards: np.ndarray) -> np.ndarray:
-        raise NotImplementedError
+        self._held = held
 
     @property
-    def _reach(self) -> int:
-        """Beyond this many steps, neither a reward nor an episode's end changes a smoothed one."""
+    def _kernel(self) -> Kernel:
         raise NotImplementedError
 
     def _buffer(self) -> ReplayBuffer | None:
@@ -208,46 +226,36 @@ class _Smoothing(HasRecipe):
             replay = replay.replay
         return replay if isinstance(replay, ReplayBuffer) else None
 
-    def _take(self, step: Step, worker: Worker, load: bool) -> None:
-        if held := self._held.get(worker):
-            _check_like(step["reward"], held[0][0]["reward"])
-        kept = {key: _copy(value) for key, value in step.items()}
-        self._held.setdefault(worker, deque()).append((kept, load))
-
-    def _release(self, worker: Worker, keep: int = 0) -> None:
-        self._averages.pop(worker, None)
-        held, earlier = self._held.get(worker), self._earlier.pop(worker, None)
-        if held and "reward_raw" not in held[0][0]:
-            rewards = np.array([np.ravel(step["reward"]) for step, _ in held], np.float64)
-            rewards = rewards if earlier is None else np.concatenate([earlier, rewards])
-            ready = _smoothed(rewards, self._kernel)[-len(held) : len(rewards) - keep]
-            if keep:
-                self._earlier[worker] = rewards[-2 * keep : -keep]
-            for (step, _), reward in zip(held, ready, strict=False):
-                step |= _rewards(reward, step["reward"])
+    def _release(self, worker: Worker) -> None:
+        if (held := self._held.get(worker)) is None:
+            return
+        held.end(self._kernel)
         # One step that a foreign replay refuses must not take the others with it.
         errors = []
-        while held and len(held) > keep:
-            step, load = held.popleft()
+        while held.steps:
+            step, load = held.steps.popleft()
+            if not held.steps:
+                del self._held[worker]
             try:
                 self.replay.add(step, worker, load)
             except Exception as error:
                 errors.append(error)
-        if not held:
-            self._held.pop(worker, None)
+        self._held.pop(worker, None)
         if errors:
             raise errors[0]
 
-    def _load_held(self, saved: State) -> Held:
+    def _load_held(self, saved: State) -> _Held:
         loads = [flag("load", load) for load in saved["load"]]
-        steps = states.load_values(saved["steps"], len(loads))
-        buffer = self._buffer()
-        for step in steps:
+        steps = states.load_values(saved["steps"], len(loads)) if loads else []
+        if (earlier := saved.get("earlier")) is None:
+            earlier = np.zeros((0, np.size(steps[0]["reward"])))
+        held, buffer = _Held(checks.finite("earlier", earlier)), self._buffer()
+        for step, load in zip(steps, loads, strict=True):
             _check_reward(step)
-            _check_like(step["reward"], steps[0]["reward"])
             if buffer is not None and buffer._ring is not None:  # noqa: SLF001
                 buffer._ring_for(step)  # noqa: SLF001
-        return deque(zip(steps, loads, strict=True))
+            held.append(step, load)
+        return held
 
     def _recipe(self) -> State:
         return {"replay": self.replay, "preserve_return": self.preserve_return}
@@ -268,12 +276,9 @@ class GaussianSmoothing(_Smoothing):
         super().__init__(replay, preserve_return)
         self.sigma = _sigma(sigma)
 
-    def _kernel(self, rewards: np.ndarray) -> np.ndarray:
-        return kernels.gaussian(rewards, self.sigma, self.preserve_return)
-
     @property
-    def _reach(self) -> int:
-        return int(8 * self.sigma) + 2
+    def _kernel(self) -> Kernel:
+        return kernels.gaussian(self.sigma, self.preserve_return)
 
     def _recipe(self) -> State:
         return super()._recipe() | {"sigma": self.sigma}
@@ -300,12 +305,9 @@ class UniformSmoothing(_Smoothing):
         self.delta = _delta(delta)
         self.kernel_type = checks.choice("kernel_type", kernel_type, kernels.UNIFORM_KINDS)
 
-    def _kernel(self, rewards: np.ndarray) -> np.ndarray:
-        return kernels.uniform(rewards, self.delta, self.kernel_type, self.preserve_return)
-
     @property
-    def _reach(self) -> int:
-        return 2 * self.delta + 1
+    def _kernel(self) -> Kernel:
+        return kernels.uniform(self.delta, self.kernel_type, self.preserve_return)
 
     def _recipe(self) -> State:
         return super()._recipe() | {"delta": self.delta, "kernel_type": self.kernel_type}
@@ -326,22 +328,9 @@ class ExponentialSmoothing(_Smoothing):
         super().__init__(replay, preserve_return)
         self.alpha = _alpha(alpha)
 
-    def _kernel(self, rewards: np.ndarray) -> np.ndarray:
-        return kernels.exponential(rewards, self.alpha, self.preserve_return)
-
     @property
-    def _reach(self) -> int:
-        return int(40 / (1 - self.alpha))  # alpha to this power is below float64's rounding
-
-    def _take(self, step: Step, worker: Worker, load: bool) -> None:
-        if self.preserve_return or worker in self._held:
-            return super()._take(step, worker, load)
-        average = np.array(step["reward"], np.float64).ravel()
-        if worker in self._averages:
-            _check_like(step["reward"], self._averages[worker])
-            average = self.alpha * self._averages[worker] + (1 - self.alpha) * average
-        self.replay.add({**step, **_rewards(average, _copy(step["reward"]))}, worker, load)
-        self._averages[worker] = average
+    def _kernel(self) -> Kernel:
+        return kernels.exponential(self.alpha, self.preserve_return)
 
     def _recipe(self) -> State:
         return super()._recipe() | {"alpha": self.alpha}
@@ -368,37 +357,27 @@ def _smooth_episode(episode: Episode, amount: float, kernel: Kernel) -> None:
     episode.update(reward=_smoothed(rewards, kernel), reward_raw=rewards.copy())
 
 
-def _smoothed(rewards: np.ndarray, kernel: Kernel) -> np.ndarray:
-    """A new float array: one episode's `(T, ...)` rewards, smoothed along time."""
-    result = rewards.astype(np.float64, order="C")
+def _smoothed(rewards: np.ndarray, kernel: Kernel, waiting: int | None = None) -> np.ndarray:
+    """A new float array: an episode's `(T, ...)` rewards, or the last few, smoothed along time."""
+    result, waiting = rewards.astype(np.float64, order="C"), waiting or len(rewards)
     if len(rewards) > 1:
         for column in result.reshape(len(rewards), -1).T:
-            column[:] = kernel(column)
-    return result.astype(rewards.dtype) if rewards.dtype.kind == "f" else result
+            column[-waiting:] = kernel.rest(column, waiting)
+    return result[-waiting:].astype(rewards.dtype if rewards.dtype.kind == "f" else float)
 
 
-def _rewards(smoothed: np.ndarray, raw: object) -> dict[str, object]:
+def _rewards(smoothed: list[float], raw: object) -> dict[str, object]:
     """A step's two rewards. The flat `smoothed` takes the form of `raw`, in floating point."""
     if type(raw) in (float, int, bool):
-        return {"reward": smoothed.item(), "reward_raw": raw}
+        return {"reward": smoothed[0], "reward_raw": raw}
     like = np.asarray(raw)
-    reward = smoothed.astype(like.dtype if like.dtype.kind == "f" else float).reshape(like.shape)
+    reward = np.array(smoothed, like.dtype if like.dtype.kind == "f" else float).reshape(like.shape)
     return {"reward": reward[()] if isinstance(raw, np.generic) else reward, "reward_raw": raw}
 
 
 def _check_reward(step: Step) -> None:
     require(step, "reward")
     checks.finite("reward", step["reward"])
-
-
-def _check_like(reward: ArrayLike, earlier: ArrayLike) -> None:
-    if isinstance(reward, _IMMUTABLE) and isinstance(earlier, _IMMUTABLE):
-        return
-    if np.size(reward) != np.size(earlier):
-        raise InvalidInputError(
-            f"reward must hold {np.size(earlier)} number(s), as earlier in its episode; "
-            f"got {reward!r:.80}."
-        )
 
 
 def _copy(value: object) -> object:
