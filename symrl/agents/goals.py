@@ -4,12 +4,14 @@ import functools
 from collections.abc import Callable
 
 from symrl.agents.builder import Builder
+from symrl.agents.goal_wrappers import layers_of, wrapping_of
 from symrl.agents.inventory import GOAL_FUNCTIONS
 from symrl.errors import InvalidInputError
 from symrl.experience import ReplayBuffer
-from symrl.experience.environments.sources import EnvSource, method_of
-from symrl.experience.replay.goals import require_goals
-from symrl.experience.replay.hindsight import Functions, Hindsight
+from symrl.experience.environments.memory import Env
+from symrl.experience.environments.sources import EnvSource
+from symrl.experience.replay.goals import Functions, GoalFunction, Task, require_goals
+from symrl.experience.replay.hindsight import Hindsight
 
 
 def add_hindsight(builder: Builder, replay: object, source: EnvSource, ratio: int) -> Hindsight:
@@ -19,21 +21,34 @@ def add_hindsight(builder: Builder, replay: object, source: EnvSource, ratio: in
             f"hindsight needs a ReplayBuffer or a PrioritizedReplayBuffer, got {replay!r:.80}. "
             "Smoothing would apply to the real rewards alone."
         )
-    find = functools.partial(_functions, source, *map(builder.function, GOAL_FUNCTIONS))
+    task = Task(functools.partial(_functions, source, *map(builder.function, GOAL_FUNCTIONS)))
     if not builder.is_loading:  # a loaded agent needs no environment until it learns
-        find()
-    replay.hindsight = Hindsight(ratio, find, builder.seed("hindsight"))
+        task.reward  # noqa: B018
+    replay.hindsight = Hindsight(ratio, task, builder.seed("hindsight"))
     return replay.hindsight
 
 
 def _functions(
     source: EnvSource, reward: Callable[..., object] | None, ends: Callable[..., object] | None
 ) -> Functions:
-    env = None if reward and ends else source.example()
-    if (reward := reward or method_of(env, "compute_reward")) is None:
-        lack = "There is no environment to ask" if env is None else "The environment lacks it"
+    layers = [] if reward and ends else layers_of(source)
+    if (paying := _function("compute_reward", reward, layers)) is None:
+        lack = "The environment lacks it" if layers else "There is no environment to ask"
         raise InvalidInputError(
             f"hindsight needs compute_reward(achieved_goal, desired_goal, info). {lack}: pass "
-            "compute_reward=, and compute_terminated= if reaching a goal ends an episode."
+            "compute_reward=."
         )
-    return reward, ends or method_of(env, "compute_terminated")
+    return paying, _function("compute_terminated", ends, layers)
+
+
+def _function(
+    name: str, given: Callable[..., object] | None, layers: list[Env]
+) -> GoalFunction | None:
+    """The user's speaks of what the agent sees. An environment's knows nothing of its wrappers."""
+    if given is not None:
+        return GoalFunction(name, given)
+    for depth, layer in enumerate(layers):
+        if callable(method := getattr(layer, name, None)):
+            wrapping = wrapping_of(layers, depth, name, rewards=name == "compute_reward")
+            return GoalFunction(name, method, wrapping)
+    return None

@@ -2,10 +2,12 @@ import collections
 import copy
 
 import gymnasium as gym
+import minari
 import numpy as np
 import pytest
-from gymnasium.vector import AsyncVectorEnv
-from gymnasium.wrappers import TransformReward
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
+from gymnasium.wrappers import ClipReward, TransformObservation, TransformReward
+from minari.data_collector import EpisodeBuffer
 
 import symrl
 from symrl.experience.replay.goals import GoalFunction
@@ -134,12 +136,253 @@ def test_what_is_lacking_is_named():
             symrl.SAC(env, hindsight=4, **options)
     with pytest.raises(symrl.InvalidInputError, match="no use for a compute_reward"):
         symrl.SAC(SPEC, **FUNCTIONS)
-    with pytest.warns(UserWarning, match="does not give the rewards"):
-        symrl.SAC(TransformReward(gym.make("Line-v0"), abs), hindsight=4).train(1, progress=False)
     agent = symrl.SAC(SPEC, hindsight=4, compute_reward=FUNCTIONS["compute_reward"])
-    with pytest.warns(UserWarning, match="no compute_terminated"):
-        [*walk(agent, 0, [0, 1], 1, (1, 0))]
+    [*walk(agent, 0, [0, 1], 1, (1, 0))]
     obs = Line().reset()[0]
     with pytest.raises(symrl.InvalidInputError, match=r"KeyError.*toll"):
         agent.observe(obs, [0], 0, obs, False, False)
     assert len(agent.replay) == 1
+
+
+class Stairs(gym.Env):
+    """Climbs one stair a step, for four. The goal's stair pays 1, less any cost in `info`."""
+
+    observation_space, action_space = Line.observation_space, Line().action_space
+
+    def __init__(self, goals=(40,), stops=False, falls_at=None):
+        self.goals, self.stops, self.falls_at, self.episodes = goals, stops, falls_at, 0
+        self.stairs = 8
+
+    def reset(self, *, seed=None, options=None):
+        self.x, self.goal = 0, self.goals[self.episodes % len(self.goals)]
+        self.episodes += 1
+        return self.observation(), self.info()
+
+    def step(self, action):
+        self.x += 1
+        obs, info = self.observation(), self.info()
+        reward = self.compute_reward(obs["achieved_goal"], obs["desired_goal"], info)
+        is_end = (self.stops and self.x == self.goal) or self.x == self.falls_at
+        return obs, float(reward), is_end, self.x == 4, info
+
+    def observation(self):
+        values = {"observation": self.x, "achieved_goal": self.x, "desired_goal": self.goal}
+        return {key: np.float32([value]) for key, value in values.items()}
+
+    def info(self):
+        return {"is_success": self.x == self.goal, "is_top": self.x == 4, "goal": self.goal}
+
+    def compute_reward(self, reached, wanted, info):
+        return 1.0 * (abs(reached - wanted)[..., 0] < 0.5)
+
+
+def stairs(base=Stairs, **methods):
+    return type("Changed", (base,), methods)
+
+
+def relabelled(agent, n_step=1, unit=1, zero=0):
+    """The reward and discount of each (stair after the first step, goal), at a gamma of 0.5."""
+    batch, found = agent.replay.sample(4000, gamma=0.5, n_step=n_step), {}
+    places = (batch["obs"][key][:, 0] for key in ("achieved_goal", "desired_goal"))
+    start, goal = (((x - zero) / unit).round().tolist() for x in places)
+    for x, y, *outcome in zip(start, goal, batch["reward"], batch["discount"], strict=True):
+        assert found.setdefault((x + 1, y), outcome) == outcome
+    return found
+
+
+def trained(env, steps=24, **options):
+    agent = small("TD3", env, hindsight=4, warmup_steps=10**4, **options)
+    return agent.train(steps, progress=False)
+
+
+class StopsOnSuccess(gym.Wrapper):
+    def step(self, action):
+        obs, reward, terminated, truncated, info = self.env.step(action)
+        return obs, reward, terminated or info["is_success"], truncated, info
+
+
+@pytest.mark.parametrize(
+    "env",
+    [
+        lambda: Stairs((40, 2), stops=True, falls_at=3),
+        lambda: StopsOnSuccess(stairs(compute_terminated=lambda *_: False)((40, 2), falls_at=3)),
+        lambda: stairs(compute_terminated=lambda _, a, b, info: a[0] == info["goal"])(
+            (40, 2), stops=True, falls_at=3
+        ),
+    ],
+    ids=["no compute_terminated", "a wrapper", "one that reads the real goal"],
+)
+def test_a_goal_ends_relabelled_episodes_as_it_does_real_ones(env, tmp_path):
+    agent = trained(env, 25)
+    agent.save(tmp_path)
+    for one in (agent, symrl.load(tmp_path, env=env)):
+        found = relabelled(one)
+        assert found == {(x, y): [x == y, 0 if x in (y, 3) else 0.5] for x, y in found}
+        assert {(1, 1), (2, 3), (3, 40)} < found.keys()
+        assert relabelled(one, n_step=3)[1, 2] == [0.5, 0]
+
+
+def test_a_goal_that_ends_no_real_episode_ends_no_relabelled_one():
+    found = relabelled(trained(lambda: Stairs((40, 3, 2), falls_at=3)))
+    assert found == {(x, y): [x == y, 0 if x == 3 else 0.5] for x, y in found}
+
+
+def test_a_reward_that_depends_on_the_goal_only_at_times():
+    def at_the_top(self, reached, wanted, info):
+        return float(info["is_top"] and reached[0] == wanted[0])
+
+    found = relabelled(trained(lambda: stairs(compute_reward=at_the_top)((4, 40))))
+    assert found == {(x, y): [x == y == 4, 0.5] for x, y in found}
+
+
+class Rescales(gym.Wrapper):
+    def rescaled(self, obs):
+        return {key: value / self.unwrapped.stairs - 1 for key, value in obs.items()}
+
+    def reset(self, **options):
+        obs, info = self.env.reset(**options)
+        return self.rescaled(obs), info
+
+    def step(self, action):
+        obs, reward, *rest = self.env.step(action)
+        return self.rescaled(obs), 3 * reward, *rest
+
+
+def observed(env, change):
+    return TransformObservation(env, change, env.observation_space)
+
+
+def tenth(obs):
+    return {key: value / 10 for key, value in obs.items()}
+
+
+@pytest.mark.parametrize(
+    ("env", "unit", "zero", "rewards"),
+    [
+        (lambda: observed(Stairs(), tenth), 0.1, 0, (0, 1)),
+        (lambda: observed(Rescales(Stairs()), tenth), 1 / 80, -0.1, (0, 3)),
+        (lambda: ClipReward(TransformReward(Stairs(), lambda r: 9 * r - 2), -5, 5), 1, 0, (-2, 5)),
+        (
+            lambda: gym.wrappers.vector.TransformReward(
+                gym.wrappers.vector.TransformObservation(SyncVectorEnv([Stairs] * 2), tenth),
+                lambda rewards: 2 * rewards,
+            ),
+            *(0.1, 0, (0, 2)),
+        ),
+    ],
+    ids=["goals", "a wrapper of one's own", "rewards", "vector"],
+)
+def test_wrappers_apply_to_relabelled_steps_too(env, unit, zero, rewards):
+    agent = trained(env)
+    found = relabelled(agent, unit=unit, zero=zero)
+    assert found == {(x, y): [rewards[x == y], 0.5] for x, y in found} and len(found) == 14
+
+
+def test_trying_the_wrappers_leaves_the_environment_alone():
+    env = Rescales(Stairs())
+    trained(env, 0)
+    assert env.unwrapped.episodes == 0 and not hasattr(env.unwrapped, "x")
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda obs: {key: np.tanh(x) for key, x in obs.items()}, "Pass compute_reward="),
+        (lambda obs: obs | {"desired_goal": obs["desired_goal"] / 2}, "Pass compute_reward="),
+        (lambda obs: obs | {"observation": obs["desired_goal"]}, "in other keys"),
+    ],
+)
+def test_a_wrapper_that_cannot_be_undone_is_refused_before_any_step(change, message):
+    with pytest.raises(symrl.InvalidInputError, match=f"TransformObservation.*{message}"):
+        trained(lambda: observed(Stairs(), change), 0)
+
+
+def test_a_function_of_ones_own_speaks_of_what_the_agent_sees():
+    env = observed(Stairs(), lambda obs: {key: x**2 for key, x in obs.items()})
+    batch = trained(env, compute_reward=lambda a, b, _: a[0] == b[0]).replay.sample(99)
+    is_reached = batch["next_obs"]["achieved_goal"] == batch["obs"]["desired_goal"]
+    np.testing.assert_array_equal(batch["reward"], is_reached[:, 0])
+
+
+class Taxed(Stairs):
+    def step(self, action):
+        obs, reward, *rest = super().step(action)
+        return obs, reward - 0.5, *rest
+
+
+@pytest.mark.parametrize(
+    ("methods", "message"),
+    [
+        ({"compute_reward": lambda _, a, b, info: a[0] == info["goal"]}, "same for every goal"),
+        ({"compute_reward": lambda self, a, b, _: -abs(a[0] - self.goal)}, "same for every goal"),
+        ({"compute_reward": lambda self, a, b, _: (a[0] == b[0]) - self.x}, "that changes"),
+        ({"compute_reward": lambda _, a, b, i: i["is_success"] - abs(a - b)[0]}, "real goal was"),
+        ({"compute_terminated": lambda _, a, b, info: info["is_success"]}, "real goal was"),
+        ({"compute_terminated": lambda _, a, b, info: a[0] > 1.5}, "did not terminate"),
+        ({"compute_reward": lambda _, a, b, info: -abs(a - b)[0] // 2}, "compute_terminated="),
+        ({"base": Taxed}, "paid -0.5, for which compute_reward gives 0"),
+    ],
+)
+def test_functions_that_would_misjudge_other_goals_are_refused_in_the_first_episode(
+    methods, message
+):
+    with pytest.raises(symrl.InvalidInputError, match=message):
+        trained(lambda: stairs(**methods)(falls_at=4), 4)
+
+
+def test_a_goal_that_rounding_moves_across_the_threshold_is_no_disagreement():
+    agent = symrl.SAC(SPEC, hindsight=4, compute_reward=lambda a, b, _: abs(a - b)[0] > 0.25)
+    obs = {"observation": [0], "achieved_goal": [1.0], "desired_goal": [1.25 + 1e-9]}
+    agent.observe(obs, [0], 1, obs, False, False)
+    assert len(agent.replay) == 1
+
+
+class Tolled(Stairs):
+    def info(self):
+        return {"toll/paid": {"coins": self.x / 8}, "side": "left" if self.x < 3 else "right"}
+
+    def compute_reward(self, reached, wanted, info):
+        toll = info.get("toll/paid", {}).get("coins", 0) + info.get("fine", 0)
+        return super().compute_reward(reached, wanted, info) - toll * (info.get("side") == "left")
+
+
+def test_recorded_infos_reach_the_reward(tmp_path):
+    env = stairs(Tolled, info=lambda self: Tolled.info(self) | ({"fine": 2} if self.x == 2 else {}))
+    recording = small("PPO", env).record(2)
+    recording.save(tmp_path / "steps.npz")
+    assert recording[1]["info"]["toll/paid"]["coins"].tolist() == [1 / 8, 2 / 8, 3 / 8, 4 / 8]
+    agents = [trained(env, 0).fit(data, 0) for data in (recording, tmp_path / "steps.npz")]
+    agents.append(trained(env, 0))
+    agents[-1].replay.extend(recording[0])
+    for agent in agents:
+        found, tolls = relabelled(agent), {1: 1 / 8, 2: 2.25, 3: 0, 4: 0}
+        assert found == {(x, y): [(x == y) - tolls[x], 0.5] for x, y in found}
+    agent, without = trained(env, 0), [{**episode, "info": {}} for episode in recording]
+    with pytest.raises(symrl.InvalidInputError, match="recorded data"):
+        agent.fit([recording[0], *without], 0)
+    with pytest.raises(symrl.InvalidInputError, match="recorded data"):
+        agent.replay.extend(without[0])
+    assert len(agent.replay) == 0
+
+
+def test_minaris_infos_reach_the_reward(tmp_path, monkeypatch):
+    monkeypatch.setenv("MINARI_DATASETS_PATH", str(tmp_path))
+    kind = stairs(
+        info=lambda self: {"toll": self.x / 8, "side": "left" if self.x < 3 else "right"},
+        compute_reward=lambda _, a, b, i: (a[0] == b[0]) - i["toll"] * (i["side"] == "left"),
+    )
+    env = kind()
+    steps = [env.reset(), *(env.step(0) for _ in range(4))]
+    episode = EpisodeBuffer(
+        observations=symrl.basics.nests.stack([step[0] for step in steps]),
+        actions=np.zeros((4, 1), np.float32),
+        rewards=[step[1] for step in steps[1:]],
+        terminations=[False] * 4,
+        truncations=[False, False, False, True],
+        infos={key: [step[-1][key] for step in steps] for key in ("toll", "side")},
+    )
+    spaces = {"observation_space": env.observation_space, "action_space": env.action_space}
+    with pytest.warns(UserWarning):  # of all that it is not told
+        minari.create_dataset_from_buffers("stairs-v0", [episode], **spaces)
+    found = relabelled(trained(kind, 0).fit("stairs-v0", 0))
+    assert found == {(x, y): [(x == y) - x / 8 * (x < 3), 0.5] for x, y in found}

@@ -1,34 +1,27 @@
 """Hindsight replay (Andrychowicz et al., 2017): goals are relabelled when a batch is drawn."""
 
-import functools
-import warnings
+import copy
 from array import array
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 import numpy as np
 
 from symrl.basics import nests
 from symrl.basics.randomness import Stock, generator_from
 from symrl.basics.types import State
+from symrl.experience.environments.infos import of_steps
 from symrl.experience.replay import states
-from symrl.experience.replay.goals import ACHIEVED, DESIRED, GoalFunction
+from symrl.experience.replay.goals import ACHIEVED, DESIRED, Task
 from symrl.experience.replay.ring import TERMINATED, Ring
-from symrl.experience.steps import Step
-
-Functions = tuple[Callable[..., object], Callable[..., object] | None]
-"""`compute_reward` and `compute_terminated`."""
+from symrl.experience.steps import Step, boundaries, episode_ends, flags, series
 
 
 class Hindsight:
-    """Gives `ratio` of every `ratio + 1` drawn steps a goal that their episode went on to reach.
+    """Gives `ratio` of every `ratio + 1` drawn steps a goal that their episode went on to reach."""
 
-    `find` is called when the functions are first needed, since that may make an environment.
-    """
-
-    def __init__(self, ratio: int, find: Callable[[], Functions], seed: int) -> None:
-        self._share, self._find = ratio / (ratio + 1), find
+    def __init__(self, ratio: int, task: Task, seed: int) -> None:
+        self._share, self._task = ratio / (ratio + 1), task
         self._stock = Stock(np.random.default_rng(seed))
-        self._warned: set[str] = set()
         self.clear()
 
     def clear(self) -> None:
@@ -36,38 +29,44 @@ class Hindsight:
         """By slot. Neighbours that are alike share one dict."""
         self._futures = _Futures()
 
-    @functools.cached_property
-    def _functions(self) -> tuple[GoalFunction, GoalFunction | None]:
-        reward, ends = self._find()
-        ending = None if ends is None else GoalFunction("compute_terminated", ends)
-        return GoalFunction("compute_reward", reward), ending
+    def examine(self, step: Step) -> list[State]:
+        """Refuses a step that could not be relabelled, before it is stored. Returns its info."""
+        _, terminated, is_last = boundaries(step)
+        reward = float(np.asarray(step["reward"]).item())
+        self._task.examine({**step, "reward": reward, "terminated": terminated, "is_last": is_last})
+        return [step.get("info", {})]
 
-    def note(self, ring: Ring, info: State, count: int = 1) -> None:
-        """Keeps `info` as that of the ring's newest steps."""
+    def examine_columns(self, steps: Step, count: int) -> list[State]:
+        """The same for consecutive steps. If any is refused, nothing is learned from the others."""
+        columns: State = {
+            **{key: nests.unstack(steps[key]) for key in ("obs", "next_obs")},
+            "reward": series("reward", steps["reward"], count).tolist(),
+            "terminated": flags("terminated", steps["terminated"], count).tolist(),
+            "is_last": episode_ends(steps, count).tolist(),
+            "info": of_steps(steps.get("info", {}), count),
+        }
+        self._task = self.tried_on({k: x[row] for k, x in columns.items()} for row in range(count))
+        return columns["info"]
+
+    def tried_on(self, steps: Iterable[Step]) -> Task:
+        """A copy of the task that has examined these steps."""
+        task = copy.copy(self._task)
+        for step in steps:
+            task.examine(step)
+        return task
+
+    def note(self, ring: Ring, told: list[State]) -> None:
+        """Keeps these infos as those of the ring's newest steps."""
         infos = self._padded(ring)
-        for slot in (number % ring.capacity for number in range(ring.count - count, ring.count)):
+        for number, info in enumerate(told, ring.count - len(told)):
+            slot = number % ring.capacity
             infos[slot] = infos[slot - 1] if _is_same(info, infos[slot - 1]) else info
 
     def as_success(self, step: Step) -> Step:
-        """The step with the goal that it reached. Warns if the functions disagree with it."""
-        (reward, ends), info = self._functions, step.get("info", {})
-        obs, next_obs = step["obs"], step["next_obs"]
-        goal = np.asarray(next_obs[ACHIEVED])
-        recomputed = (reward.one(goal, np.asarray(x[DESIRED]), info) for x in (obs, next_obs))
-        if all(abs(x - step["reward"]) > 1e-4 * (abs(x) + 0.01) for x in recomputed):
-            self._warn(
-                "compute_reward does not give the rewards that the environment pays, so real and "
-                "relabelled steps disagree. A wrapper that changes rewards or goals needs a "
-                "compute_reward of its own."
-            )
-        if step["terminated"] and ends is None:
-            self._warn(
-                "Episodes terminate, but there is no compute_terminated, so relabelled steps end "
-                "where the real ones did. If reaching the goal ends them, pass compute_terminated=."
-            )
-        is_end = step["terminated"] if ends is None else bool(ends.one(goal, goal, info))
-        success = {"reward": reward.one(goal, goal, info), "terminated": is_end}
-        return {**step, **success, "obs": {**obs, DESIRED: goal}}
+        """The step with the goal that it reached."""
+        goal = np.asarray(step["next_obs"][ACHIEVED])
+        success = self._task.success(goal, step.get("info", {}), step["terminated"])
+        return {**step, **success, "obs": {**step["obs"], DESIRED: goal}}
 
     def relabel(
         self, ring: Ring, newest: Iterable[int], slots: np.ndarray, gamma: float, n_step: int
@@ -96,17 +95,14 @@ class Hindsight:
         n_step: int,
     ) -> None:
         """Sums the returns of `rows` anew, as far as their episodes would have gone on."""
-        (reward, ends), infos = self._functions, self._padded(ring)
+        task, infos = self._task, self._padded(ring)
         batch["reward"][rows] = 0
         for k in range(n_step):
             step: State = ring.gather(slots, gamma, 1)
             achieved, link = step["next_obs"][ACHIEVED], ring.rows["link"][slots]
-            told, is_end = [infos[slot] for slot in slots.tolist()], link == TERMINATED
-            if ends is not None:
-                for row in np.flatnonzero(is_end):  # an end that no goal caused stays one
-                    is_end[row] = not ends.one(achieved[row], step["obs"][DESIRED][row], told[row])
-                is_end |= ends(achieved, goals, told) != 0
-            batch["reward"][rows] += gamma**k * reward(achieved, goals, told)
+            told = [infos[slot] for slot in slots.tolist()]
+            is_end = task.ends(achieved, goals, told, step["obs"][DESIRED], link == TERMINATED)
+            batch["reward"][rows] += gamma**k * task.reward(achieved, goals, told)
             batch["discount"][rows] = gamma ** (k + 1) * ~is_end
             for key in (key for key in step if key.startswith("next_") and n_step > 1):
                 for path, leaf in nests.leaves(step[key]):
@@ -124,6 +120,7 @@ class Hindsight:
             "generator": self._stock.generator.bit_generator.state,
             "infos": states.save_values([{}, *distinct.values()]),
             "which": np.array([numbers[id(info)] + 1 for info in self._infos], np.int32),
+            "seen": sorted(self._task.seen),
         }
 
     def set_state(self, state: State | None, slots: np.ndarray) -> None:
@@ -131,6 +128,7 @@ class Hindsight:
         self.clear()
         if state is not None:
             self._stock, which = Stock(generator_from(state["generator"])), state["which"]
+            self._task.seen = frozenset(state.get("seen", ()))
             distinct = states.load_values(state["infos"], int(which.max(initial=0)) + 1)
             self._infos = [{}] * int((slots >= 0).sum())
             for slot, number in zip(slots.tolist(), which.tolist(), strict=False):
@@ -140,11 +138,6 @@ class Hindsight:
     def _padded(self, ring: Ring) -> list[State]:
         self._infos += [{}] * (len(ring) - len(self._infos))
         return self._infos
-
-    def _warn(self, message: str) -> None:
-        if message not in self._warned:
-            self._warned.add(message)
-            warnings.warn(message, stacklevel=2)
 
 
 class _Futures:
