@@ -1,10 +1,13 @@
 """Recorded data in any of its forms, as checked columns."""
 
+import functools
 import hashlib
 import os
 import zipfile
+import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Protocol, runtime_checkable
+from urllib.parse import unquote
 
 import numpy as np
 from gymnasium import spaces
@@ -15,6 +18,7 @@ from symrl.basics.fields import Column, Field
 from symrl.basics.spaces import ActionBounds, EnvSpec, ObservationFormat, is_continuous
 from symrl.basics.types import State
 from symrl.errors import InvalidInputError, StorageError
+from symrl.experience.environments import infos
 from symrl.experience.masks import MASK, NEXT_MASK, Mask, mask_within
 from symrl.storage import files
 
@@ -28,6 +32,7 @@ _ELSEWHERE = {
     "terminations": "terminated",
     "timeouts": "truncated",
     "truncations": "truncated",
+    "infos": "info",
 }
 
 
@@ -50,21 +55,32 @@ def name_of(data: object) -> str | None:
 
 
 def read(
-    data: Data, spec: EnvSpec, dtype: DTypeLike, extras: Sequence[Column], *, outcomes: bool
+    data: Data,
+    spec: EnvSpec,
+    dtype: DTypeLike,
+    extras: Sequence[Column],
+    *,
+    outcomes: bool,
+    with_infos: bool = False,
 ) -> State:
-    """`obs`, `action` and the extras; with `outcomes`, all else that a replay's steps have."""
+    """`obs`, `action` and the extras; with `outcomes`, all else that a replay's steps have.
+
+    `with_infos` adds `info`, which holds a dict for each step.
+    """
     format = ObservationFormat(spec.observation_space, dtype)
     columns: list[Column] = [Field("action", spec.action_space, dtype), *extras]
     nested = ["obs", "next_obs"] if outcomes else ["obs"]
     if outcomes:
         columns += [Column("reward", (), dtype), *map(_flag, ("terminated", "truncated"))]
-    parts = [*map(_renamed, _parts(data))]
+    parts = [*map(_renamed, _parts(data, spec))]
     if not parts:
         raise InvalidInputError("The data has no steps.")
     checked = []
     for number, part in enumerate(parts):
         try:
             checked.append(_checked(part, format, nested, columns))
+            if with_infos:
+                checked[-1]["info"] = _infos(part, len(checked[-1]["action"]))
         except InvalidInputError as error:
             where = f"Episode {number:,} of the data" if len(parts) > 1 else "The data"
             raise InvalidInputError(f"{where} does not fit the agent: {error}") from None
@@ -73,24 +89,32 @@ def read(
 
 def digest(steps: State) -> str:
     found = hashlib.sha256()
-    for _, leaf in nests.leaves(steps):
+    for _, leaf in nests.leaves({**steps, "info": {}}):
         found.update(np.ascontiguousarray(leaf).data)
     return found.hexdigest()
 
 
-def _parts(data: object) -> Iterable[object]:
+def label(path: nests.Path) -> str:
+    """A column's name in a file. No space says how infos nest, so a key's own slash is escaped."""
+    if path[0] == "info":
+        path = tuple(str(key).replace("%", "%25").replace("/", "%2F") for key in path)
+    return nests.label(path)
+
+
+def _parts(data: object, spec: EnvSpec) -> Iterable[object]:
     if name := name_of(data):
         data = _from_file(name) if os.path.isabs(name) else _from_minari(name)
     if isinstance(data, MinariDataset):
-        return map(_minari_episode, data.iterate_episodes())
-    return data if isinstance(data, Iterable) and not isinstance(data, Mapping) else [data]
+        data = _minari_episodes(data, spec)
+    parts = data if isinstance(data, Iterable) and not isinstance(data, Mapping) else [data]
+    return (_minari_steps(part) if hasattr(part, "terminations") else part for part in parts)
 
 
 def _from_file(path: str) -> State:
     try:
         with open(path, "rb") as file:
             return dict(np.lib.npyio.NpzFile(file))
-    except (OSError, ValueError, zipfile.BadZipFile) as error:
+    except (OSError, EOFError, ValueError, zipfile.BadZipFile, zlib.error) as error:
         raise StorageError(f"Cannot read {path} as an .npz file of arrays: {error}.") from None
 
 
@@ -103,18 +127,68 @@ def _from_minari(name: str) -> object:
             f"{name!r} is neither a file nor a Minari dataset on this machine. To fetch one: "
             f"minari download {name}"
         ) from None
+    except Exception as error:
+        raise _unreadable(name, error) from error
 
 
-def _minari_episode(episode: Any) -> State:
+def _minari_episodes(dataset: MinariDataset, spec: EnvSpec) -> list[object]:
+    name = getattr(dataset, "id", type(dataset).__name__)
+    for kind in ("observation_space", "action_space"):
+        own = getattr(spec, kind)
+        if not _is_same_space(recorded := getattr(dataset, kind, own), own):
+            raise InvalidInputError(
+                f"The Minari dataset {name} has the {kind} {recorded!s:.300}, but the agent "
+                f"{own!s:.300}. Make the agent for dataset.recover_environment(); or, if the "
+                "numbers do mean the same in both, pass list(dataset.iterate_episodes())."
+            )
+    try:
+        return [*dataset.iterate_episodes()]
+    except Exception as error:
+        raise _unreadable(name, error) from error
+
+
+def _unreadable(name: str, error: Exception) -> StorageError:
+    """Minari passes on whatever JSON, HDF5 or Arrow raise."""
+    return StorageError(
+        f"Cannot read the Minari dataset {name}: {error!r:.300}. If it is damaged, record it "
+        f"again, or fetch it with: minari download --force {name}"
+    )
+
+
+def _is_same_space(one: spaces.Space, other: spaces.Space) -> bool:
+    """But for the dtypes, and for how each spells that it has no bound."""
+    if isinstance(one, spaces.Dict) and isinstance(other, spaces.Dict):
+        return {*one} == {*other} and all(_is_same_space(one[key], other[key]) for key in one)
+    if isinstance(one, spaces.Tuple) and isinstance(other, spaces.Tuple):
+        return len(one) == len(other) and all(map(_is_same_space, one, other))
+    if isinstance(one, spaces.Box) and isinstance(other, spaces.Box):
+        first, second = (np.array([x.low, x.high], float).clip(-1e30, 1e30) for x in (one, other))
+        return first.shape == second.shape and np.allclose(first, second)
+    if isinstance(one, spaces.Discrete) and isinstance(other, spaces.Discrete):
+        return (one.n, one.start) == (other.n, other.start)
+    return one == other
+
+
+def _minari_steps(episode: Any) -> State:
     """It has one observation, and perhaps one info, more than it has steps."""
     steps = {name: getattr(episode, name, None) for name in _ELSEWHERE}
-    infos = episode.infos or {}
-    timelines = {"obs": steps.pop("observations"), MASK: infos.get(MASK)}
+    told, count = steps.pop("infos") or {}, len(episode.rewards)
+    steps["info"] = nests.apply(lambda x: x[1:] if infos.rows_in(x) == count + 1 else x, told)
+    timelines = {"obs": steps.pop("observations"), MASK: told.get(MASK)}
     for name, values in timelines.items():
         if values is not None:
             steps[name] = nests.apply(lambda leaf: leaf[:-1], values)
             steps[f"next_{name}"] = nests.apply(lambda leaf: leaf[1:], values)
     return {name: values for name, values in steps.items() if values is not None}
+
+
+def _infos(part: State, count: int) -> np.ndarray:
+    """A file has them in columns such as `info/cost`."""
+    columns: State = {}
+    for name in (name for name in part if name.startswith("info/")):
+        *outer, key = map(unquote, name.split("/")[1:])
+        functools.reduce(lambda x, key: x.setdefault(key, {}), outer, columns)[key] = part[name]
+    return np.fromiter(infos.of_steps(part.get("info", columns), count), object, count)
 
 
 def _renamed(part: object) -> State:

@@ -2,7 +2,8 @@
 
 import base64
 import io
-from collections.abc import Iterable, Iterator
+import operator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -11,8 +12,11 @@ from symrl.basics import checks, nests
 from symrl.basics.spaces import EnvSpec, ObservationFormat
 from symrl.basics.types import State
 from symrl.basics.words import counted
+from symrl.experience.environments import infos
+from symrl.experience.replay.goals import has_goals
 from symrl.experience.transitions import Transitions
 from symrl.storage import files
+from symrl.training.datasets import label
 from symrl.training.evaluation import Evaluation
 
 _MAX_INLINE_BYTES = 30 * 2**20
@@ -21,7 +25,8 @@ _MAX_INLINE_BYTES = 30 * 2**20
 class Recording:
     """Episodes, each a dict of arrays with a row for each step.
 
-    They hold `obs`, `action`, `reward`, `next_obs`, `terminated`, `truncated` and any masks.
+    They hold `obs`, `action`, `reward`, `next_obs`, `terminated`, `truncated` and any masks;
+    those of a goal environment also `info`, as a dict of such arrays.
     `recording[0]` is the first episode, and `recording["action"]` the actions of all.
     `evaluation` is what `evaluate` would have said of them. A notebook shows their `video`.
     """
@@ -38,7 +43,7 @@ class Recording:
     @classmethod
     def of(
         cls,
-        played: Iterable[Transitions],
+        played: Sequence[Transitions],
         spec: EnvSpec,
         evaluation: Evaluation,
         video: files.PathLike | None = None,
@@ -50,7 +55,7 @@ class Recording:
             pairs = zip(leaves, format.fields, strict=True)
             return format.join([leaf.astype(field.space.dtype) for leaf, field in pairs])
 
-        episodes = (
+        episodes: list[State] = [
             {
                 "obs": observations(steps.obs),
                 "action": steps.action,
@@ -61,7 +66,12 @@ class Recording:
                 **steps.extras,
             }
             for steps in played
-        )
+        ]
+        if has_goals(spec.observation_space):  # hindsight may need them to recompute rewards
+            columns, end = infos.as_columns([x for steps in played for x in steps.infos]), 0
+            for episode in episodes if columns else ():
+                rows = slice(end, end := end + len(episode["reward"]))
+                episode["info"] = nests.apply(operator.itemgetter(rows), columns)
         return cls(episodes, evaluation, video)
 
     @property
@@ -72,7 +82,7 @@ class Recording:
     def save(self, path: files.PathLike) -> None:
         """Writes all steps as an .npz file, which `fit`, `imitate` and `numpy.load` read."""
         columns, content = {name: self[name] for name in self[0]}, io.BytesIO()
-        np.savez(content, **{nests.label(keys): x for keys, x in nests.leaves(columns)})
+        np.savez(content, **{label(keys): x for keys, x in nests.leaves(columns)})
         with files.writing(path := files.as_path(path)):
             path.parent.mkdir(parents=True, exist_ok=True)
             files.replace(path, content.getvalue())
