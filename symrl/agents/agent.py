@@ -341,7 +341,8 @@ class Agent:
         if self.policy.mask_field is not None:
             require_allowed(self.policy, steps.extras[MASK], steps.action)
         if info is not None and self._inventory.keeps_infos:
-            told = [infos.of_member(row, info) for row in range(len(steps))] if is_batch else [info]
+            rows = len(steps)
+            told = [infos.of_member(row, info, rows) for row in range(rows)] if is_batch else [info]
             steps.infos = [*map(infos.storable, told)]
         with self._loop.lock:
             self._record(steps)

@@ -66,8 +66,10 @@ class OffPolicyAgent(Agent):
         self._require_own_class()
         request = Request(run_dir, eval_env, callbacks, options)
         checks.integer("updates", updates, at_least=0)
-        extras = self._inventory.extras
-        steps = datasets.read(data, self.spec, self.policy.dtype, extras, outcomes=True)
+        extras, infos = self._inventory.extras, self._inventory.keeps_infos
+        steps = datasets.read(
+            data, self.spec, self.policy.dtype, extras, outcomes=True, with_infos=infos
+        )
         with self._loop.between_steps():
             self._take_data(steps)
         name = datasets.name_of(data)
@@ -90,6 +92,9 @@ class OffPolicyAgent(Agent):
         taken = Transitions(
             obs, steps["action"], next_obs, **outcomes, worker=[_RECORDED] * size, extras=named
         )
+        if hindsight := getattr(self.replay, "hindsight", None):
+            taken.infos = steps["info"].tolist()
+            hindsight.tried_on(step for _, step in taken.each(format))
         for env, step in taken.each(format):
             self._store(step, env)
         if self._rewards is not None:

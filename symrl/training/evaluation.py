@@ -67,8 +67,8 @@ def open_evaluation(source: EnvSource, seed: int) -> Collector:
 
 
 def wants(mask: Mask | None, *, is_kept: bool) -> Wants:
-    """A recording also has the masks after its steps, which Q-learning needs."""
-    return Wants([mask, *[Mask(mask.action.space, NEXT_MASK)] * is_kept] if mask else [])
+    """A recording also has the masks after its steps, which Q-learning needs, and the infos."""
+    return Wants([mask, *[Mask(mask.action.space, NEXT_MASK)] * is_kept] if mask else [], is_kept)
 
 
 def play(

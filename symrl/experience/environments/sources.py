@@ -70,6 +70,11 @@ class EnvSource:
             self.spec = _inspected(self._spare)
 
     @property
+    def whole(self) -> Any:
+        """The environment at hand, if any, with all its wrappers."""
+        return self.instance if self._spare is None else self._spare
+
+    @property
     def fixed_count(self) -> int | None:
         """The number of environments, where it is not ours to choose."""
         env = self.instance if self._spare is None else self._spare

@@ -87,12 +87,13 @@ class ReplayBuffer(HasRecipe):
         first, terminated, last = boundaries(step)
         if type(worker) is not int:
             worker = worker_key(worker)
+        told = [] if self.hindsight is None else self.hindsight.examine(step)
         previous = self._newest.pop(worker, None)
         ring.append(values, TERMINATED if terminated else OPEN, None if first else previous)
         if not last:
             self._newest[worker] = ring.count - 1
         if self.hindsight is not None:
-            self.hindsight.note(ring, step.get("info", {}))
+            self.hindsight.note(ring, told)
 
     def extend(self, steps: Step) -> None:
         """Stores consecutive steps, given as a step whose arrays have a first axis of time.
@@ -111,11 +112,12 @@ class ReplayBuffer(HasRecipe):
         link = np.where(episode_ends(steps, count), OPEN, 1)
         link[flags("terminated", steps["terminated"], count)] = TERMINATED
         leaves = {key: layout.observations(key, steps[key], count) for key in ("obs", "next_obs")}
+        told = [] if self.hindsight is None else self.hindsight.examine_columns(steps, count)
         columns = (layout.action, layout.reward, *layout.extras)
         arrays = {column.name: column.batch(steps[column.name], count) for column in columns}
         ring.extend({**leaves, **arrays, "link": link})
         if self.hindsight is not None:
-            self.hindsight.note(ring, {}, count)
+            self.hindsight.note(ring, told)
         self._ring = ring
 
     def reserve(self, example_step: Step, *, extras: Sequence[str] = ()) -> None:
