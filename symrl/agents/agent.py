@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 
 from symrl.agents.advice import Advice
 from symrl.agents.batches import Batch, checked_steps, reported_extras, require_allowed
-from symrl.agents.blueprint import Blueprint, settle, warn_of_a_changed_policy
+from symrl.agents.blueprint import Blueprint, replace_wrappers, settle, warn_of_a_changed_policy
 from symrl.agents.builder import Builder
 from symrl.agents.cloning import Lesson, clone
 from symrl.agents.estimates import values_along
@@ -31,8 +31,8 @@ from symrl.experience import ReplayProtocol
 from symrl.experience.environments import infos
 from symrl.experience.environments.collecting import Collector
 from symrl.experience.environments.local import open_collector
-from symrl.experience.environments.memory import observes_through
 from symrl.experience.environments.sources import Environment, EnvSource
+from symrl.experience.environments.statistics import OBSERVATIONS, OPTIONS, is_applied
 from symrl.experience.environments.wrappers import Wrapper
 from symrl.experience.exploration.explorers import Choice, Explorer
 from symrl.experience.masks import MASK, NEXT_MASK, mask_within
@@ -46,7 +46,7 @@ from symrl.policies import (
     Policy,
     StochasticPolicy,
 )
-from symrl.storage import checkpoints, classes
+from symrl.storage import checkpoints, classes, files
 from symrl.storage.files import PathLike
 from symrl.storage.space_records import space_to_record
 from symrl.training import Evaluation, Player, Recording, datasets
@@ -107,9 +107,13 @@ class Agent:
                 undo.callback(source.close)
                 config = settle(self.config_type, options, source, parts)
                 blueprint = Blueprint(source, config, {*options}, parts)
+                if type(self).take_steps.__module__.startswith("symrl."):  # it feeds normalisers
+                    replace_wrappers(blueprint)
                 warn_of_a_changed_policy(blueprint)
             blueprint.parts = parts | blueprint.parts
-            self._construct(blueprint)
+            with blueprint.config.reads() as read:
+                self._construct(blueprint)
+            blueprint.refuse_unused(type(self).__name__, read)
             undo.pop_all()
 
     def _construct(self, blueprint: Blueprint) -> None:
@@ -126,9 +130,9 @@ class Agent:
         earlier = {*vars(self)}
         self.config, self.spec, self.updates = config, source.spec, 0
         self._inventory, self._is_audited = blueprint.inventory, False
-        builder = Builder(name, blueprint)
+        builder, self._widens_networks = Builder(name, blueprint), blueprint.widens_networks
         kept, asked = self._inventory.kept, self._inventory.asked
-        self._loop = builder.keep("trainer", Loop(source, config.seed))
+        self._loop = builder.keep("trainer", Loop(source, config.seed, blueprint.statistics))
         self._rewards = None
         if config.normalize_rewards:
             self._rewards = builder.keep("reward_scale", RewardScale(config.gamma))
@@ -186,7 +190,7 @@ class Agent:
     @property
     def wrapper_statistics(self) -> list[State]:
         """`wrapper`, `mean` and `var` of Gymnasium's normalising ones, in the first environment."""
-        return self._loop.statistics
+        return [state for state in self._loop.statistics if "mean" in state]
 
     def train(
         self,
@@ -209,6 +213,9 @@ class Agent:
         self._require_own_class()
         request = Request(run_dir, eval_env, callbacks, options, on_step, on_episode)
         self._loop.run(self._trainee(), steps, request)
+        if self.steps and not self.updates:
+            message = f"This {type(self).__name__} has made no update yet: {self.waits_for()}."
+            warnings.warn(message, stacklevel=2)
         return self
 
     def evaluate(
@@ -251,12 +258,13 @@ class Agent:
         a Minari dataset or its id. The rate falls to 0 over the epochs. Returns the agent.
         """
         self._require_own_class()
+        self._require_no_statistics("imitate", OBSERVATIONS)
         policy, mask = self.policy, self.policy.mask_field
         if policy.state_field is not None:
             raise UsageError("imitate learns from single steps, which cannot train a memory.")
         lesson = Lesson(epochs, batch_size, learning_rate, progress)
         steps = datasets.read(data, self.spec, policy.dtype, [mask] if mask else [], outcomes=False)
-        with self._loop.between_steps(), contextlib.ExitStack() as undo:
+        with self._loop.turns, contextlib.ExitStack() as undo:
             undo.callback(policy.set_state, copy.deepcopy(policy.get_state()))
             if self._normalizer is not None:
                 self._normalizer.update(steps["obs"])
@@ -288,11 +296,14 @@ class Agent:
         is_batch = self.policy.observation_format.is_batch(obs)
         leaves = self.policy.inputs(obs, mask, is_batch)
         if self.policy.state_field is not None:
-            if self._inventory.awaits_observe:
-                message = "The memory moves on only with observe. To play episodes, use player()."
-                warnings.warn(message, stacklevel=2)
-            self._inventory.awaits_observe = True
-        with self._loop.lock:
+            unobserved, self._inventory.unobserved = self._inventory.unobserved, leaves
+            if unobserved and not all(map(np.array_equal, unobserved, leaves)):
+                self._inventory.unobserved = None
+                raise UsageError(
+                    "The memory moves on only with observe, and none has followed the last sample. "
+                    "To play episodes, use player(); to drop a step, call end_episode()."
+                )
+        with self._loop.turns:
             actions, stored, extras = self._explore(leaves)
         if self.policy.mask_field is not None:
             extras = {**extras, MASK: leaves[-1]}
@@ -344,9 +355,9 @@ class Agent:
             rows = len(steps)
             told = [infos.of_member(row, info, rows) for row in range(rows)] if is_batch else [info]
             steps.infos = [*map(infos.storable, told)]
-        with self._loop.lock:
+        with self._loop.turns:
             self._record(steps)
-        self._inventory.awaits_observe = False
+        self._inventory.unobserved = None
 
     def learn(self, *, max_updates: int | None = None, **batch: Observation) -> Metrics:
         """Makes the updates that are due, at most `max_updates`; returns the last one's metrics.
@@ -359,7 +370,7 @@ class Agent:
             max_updates = checks.integer("max_updates", max_updates, at_least=0)
         if not batch and (max_updates == 0 or not self.is_due()):
             return {}
-        with self._loop.lock:
+        with self._loop.turns:
             self._follow_schedules()
             metrics = self.learn_batch(batch) if batch else self.learn_due(max_updates)
         if not self._is_audited and self.updates:  # now, and not at a save after hours
@@ -372,20 +383,17 @@ class Agent:
         if worker is not None:
             worker = checks.integer("worker", worker, at_least=0)
         self._explorer.reset(worker)
+        self._inventory.unobserved = None
         self.cut_episodes(worker)
         if self._rewards is not None:
             self._rewards.end_episode(worker)
 
     def save(self, path: PathLike, *, replay: bool = True) -> None:
         """Writes a checkpoint that `symrl.load` opens. Without the replay it is far smaller."""
-        with self._loop.between_steps():
-            if self._loop.is_within_a_step:
-                warnings.warn(
-                    "save was called within a step, as by a signal handler, so a resume may not "
-                    "be exact. Save from a callback or another thread, or use run_dir.",
-                    stacklevel=2,
-                )
-            checkpoints.write(path, "agent", self._content(checks.flag("replay", replay)))
+        path, replay = files.as_path(path), checks.flag("replay", replay)
+        self._loop.turns.between_steps(
+            lambda: checkpoints.write(path, "agent", self._content(replay))
+        )
 
     @classmethod
     def load(
@@ -421,16 +429,15 @@ class Agent:
         outputs: Iterable[str] | None = None,
     ) -> Path:
         """Writes the greedy policy, as its own `export` does. Returns the path."""
-        if observes_through(self.wrapper_statistics):
-            warnings.warn(
-                "The export lacks NormalizeObservation, so give it observations as they leave the "
-                "wrappers; agent.wrapper_statistics has the mean and variance. With "
-                "normalize_observations=True in its place, an export takes raw observations.",
-                stacklevel=2,
-            )
-        if batch is None and outputs is None:  # all that an older subclass's export takes
-            return self.policy.export(path, format=format)
-        return self.policy.export(path, format=format, batch=batch, outputs=outputs)
+        hint = " Or use agent.policy.export, and normalise by agent.wrapper_statistics yourself."
+        self._require_no_statistics("An export", OBSERVATIONS, hint=hint)
+        if any(state["wrapper"] == OBSERVATIONS for state in self.wrapper_statistics):
+            message = f"The export normalises for itself, so run it without {OBSERVATIONS}."
+            warnings.warn(message, stacklevel=2)
+        with self._loop.turns:
+            if batch is None and outputs is None:  # all that an older subclass's export takes
+                return self.policy.export(path, format=format)
+            return self.policy.export(path, format=format, batch=batch, outputs=outputs)
 
     def close(self) -> None:
         """Closes the environments that symrl made."""
@@ -438,7 +445,7 @@ class Agent:
 
     def __reduce__(self) -> tuple[Callable[..., object], tuple[object, ...]]:
         """A copy or a pickle is a checkpoint in memory, with all that a file could not hold."""
-        with self._loop.between_steps():
+        with self._loop.turns:
             state, source = copy.deepcopy(self._content(replay=True)), self._loop.source
         parts = {name: self._inventory.part(self, name) for name in self._unsaved_parts()}
         if self.replay is not None and state["replay"] is None:
@@ -450,6 +457,11 @@ class Agent:
             env if source.can_make else (source.instance, None, None),
             parts,
         )
+
+    def __setattr__(self, name: str, value: object) -> None:
+        object.__setattr__(self, name, value)
+        if name[0] != "_" and name not in ("updates", "config") and "_inventory" in vars(self):
+            self._inventory.rehome(name, value)
 
     def __enter__(self) -> Self:
         return self
@@ -485,6 +497,10 @@ class Agent:
     def is_due(self) -> bool:
         """Whether there is enough to learn from."""
         raise NotImplementedError
+
+    def waits_for(self) -> str:
+        """What the first update needs, for a `train` that ends without one."""
+        return "it needs more steps"
 
     def learn_due(self, limit: int | None) -> Metrics:
         """Makes at most `limit` updates, and counts them in `self.updates`."""
@@ -534,6 +550,7 @@ class Agent:
             "frozen_policy": None if recipes["policy"]["part"] else self.policy.frozen(),
             "normalizes": self.policy.normalizer is not None,  # for the first release to read
             "wrappers": [x if isinstance(x, str) else None for x in self._loop.source.wrappers],
+            "widens_networks": self._widens_networks,
             "omits_replay": not replay,
             "replay": None,
             "updates": self.updates,
@@ -624,6 +641,14 @@ class Agent:
     def _unsaved_parts(self) -> list[str]:
         recipes = self._inventory.recipes(self)
         return [name for name, recipe in recipes.items() if not (recipe["part"] or recipe["made"])]
+
+    def _require_no_statistics(self, what: str, *kinds: str, hint: str = "") -> None:
+        for kind in kinds:
+            if is_applied(kind, self._loop.statistics):
+                raise UsageError(
+                    f"{what} would miss the statistics of this agent's {kind} wrapper, which are "
+                    f"not the agent's own. Train with {OPTIONS[kind]}=True in its place.{hint}"
+                )
 
     def _require_own_class(self) -> None:
         if self._inventory.refusal is not None:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import warnings
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any
@@ -12,10 +12,19 @@ from symrl.basics.images import image_leaves
 from symrl.basics.schedules import Schedule
 from symrl.basics.spaces import EnvSpec, ObservationFormat, is_continuous
 from symrl.basics.types import State
-from symrl.configs import CONTINUOUS, IMAGES, MEMORY, ONLY_IMAGES, AgentConfig, OnPolicyConfig
+from symrl.configs import (
+    CONFIGS,
+    CONTINUOUS,
+    IMAGES,
+    MEMORY,
+    ONLY_IMAGES,
+    AgentConfig,
+    OnPolicyConfig,
+)
 from symrl.critics import CategoricalQ
 from symrl.errors import InvalidInputError
 from symrl.experience.environments.sources import EnvSource
+from symrl.experience.environments.statistics import OPTIONS, REWARDS, idle_statistics
 from symrl.parts.observing import ObservingPart
 from symrl.policies import CategoricalMLPPolicy, StochasticPolicy
 
@@ -31,6 +40,30 @@ class Blueprint:
     """What a checkpoint knows of the parts that `build` did not make."""
     is_loading: bool = False
     inventory: Inventory = field(default_factory=Inventory)
+    statistics: list[State] = field(default_factory=list)
+    """Those that the environments' wrappers begin with."""
+    widens_networks: bool = True
+    """Whether `critic_hidden` reaches a critic from `builder.network`, as it did not in 0.2."""
+
+    def refuse_unused(self, agent: str, read: Container[str]) -> None:
+        """Of symrl's options that only `build` can honour."""
+        own = {name for kind in CONFIGS.values() for name in kind.options()}
+        for name, option in self.config.options().items():
+            is_for_build = name in own and (option.fixed or name.endswith("_lr"))
+            is_chosen = name in self.stated and getattr(self.config, name) != option.default
+            if is_for_build and is_chosen and name not in read and not self.is_loading:
+                raise InvalidInputError(f"This {agent} has no use for {name}. Leave it out.")
+
+
+def replace_wrappers(blueprint: Blueprint) -> None:
+    """Lets the agent's normalisers do the work of Gymnasium's wrappers, wherever they can."""
+    networks = [x for x in blueprint.parts.values() if isinstance(x, ObservingPart)]
+    is_fixed = any(part.has_parameters and part.normalizer is None for part in networks)
+    for state in idle_statistics(blueprint.source):
+        if (kind := state["wrapper"]) == REWARDS or not is_fixed:
+            option: State = {OPTIONS[kind]: True}
+            blueprint.config = dataclasses.replace(blueprint.config, **option)
+            blueprint.statistics.append(state)
 
 
 def settle(
@@ -95,15 +128,9 @@ def settle(
         implied.setdefault("normalize_observations", False)
     if "policy" in parts and "saturation_penalty" in known:  # it gets the critic's gradient alone
         implied["saturation_penalty"] = 0
-    cases = _cases(config := kind.from_keywords(implied | dict(options)), source.spec, parts)
-    is_asked = config.normalize_observations and "normalize_observations" in options
-    if is_asked and ONLY_IMAGES in cases and "encoder" not in options and "policy" not in parts:
-        warnings.warn(
-            "With normalize_observations, the image gets a flat network. For convolutions, which "
-            'scale it themselves, leave that out; or pass encoder="flat" if this is meant.',
-            stacklevel=3,
-        )
-        return settle(kind, {**options, "encoder": "flat"}, source, parts)
+    if options.get("atoms") and "critic" not in parts:  # its values must fit between the atoms
+        implied["normalize_rewards"] = True
+    cases = _cases(kind.from_keywords(implied | dict(options)), source.spec, parts)
     config = kind.from_keywords(kind.suited(cases) | implied | dict(options))
     # A default schedule must not overwrite a part's own.
     constants: State = {

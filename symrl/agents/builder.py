@@ -1,6 +1,5 @@
 """`Builder`: makes an agent's networks and state, and so knows them all."""
 
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -60,6 +59,7 @@ class Builder:
         self._agent, self._inventory, self._given = agent, blueprint.inventory, blueprint.parts
         self._config, self._spec = blueprint.config, blueprint.source.spec
         self._recipes, self._device = blueprint.recipes, find_device(self._config.device)
+        self._widens_networks = blueprint.widens_networks
         self.stated = blueprint.stated
         """The options that the user gave, as against defaults and those of a checkpoint."""
         self.is_loading = blueprint.is_loading
@@ -99,9 +99,15 @@ class Builder:
         return critic
 
     def network(self, name: str, kind: type[Net], *, rate: str, **settings: Any) -> Net:
-        """`kind(spec, **settings)`, by default with the agent's widths, normaliser and dtype."""
+        """`kind(spec, **settings)`, by default with the agent's widths, normaliser and dtype.
+
+        One that learns at `critic_lr`, where there is no `critic`, takes `critic_hidden`.
+        """
         if name in PARTS:
             raise InvalidInputError(f"{name!r} is the name of what builder.{name} makes.")
+        is_critic = rate == "critic_lr" and "critic" not in self._inventory.asked
+        if is_critic and self._widens_networks and "hidden" not in settings:
+            settings["hidden"] = getattr(self._config, "critic_hidden", None) or self._config.hidden
         return self._network(name, kind, None, rate, settings)
 
     def add(self, name: str, part: P, *, rate: str, **limits: Any) -> P:
@@ -174,6 +180,12 @@ class Builder:
     def follow_rate(self, updater: Updater, rate: str, *, at_once: bool = True) -> None:
         """Ties an updater to an option: to its schedule, and to a new value on loading."""
         value, optimizer = self._option(rate), updater.optimizer
+        if self.is_loading and rate in self.stated and updater.optimizers != [optimizer]:
+            raise InvalidInputError(
+                f"{rate} would miss the parameters that have an optimiser of their own among the "
+                "updater's rules. Load without it, and set the learning_rate of each of "
+                "updater.optimizers."
+            )
         self._inventory.rates.append((rate, updater))
         if optimizer is not None and isinstance(value, Schedule):
             self._inventory.scheduled_rates.add(optimizer, rate, value)
@@ -291,7 +303,8 @@ class Builder:
             and getattr(self._config, "action_masks", False)
         ):
             part.use_masks()
-        can_remember = "memory" in self._config.options() or type(self._config) is AgentConfig
+        options = self._config.options().keys()
+        can_remember = "memory" in options or options == AgentConfig.options().keys()
         if part.graph.state_size and not (name == "policy" and can_remember):
             raise InvalidInputError(
                 f"{self._agent} cannot train a recurrent {name}. Only PPO's policy may have a "
@@ -303,11 +316,10 @@ class Builder:
     def _limit_values(self, limit: float, is_chosen: bool) -> None:
         if isinstance(scale := self._inventory.kept.get("reward_scale"), RewardScale):
             scale.limit = limit
-        elif self.stated & {"normalize_rewards", "atoms"} and not is_chosen:
-            warnings.warn(
-                f"Without normalize_rewards, the critic cuts values off at ±{limit:g}. Scale the "
-                "rewards to fit, or pass critic=symrl.CategoricalQ(..., limit=).",
-                stacklevel=2,
+        elif self.stated & {"normalize_rewards", "atoms"} and not (is_chosen or self.is_loading):
+            raise InvalidInputError(
+                f"Without normalize_rewards, the critic would cut values off at ±{limit:g}. Leave "
+                "that on, or pass critic=symrl.CategoricalQ(..., limit=) with a limit that fits."
             )
 
     def _check_given(self, name: str, part: object) -> None:

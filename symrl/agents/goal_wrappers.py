@@ -12,7 +12,7 @@ from gymnasium import vector
 from symrl.basics import nests
 from symrl.basics.types import State
 from symrl.errors import InvalidInputError
-from symrl.experience.environments.memory import Env
+from symrl.experience.environments.layers import Env
 from symrl.experience.environments.sources import EnvSource
 from symrl.experience.replay.goals import ACHIEVED, DESIRED, Wrapping, has_goals
 
@@ -28,7 +28,7 @@ def layers_of(source: EnvSource) -> list[Env]:
     """The wrappers, the outermost first, and the environment; through a vector, to a member."""
     member = source.example()
     layers: list[Env] = []
-    for env in [member] if source.whole is member else [source.whole, member]:
+    for env in [member] if source.at_hand is member else [source.whole, member]:
         while isinstance(env, gym.Wrapper | vector.VectorWrapper):
             layers.append(env)
             env = env.env

@@ -8,7 +8,7 @@ from symrl.agents.goal_wrappers import layers_of, wrapping_of
 from symrl.agents.inventory import GOAL_FUNCTIONS
 from symrl.errors import InvalidInputError
 from symrl.experience import ReplayBuffer
-from symrl.experience.environments.memory import Env
+from symrl.experience.environments.layers import Env
 from symrl.experience.environments.sources import EnvSource
 from symrl.experience.replay.goals import Functions, GoalFunction, Task, require_goals
 from symrl.experience.replay.hindsight import Hindsight

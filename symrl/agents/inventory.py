@@ -1,10 +1,11 @@
 """All the state of an agent, so that none is lost between a save and a load."""
 
 import copy
-import warnings
 from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 from typing import Any
+
+import numpy as np
 
 from symrl.agents.attributes import PlainAttributes, as_stateful, parts_in
 from symrl.agents.rates import ScheduledRates
@@ -16,12 +17,13 @@ from symrl.executors import Compiled, Executor
 from symrl.parts import ObservationNormalizer, Part
 from symrl.parts.observing import ObservingPart
 from symrl.storage import classes
+from symrl.storage.checkpoints import restoring
 from symrl.updaters import Updater
 
 GOAL_FUNCTIONS = ("compute_reward", "compute_terminated")
 PARTS = ("policy", "critic", "replay", "noise", *GOAL_FUNCTIONS)
 """The keywords that take a part, and not an option."""
-_TRANSIENT = ("updates", "_is_audited", "_is_prepared", "_has_warned")
+_TRANSIENT = ("updates", "_is_audited", "_is_prepared")
 
 
 @dataclass(eq=False)
@@ -42,7 +44,8 @@ class Inventory:
     """Each part that the user could have given, and whether `build` made it instead."""
     sampled: dict[int, list[Any]] = field(default_factory=dict)
     """What `sample` last gave each environment: the action, what to store for it, and extras."""
-    awaits_observe: bool = False
+    unobserved: list[np.ndarray] | None = None
+    """What a policy with a memory was last asked about, until its step is observed."""
     refusal: str | None = None
     """Why the agent is only a stand-in, which must neither learn nor be saved."""
     normalizer: ObservationNormalizer | None = None
@@ -65,10 +68,13 @@ class Inventory:
                 raise InvalidInputError(
                     f"{kind} is to remember {name!r}, but has no such attribute."
                 )
-        self._plain["agent"] = PlainAttributes(agent, {*_TRANSIENT, *self.remembered}, earlier)
+        private = [name for name in vars(agent) if name[0] == "_"]
+        ignored = {*_TRANSIENT, *self.remembered, *private * classes.is_built_in(type(agent))}
+        self._plain = {k: PlainAttributes(x, ()) for k, x in self._helpers().items()}
         self._plain["explorer"] = PlainAttributes(
             self.kept["explorer"], ("steps", "random_steps", "is_primed")
         )
+        self._plain["agent"] = PlainAttributes(agent, ignored, earlier)
 
     def part(self, agent: object, name: str) -> object:
         """The agent's attribute, which the user may have replaced, or else what `build` got."""
@@ -121,14 +127,8 @@ class Inventory:
                 places[name].set_state(value)
         self.scheduled_rates.accept()
         self._homeless = {k: copy.deepcopy(x) for k, x in others.items() if k not in places}
-        if self._homeless:
-            warnings.warn(
-                f"A new {type(agent).__name__} has no {', '.join(self._homeless)}, so that stays "
-                "in the checkpoints unused. Make it in the agent's build.",
-                stacklevel=2,
-            )
         for key, owner in self._owners(agent).items():
-            vars(owner).update(copy.deepcopy(state.get("attributes", {}).get(key, {})))
+            PlainAttributes.restore(owner, state.get("attributes", {}).get(key, {}))
         self.sampled = {env: copy.deepcopy(choice) for env, *choice in state["sampled"]}
         for name in self.remembered:
             if (key := name.lstrip("_")) in state["progress"]:
@@ -136,6 +136,14 @@ class Inventory:
                     place.set_state(state["progress"][key])
                 else:
                     setattr(agent, name, copy.deepcopy(state["progress"][key]))
+
+    def rehome(self, name: str, value: object) -> None:
+        """A saved part that `build` does not make gets its state when it is attached again."""
+        for path, part in parts_in(value, name) if self._homeless else ():
+            if path in self._homeless:
+                with restoring(f"the saved state of {path}"):
+                    as_stateful(path, part).set_state(self._homeless[path])
+                del self._homeless[path]
 
     def audit(self, agent: object) -> None:
         """Refuses a step that trains a network which no checkpoint would hold."""
@@ -157,10 +165,18 @@ class Inventory:
     def attached(self, agent: object) -> dict[str, Stateful]:
         known = [*self.kept.values(), *(vars(agent).get(k) for k in ("replay", "noise"))]
         known += [self.normalizer, *(getattr(agent, name) for name in self.remembered)]
-        found = (x for x in parts_in(vars(agent)) if id(x[1]) not in map(id, known))
+        held = vars(agent) | {f"({key})": vars(x) for key, x in self._helpers().items()}
+        found = (x for x in parts_in(held) if id(x[1]) not in map(id, known))
         return {name: as_stateful(name, part) for name, part in found if name != "_inventory"}
 
     def _owners(self, agent: object) -> dict[str, object]:
-        """Those whose attributes are the user's doing."""
-        owners = {"agent": agent, "explorer": self.kept["explorer"]}
-        return {key: x for key, x in owners.items() if not classes.is_built_in(type(x))}
+        return {"agent": agent} | self._helpers()
+
+    def _helpers(self) -> dict[str, object]:
+        """The user's explorer, and a noise of theirs that does not say what its state is."""
+        explorer, (noise, _) = self.kept["explorer"], self.asked.get("noise", (None, None))
+        found: dict[str, object] = (
+            {} if classes.is_built_in(type(explorer)) else {"explorer": explorer}
+        )
+        is_mute = hasattr(noise, "__dict__") and not hasattr(noise, "get_state")
+        return found | ({f"noise {type(noise).__name__}": noise} if is_mute else {})

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import dataclasses
 import inspect
 import warnings
 from collections.abc import Callable, Iterable, Mapping
@@ -49,6 +50,10 @@ _SETTINGS = {
     "noise": {"exploration_noise": "sigma"},
 }
 """The options that reach into a part's recipe."""
+_OWN_REPLAY = (
+    "This agent can predict and export, but not learn or be saved: it had a replay of yours. Pass "
+    'one to symrl.load as replay=, or reset="replay" for a plain one.'
+)
 Task = tuple[Environment | None, Mapping[str, object] | None, Iterable[Wrapper] | None]
 """`env`, `env_kwargs` and `wrappers`, as far as they are given."""
 
@@ -82,6 +87,7 @@ class Loader:
         names = reset if isinstance(reset, list | tuple | set | frozenset | None) else [reset]
         kinds = ("replay", "optimizer", "normalizer")
         self._resets = {checks.choice("reset", name, kinds) for name in names or ()}
+        self._lacks_replay = False
         self._may_import = checks.flag("allow_import", allow_import)
         with checkpoints.restoring(str(self._path)):
             self._name, self._base = str(state.get("home", state["class"])), str(state["agent"])
@@ -173,6 +179,7 @@ class Loader:
         blueprint = Blueprint(
             self._source, config, changed | options.keys(), dict(self._given), is_loading=True
         )
+        blueprint.widens_networks = self._state.get("widens_networks", False)
         with checkpoints.restoring(str(self._path)):
             is_bare = kind.config_type is AgentConfig and refusal is not None
             (self._add_policy if is_bare else self._add_parts)(blueprint)
@@ -182,6 +189,7 @@ class Loader:
             inventory.refusal = refusal
             if refusal is None:
                 self._set_state(agent, blueprint, changed)
+                inventory.refusal = _OWN_REPLAY if self._lacks_replay else None
                 return agent
             names = {"trainer", "policy"} if is_bare else inventory.kept.keys() & saved.keys()
             for name in names - ({"policy"} if isinstance(agent.policy, StoredPolicy) else set()):
@@ -285,9 +293,21 @@ class Loader:
         config = stored.overridden(
             {k: x for k, x in settled.items() if hasattr(stored, k)} | options
         )
+        config = self._with_schedules_from_now(config, stored)
         # Only for the contradictions that it finds.
         settle(type(stored), options | {"n_envs": config.n_envs}, self._source, self._given)
         return config
+
+    def _with_schedules_from_now(self, config: AgentConfig, stored: AgentConfig) -> AgentConfig:
+        """A new schedule begins where the agent stands. One that is only restated goes on."""
+        trainer, begun = self._state["parts"]["trainer"], {}
+        now = trainer["steps"] + trainer.get("offline", {}).get("steps", 0)
+        for name in config.options():
+            new, old = getattr(config, name), getattr(stored, name)
+            if isinstance(new, Schedule) and new != old and not new.after:
+                is_restated = isinstance(old, Schedule) and new == dataclasses.replace(old, after=0)
+                begun[name] = old if is_restated else dataclasses.replace(new, after=now)
+        return dataclasses.replace(config, **begun)
 
     def _add_parts(self, blueprint: Blueprint) -> None:
         """Those that recipes give. `build` makes the rest as it did before."""
@@ -302,21 +322,15 @@ class Loader:
                 is_made = recipe.get("made")
             else:  # whoever holds a replay or a noise can change its settings, so its recipe counts
                 is_made = recipe.get("made") and (has_own_news or not recipe["part"])
-                if not (is_made or recipe["part"] or name in parts) and (
-                    is_made := is_new.get(name)
-                ):
-                    self._warn_of_a_plain(name)
+                if not (is_made or recipe["part"] or name in parts):
+                    is_made = is_new.get(name)
+                    self._lacks_replay |= name == "replay" and name not in self._resets
             if name in parts or not is_made:
                 blueprint.recipes[name] = recipe
                 if name not in parts and recipe["part"]:
                     parts[name] = self._build(name, recipe["part"], blueprint)
             if isinstance(parts.get(name), Part):
                 self._fit(parts[name], name)
-
-    def _warn_of_a_plain(self, name: str) -> None:
-        if name == "replay" and "replay" not in self._resets:
-            message = "The saved agent had a replay of yours. Without replay=, it gets a plain one."
-            warnings.warn(message, stacklevel=6)
 
     def _fit(self, part: Part, name: str) -> None:
         """Brings the saved states of a part, and of its targets and siblings, to its own names."""

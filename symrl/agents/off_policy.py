@@ -70,7 +70,7 @@ class OffPolicyAgent(Agent):
         steps = datasets.read(
             data, self.spec, self.policy.dtype, extras, outcomes=True, with_infos=infos
         )
-        with self._loop.between_steps():
+        with self._loop.turns:
             self._take_data(steps)
         name = datasets.name_of(data)
         run_offline(self._loop, self._trainee(), self._learn_offline, updates, request, name)

@@ -1,7 +1,6 @@
 """Learning from fresh rollouts: advantages, and epochs of minibatches."""
 
 import math
-import warnings
 from typing import ClassVar
 
 import numpy as np
@@ -17,7 +16,7 @@ from symrl.basics.types import Metrics, Observation
 from symrl.configs import OnPolicyConfig
 from symrl.critics import ValueMLP
 from symrl.critics.value import SharedValue
-from symrl.errors import InvalidInputError
+from symrl.errors import InvalidInputError, UsageError
 from symrl.executors import Context
 from symrl.experience import generalized_advantages, sequences
 from symrl.experience.masks import MASK
@@ -156,6 +155,9 @@ class OnPolicyAgent(Agent):
     def is_due(self) -> bool:
         return len(self.rollout) >= self.config.rollout_size
 
+    def waits_for(self) -> str:
+        return f"its first rollout takes {self.config.rollout_size:,} steps"
+
     def learn_due(self, limit: int | None) -> Metrics:
         return self.iterate(self.rollout.take(self.config.rollout_size))
 
@@ -202,8 +204,10 @@ class OnPolicyAgent(Agent):
     def _audit(self) -> None:
         super()._audit()
         if self.critic is not None and not self._inventory.trains(self.critic):
-            message = "The critic never learns, so advantages are wrong: call super().update too."
-            warnings.warn(message, stacklevel=3)
+            raise UsageError(
+                "The critic never learns, so advantages would be wrong: call super().update too, "
+                "or build no critic."
+            )
 
     def _on_rows(self, ctx: Context, rows: tf.Tensor, data: Batch) -> Batch | None:
         return self.update(ctx, self._minibatch(rows, data))

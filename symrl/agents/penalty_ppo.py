@@ -1,7 +1,6 @@
 """PPO with a KL penalty, optimised by L-BFGS-B."""
 
 import math
-import warnings
 
 import numpy as np
 import scipy.optimize
@@ -13,7 +12,7 @@ from symrl.agents.on_policy import OnPolicyAgent
 from symrl.basics.types import Metrics
 from symrl.configs import PenaltyPPOConfig
 from symrl.critics import ValueMLP
-from symrl.errors import DivergenceError
+from symrl.errors import DivergenceError, InvalidInputError
 from symrl.executors import Context
 
 _PENALTY_RANGE = (1e-4, 1e4)
@@ -22,7 +21,7 @@ _PENALTY_RANGE = (1e-4, 1e4)
 class PenaltyPPO(OnPolicyAgent):
     """Minimises penalty · KL - surrogate over the flat parameters, and then refits the baseline.
 
-    L-BFGS-B needs no learning rate, so `policy_lr` has no effect; parameters that the policy's
+    L-BFGS-B needs no learning rate, so `policy_lr` is refused; parameters that the policy's
     updater freezes stay frozen. `penalty` is the present weight of the KL.
     """
 
@@ -33,10 +32,15 @@ class PenaltyPPO(OnPolicyAgent):
     def build(self, builder: Builder) -> None:
         super().build(builder)
         if "policy_lr" in builder.stated:
-            warnings.warn("PenaltyPPO ignores policy_lr: L-BFGS-B chooses its steps.", stacklevel=4)
-        if adjusted := self.policy.graph.adjusted:
-            message = f"PenaltyPPO discards what a training pass assigns to {', '.join(adjusted)}"
-            warnings.warn(f"{message}, as that could exceed max_kl. PPO keeps it.", stacklevel=4)
+            raise InvalidInputError(
+                "PenaltyPPO has no use for policy_lr, since L-BFGS-B chooses its steps. Leave it "
+                "out; target_kl and max_kl say how far they go."
+            )
+        if (adjusted := self.policy.graph.adjusted) and not builder.is_loading:
+            raise InvalidInputError(
+                f"PenaltyPPO cannot keep what a training pass assigns to {', '.join(adjusted)}, "
+                "as that could exceed max_kl. Use PPO, or a network without such layers."
+            )
         self.penalty = self.config.penalty
         builder.remember("penalty")
         self._objective = builder.compile(

@@ -1,7 +1,6 @@
 """Policy gradients with parameter-based exploration (Sehnke et al., 2010)."""
 
 import math
-import warnings
 
 import numpy as np
 
@@ -12,14 +11,17 @@ from symrl.basics import checks
 from symrl.basics.types import Metrics, Stateful
 from symrl.compiler.tracing import divergence
 from symrl.configs import PGPEConfig
+from symrl.errors import InvalidInputError, UsageError
 from symrl.executors import Executor
 from symrl.experience.exploration.explorers import ParameterExplorer
 from symrl.experience.transitions import Transitions
 from symrl.graphs import Graph
 from symrl.graphs.initializers import constant
+from symrl.training.evaluation import MAX_EPISODE_STEPS
 from symrl.updaters import Adam, Updater
 
 _MAX_LOG_STD = 40  # beyond this, the products of drawn weights overflow float32
+_ENDLESS = 'PGPE learns only when episodes end. If they never do, pass wrappers=["TimeLimit(1000)"]'
 
 
 class PGPE(Agent):
@@ -34,9 +36,12 @@ class PGPE(Agent):
     def build(self, builder: Builder) -> None:
         config, space = self.config, self.spec.action_space
         super().build(builder)
-        if self.policy.graph.has_penalties or self.policy.graph.adjusted:
-            message = "PGPE never runs the policy in training mode, so regularisers, batch norm's "
-            warnings.warn(message + "statistics and the like have no effect.", stacklevel=4)
+        graph = self.policy.graph
+        if (graph.has_penalties or graph.adjusted) and not builder.is_loading:
+            raise InvalidInputError(
+                "PGPE never runs the policy in training mode, so regularisers and batch norm's "
+                "statistics would have no effect. Give it a network without them."
+            )
         mean, std = self.policy.get_parameters_flat(), config.initial_std
         self.search = {
             "fixed": lambda: search.FixedSearch(mean, std**2),
@@ -51,7 +56,6 @@ class PGPE(Agent):
         self._finished: list[tuple[np.ndarray, float]] = []
         self._waited = 0
         builder.remember("_running", "_finished", "_waited")
-        self._has_warned = False
 
         # The policy's updater moves the mean, and one of our own the spread.
         spread = np.append(self.search.get_parameters()[mean.size :], 0)  # never empty
@@ -80,13 +84,12 @@ class PGPE(Agent):
             if self.policy.normalizer is not None:
                 self.policy.normalizer.observe_checked(step["obs"])
         self._running = [(env, *sums) for env, sums in running.items()]
-        if self._waited > max(10_000, 1000 * len(running)) and not self._has_warned:
-            self._has_warned = True
-            warnings.warn(
-                f"PGPE learns only when episodes end, and none has in {self._waited:,} steps. "
-                'If they never end, pass wrappers=["gymnasium.wrappers.TimeLimit(1000)"].',
-                stacklevel=2,
-            )
+        if self._waited >= MAX_EPISODE_STEPS * max(len(running), 1):
+            waited, self._waited = self._waited, 0
+            raise UsageError(f"No episode has ended in {waited:,} steps. {_ENDLESS}.")
+
+    def waits_for(self) -> str:
+        return f"it needs episodes_per_update={self.config.episodes_per_update}. {_ENDLESS}"
 
     def cut_episodes(self, env: int | None) -> None:
         """An unfinished episode has no return, so it is dropped."""

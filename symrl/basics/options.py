@@ -1,11 +1,12 @@
 """Options that describe themselves, once, for checks, flags, loading and the manual."""
 
+import contextlib
 import dataclasses
 import functools
 import re
 import types
 import typing
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import MISSING, dataclass
 from typing import Any, Self, TypeVar
 
@@ -126,6 +127,18 @@ class Options:
         """A stored record, with the options that have been added since."""
         return {k: x.formerly for k, x in cls.options().items() if x.formerly is not ...} | record
 
+    @contextlib.contextmanager
+    def reads(self) -> Iterator[set[str]]:
+        """Collects the names of the options that are read meanwhile."""
+        kind, read = type(self), set[str]()
+        vars(self)["_read"] = read
+        object.__setattr__(self, "__class__", _noting_reads(kind))  # type: ignore[arg-type]
+        try:
+            yield read
+        finally:
+            object.__setattr__(self, "__class__", kind)
+            del vars(self)["_read"]
+
     def record(self) -> State:
         """The values as JSON data, which `from_keywords` takes."""
         values = {name: getattr(self, name) for name in self.options()}
@@ -133,6 +146,15 @@ class Options:
             name: schedules.spell(value) if isinstance(value, schedules.Schedule) else value
             for name, value in values.items()
         }
+
+
+@functools.cache
+def _noting_reads(kind: type) -> type:
+    def note(options: object, name: str) -> object:
+        object.__getattribute__(options, "__dict__").get("_read", set()).add(name)
+        return object.__getattribute__(options, name)
+
+    return type(kind.__name__, (kind,), {"__getattribute__": note, "__module__": kind.__module__})
 
 
 @functools.cache

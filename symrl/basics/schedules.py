@@ -16,10 +16,12 @@ class Schedule(HasRecipe):
     updates: int | None = None
     _: KW_ONLY
     steps: int | None = None
+    after: int = 0
 
     def __post_init__(self) -> None:
         self.start = checks.number("start", self.start, at_least=0)
         self.end = checks.number("end", self.end, at_least=0)
+        self.after = checks.integer("after", self.after, at_least=0)
         if self.steps is not None and self.updates is None:
             self.steps = checks.integer("steps", self.steps)
         elif self.steps is None and self.updates is not None:
@@ -31,24 +33,27 @@ class Schedule(HasRecipe):
             )
 
     def __call__(self, count: int) -> float:
-        weight = self._weight(min(count / (self.steps or self.updates or 1), 1.0))
+        progress = (count - self.after) / (self.steps or self.updates or 1)
+        weight = self._weight(min(max(progress, 0.0), 1.0))
         return (1 - weight) * self.start + weight * self.end
 
     def __repr__(self) -> str:
         length = self.updates or f"steps={self.steps}"
+        length = f"{length}, after={self.after}" if self.after else length
         return f"{type(self).__name__}({self.start}, {self.end}, {length})"
 
     def _weight(self, progress: float) -> float:
         return progress
 
     def _recipe(self) -> dict[str, object]:
-        return {name: value for name, value in asdict(self).items() if value is not None}
+        return {k: x for k, x in asdict(self).items() if x or k in ("start", "end")}
 
 
 class LinearSchedule(Schedule):
     """From `start` to `end` in a straight line, then `end`.
 
-    It lasts for environment `steps` as an agent's option, or for `updates` in an optimiser.
+    It lasts for environment `steps` as an agent's option, or for `updates` in an optimiser, and
+    begins `after` that many of them.
     """
 
 
@@ -67,7 +72,8 @@ _KINDS = {"linear": LinearSchedule, "cosine": CosineSchedule}
 def spell(schedule: Schedule) -> str:
     """The text for flags and files."""
     name = next(name for name, kind in _KINDS.items() if type(schedule) is kind)
-    return f"{name}:{schedule.start!r}:{schedule.end!r}:{schedule.steps}"
+    after = f":{schedule.after}" if schedule.after else ""
+    return f"{name}:{schedule.start!r}:{schedule.end!r}:{schedule.steps}{after}"
 
 
 def as_option(name: str, value: object) -> Schedule:
@@ -75,8 +81,8 @@ def as_option(name: str, value: object) -> Schedule:
     if isinstance(value, str):
         kind, *words = re.findall(r"[^\s:(),]+", value.lower()) or [""]
         try:
-            start, end, steps = map(float, words)
-            return _KINDS[kind](start, end, steps=checks.integer("steps", steps))
+            start, end, steps, after = map(float, [*words, 0] if len(words) == 3 else words)
+            return _KINDS[kind](start, end, steps=steps, after=after)  # type: ignore[arg-type]
         except (KeyError, ValueError):
             pass
     elif isinstance(value, Schedule) and type(value) in _KINDS.values() and value.steps:

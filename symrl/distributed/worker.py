@@ -9,6 +9,7 @@ from typing import Protocol
 import gymnasium as gym
 import numpy as np
 
+from symrl.basics.generators import reseed_within
 from symrl.basics.randomness import derive
 from symrl.basics.spaces import EnvSpec
 from symrl.basics.types import State
@@ -84,6 +85,7 @@ class Worker:
         self._collector.provide(assignment.wants)
         self._steps = 0
         self._program, self._explorer = assignment.program, assignment.explorer
+        reseed_within(self._explorer, assignment.seed)  # or all workers would explore alike
         self._explorer.reseed(derive(assignment.seed, "explore"))
         self._explorer.reset()
         self._settings = self._explorer.get_settings()

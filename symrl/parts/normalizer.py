@@ -18,6 +18,7 @@ from symrl.graphs import Scope
 STATE_NAME = "normalizer"
 _CLIP = 10.0
 _LARGEST_GROUP = 64
+_FARTHEST = 30
 
 
 class ObservationNormalizer:
@@ -26,6 +27,7 @@ class ObservationNormalizer:
     Parts made with `normalizer=` do this inside their graphs, so their clones and exports do
     too. Only `update` and `observe` change the statistics; acting never does. Until some
     feature has varied, all are only clipped. It leaves out the images that `encoder` finds.
+    A stray value counts as 30 deviations at most, or one would flatten its feature for good.
     """
 
     def __init__(self, spec: EnvSpec, *, encoder: str = "flat") -> None:
@@ -49,6 +51,8 @@ class ObservationNormalizer:
         size = int(self._is_box.sum())
         self.count, self.mean, self.variance = 0, np.zeros(size), np.ones(size)
         self._waiting: list[np.ndarray] = []
+        self._first = np.zeros((0, size))
+        """All rows so far, while they are too few to tell a stray one."""
         self._publish()
 
     def update(self, obs: Observation) -> None:
@@ -80,7 +84,7 @@ class ObservationNormalizer:
     def get_state(self) -> State:
         waiting = np.array(self._waiting, np.float64).reshape(len(self._waiting), self.mean.size)
         statistics = {"count": self.count, "mean": self.mean, "variance": self.variance}
-        return {**statistics, "waiting": waiting}
+        return {**statistics, "waiting": waiting, "first": self._first}
 
     def set_state(self, state: State) -> None:
         mean, variance, waiting = (
@@ -93,6 +97,7 @@ class ObservationNormalizer:
             )
         self.count = checks.integer("count", state["count"], at_least=0)
         self.mean, self.variance, self._waiting = mean, variance, list(waiting)
+        self._first = np.array(state.get("first", waiting[:0]))
         self._publish()
 
     def _features(self, leaves: Sequence[np.ndarray], rows: int) -> np.ndarray:
@@ -102,11 +107,26 @@ class ObservationNormalizer:
 
     def _merge(self, rows: np.ndarray) -> None:
         """Chan's formula for the variance of two groups."""
+        if self.count == len(self._first):
+            rows, self.count = np.concatenate([self._first, rows]), 0
+            self._first = rows[: len(rows) * (len(rows) < _LARGEST_GROUP)]
+        rows = self._tamed(rows)
         self.count += len(rows)
         share, shift = len(rows) / self.count, rows.mean(axis=0) - self.mean
         self.mean = self.mean + share * shift
         self.variance = (1 - share) * (self.variance + share * shift**2) + share * rows.var(axis=0)
         self._publish()
+
+    def _tamed(self, rows: np.ndarray) -> np.ndarray:
+        """Values are not stray if a tenth of their group lies as far out."""
+        center = self.mean if self.count else np.median(rows, axis=0)
+        spread, distance = np.sqrt(self.variance) * bool(self.count), abs(rows - center)
+        if (distance <= _FARTHEST * spread).all():
+            return rows
+        if len(rows) >= _LARGEST_GROUP // 2:
+            spread = np.maximum(spread, np.quantile(distance, 0.9, axis=0, method="lower"))
+        limit = np.where(spread > 0, _FARTHEST * spread, np.inf)
+        return np.clip(rows, center - limit, center + limit)
 
     def _publish(self) -> None:
         statistics = np.zeros(self.cell.shape)

@@ -6,7 +6,7 @@ import dataclasses
 import secrets
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
@@ -15,8 +15,9 @@ from symrl.basics.randomness import check_seed
 from symrl.basics.types import State
 from symrl.errors import DivergenceError, InvalidInputError, UsageError
 from symrl.experience.environments.collecting import Collector, Episode
-from symrl.experience.environments.memory import Statistics, warn_of_lasting_memory
+from symrl.experience.environments.memory import Tripwire
 from symrl.experience.environments.sources import Environment, EnvSource, require_spec
+from symrl.experience.environments.statistics import Statistics, set_statistics
 from symrl.experience.transitions import Transitions
 from symrl.storage import files
 from symrl.training import evaluation
@@ -26,12 +27,16 @@ from symrl.training.progress import Progress
 from symrl.training.protocol import Counts, Trainee
 from symrl.training.recordings import Recording
 from symrl.training.reporting import Reporter, Request
+from symrl.training.turns import Turns
 
 
 class Loop(Counts):
     """Owns the environments, and the one count of the steps."""
 
-    def __init__(self, source: EnvSource, seed: int | None) -> None:
+    def __init__(
+        self, source: EnvSource, seed: int | None, statistics: Sequence[State] = ()
+    ) -> None:
+        """`statistics` are those that the wrappers begin with."""
         super().__init__()
         self.source, self._seed = source, check_seed(seed)
         self.offline = Counts()
@@ -39,52 +44,19 @@ class Loop(Counts):
         self._collector: Collector | None = None
         self._paused: list[State] | None = None
         """Where the environments stood, until they are opened again."""
-        self._saved_statistics: list[State] = []
+        self._start_wrappers_from([*statistics])
         self._overshoot = 0
         """Steps of the last vector step that lay beyond the target, and count towards the next."""
         self._identity = secrets.token_hex(8)
-        self.is_within_a_step = False
-        """True for a signal handler or an environment, if they hold the lock."""
         self._recent: collections.deque[float] = collections.deque(maxlen=20)
-        self.lock, self._turnstile = threading.RLock(), threading.Lock()
-        """The first is held while the agent changes; the second by a thread that waits for that."""
-
-    @contextlib.contextmanager
-    def between_steps(self) -> Iterator[None]:
-        """Holds back another thread's training. A lock alone would hardly ever change hands."""
-        if not self.lock.acquire(blocking=False):
-            with self._turnstile:
-                self.lock.acquire()
-        try:
-            yield
-        finally:
-            self.lock.release()
-
-    @contextlib.contextmanager
-    def _stepping(self) -> Iterator[None]:
-        with self.lock:
-            self.is_within_a_step = True
-            try:
-                yield
-            finally:
-                self.is_within_a_step = False
-
-    @contextlib.contextmanager
-    def resting(self) -> Iterator[None]:
-        """Lets other threads in, for which a callback may even wait."""
-        self.is_within_a_step = False
-        self.lock.release()
-        try:
-            yield
-        finally:
-            with self._turnstile:
-                self.lock.acquire()
-            self.is_within_a_step = True
+        self.turns, self._running = Turns(), threading.Lock()
+        self._tripwires: list[Tripwire] = []
+        self._end_episode: Callable[[int | None], None] = lambda env: None
 
     @property
     def statistics(self) -> list[State]:
         """Those of the normalising wrappers round the first environment."""
-        with self.between_steps():
+        with self.turns:
             if self._collector is not None:
                 return self._collector.statistics_of(0)
             if self.source.instance is not None:  # the user may be stepping it
@@ -98,11 +70,34 @@ class Loop(Counts):
 
     def run(self, trainee: Trainee, steps: int, request: Request) -> None:
         """What `train` does."""
-        target = self.credited_steps + checks.integer("steps", steps, at_least=0)
-        collector = self._open(trainee)
-        with self.reporting(trainee, self, target, request) as (reporter, goes_on):
-            self._overshoot = max(0, self.steps - target)
-            self._loop(trainee, collector, target, reporter, goes_on)
+        steps = checks.integer("steps", steps, at_least=0)
+        with self.alone():
+            target, collector = self.credited_steps + steps, self._open(trainee)
+            with self.reporting(trainee, self, target, request) as (reporter, goes_on):
+                self._overshoot = max(0, self.steps - target)
+                self._loop(trainee, collector, target, reporter, goes_on)
+
+    @contextlib.contextmanager
+    def alone(self) -> Iterator[None]:
+        """Goes round all of a run."""
+        if not self._running.acquire(blocking=False):
+            raise UsageError(
+                "This agent is training already, in another thread or round this callback. Wait "
+                "until that call has returned, or train a copy.deepcopy of the agent."
+            )
+        try:
+            yield
+        finally:
+            self._running.release()
+
+    @contextlib.contextmanager
+    def resting(self) -> Iterator[None]:
+        """Lets callbacks and other threads at the agent and its environments."""
+        self._let_go()
+        with self.turns.resting():
+            yield
+        for tripwire in self._tripwires:
+            tripwire.clear()
 
     @contextlib.contextmanager
     def reporting(
@@ -122,12 +117,13 @@ class Loop(Counts):
         def goes_on() -> bool:
             return counts.steps < target and interrupts.received is None and not reporter.wants_stop
 
-        reporter = Reporter(trainee, counts, request, evaluate, target)
-        with Interrupts() as interrupts:
+        task = source and source.description
+        reporter = Reporter(trainee, counts, request, evaluate, task, target)
+        with Interrupts(self.turns) as interrupts:
             try:
                 # A directory's steps are of one kind.
                 reporter.begin(self._identity + "-offline" * (counts is self.offline), **record)
-                with self._stepping():
+                with self.turns:
                     yield reporter, goes_on
                 is_cut = interrupts.received is not None and counts.steps < target
                 reporter.finish(interrupted=is_cut)
@@ -156,14 +152,9 @@ class Loop(Counts):
         is_shared = self._collector is not None and self._collector.uses(collector.envs[0])
         try:
             collector.provide(evaluation.wants(trainee.mask, is_kept=kept is not None))
-            result = evaluation.play(trainee.agent, collector, episodes, self.statistics, kept)
-            if source.can_make and self.steps:
-                warn_of_lasting_memory(collector.envs[0])
-            return result
+            return evaluation.play(trainee.agent, collector, episodes, self.statistics, kept)
         finally:
-            if is_shared:
-                self.abandon_episodes(trainee.end_episode)
-            else:
+            if not is_shared:
                 collector.close()
 
     def record(
@@ -200,8 +191,10 @@ class Loop(Counts):
         """Closes the environments that symrl made. Training on would open new ones."""
         if self._collector is not None:
             self._paused, self._saved_statistics = self._collector.get_state(), self.statistics
+            for tripwire in self._tripwires:
+                tripwire.clear()
             self._collector.close()
-            self._collector = None
+            self._collector, self._tripwires = None, []
         self.source.close()
 
     def get_state(self) -> State:
@@ -229,9 +222,21 @@ class Loop(Counts):
         self.offline = Counts(**state.get("offline", {}))
         self._identity, self.seconds = str(state["identity"]), float(state["seconds"])
         self._recent = collections.deque(map(float, state["recent_returns"]), self._recent.maxlen)
-        self._paused, self._saved_statistics = state["environments"], state.get("statistics", [])
+        self._paused = state["environments"]
+        self._start_wrappers_from(state.get("statistics", []))
+
+    def _start_wrappers_from(self, statistics: list[State]) -> None:
+        self._saved_statistics = statistics
         if self.source.instance is not None:
-            Statistics(self.source.instance).set(self._saved_statistics)
+            set_statistics(self.source.instance, statistics)
+
+    def _let_go(self) -> None:
+        for tripwire in self._tripwires:
+            tripwire.set()
+
+    def _on_foreign_use(self) -> None:
+        with self.turns:
+            self.abandon_episodes(self._end_episode)
 
     def _loop(
         self,
@@ -247,7 +252,7 @@ class Loop(Counts):
         if not self.steps and target:
             progress.say(trainee.networks())
         choose, record, learn = trainee.choose, trainee.record, trainee.learn
-        is_awaited, watchers = self._turnstile.locked, reporter.watchers
+        is_awaited, watchers = self.turns.is_awaited, reporter.watchers
 
         def take(steps: Transitions, episodes: dict[int, Episode]) -> None:
             for episode in episodes.values():
@@ -258,6 +263,8 @@ class Loop(Counts):
             if watchers is not None:
                 watchers.note(steps, episodes, trainee.taken, collector.format)
 
+        for tripwire in self._tripwires:
+            tripwire.clear()
         try:
             while goes_on():
                 try:
@@ -274,6 +281,7 @@ class Loop(Counts):
                 if time.monotonic() >= progress.due:
                     progress.show(self.steps, self._scores(reporter))
         finally:
+            self._let_go()
             progress.close(self.steps, self._scores(reporter))
 
     def _scores(self, reporter: Reporter) -> dict[str, float]:
@@ -283,9 +291,12 @@ class Loop(Counts):
     def _open(self, trainee: Trainee) -> Collector:
         if self._collector is None:
             collector = trainee.open()
-            for env in collector.resume(self._paused or []):
+            for env in collector.resume(self._paused or [], self._saved_statistics):
                 trainee.end_episode(env)
             self._collector, self._paused = collector, None
+            if self.source.id is None and len(collector.envs) == 1:  # the user may hold it too
+                self._tripwires = [Tripwire(collector.envs[0], self._on_foreign_use)]
+                self._end_episode = trainee.end_episode
         return self._collector
 
     def _evaluation_source(self, env: Environment | EnvSource | None) -> EnvSource:

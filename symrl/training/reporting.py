@@ -11,11 +11,12 @@ from typing import Any
 import numpy as np
 
 from symrl.basics import checks
+from symrl.basics.types import State
 from symrl.configs import RunOptions
 from symrl.errors import InvalidInputError, StorageError
 from symrl.experience.environments.collecting import Episode
 from symrl.experience.environments.sources import Environment
-from symrl.storage import files
+from symrl.storage import checkpoints, files
 from symrl.training.evaluation import Evaluation, mean_info, success_rate
 from symrl.training.logs import CsvLog, TensorBoardLog
 from symrl.training.protocol import Counts, Trainee
@@ -68,11 +69,13 @@ class Reporter:
         counts: Counts,
         request: Request,
         evaluate: Callable[[], Evaluation],
+        task: State | None,
         target: int,
     ) -> None:
+        """`task` describes the environment that `evaluate` plays in."""
         options, run_dir, self._callbacks = request.settings, request.run_dir, request.callbacks
         self._trainee, self._counts, self.watchers = trainee, counts, request.watchers
-        self.options, self._evaluate = options, evaluate
+        self.options, self._evaluate, self._task = options, evaluate, task
         self._run = None if run_dir is None else RunDirectory(run_dir)
         self._eval_env, self._target = request.eval_env, target
         self._logs: list[CsvLog | TensorBoardLog] = []
@@ -178,15 +181,35 @@ class Reporter:
         self._owes_evaluation = True
         self.evaluation = result = self._evaluate()
         run, goal = self._run, self.options.target_return
-        if run is not None and result.mean > run.record.get("best_return", -np.inf):
+        if run is not None and result.mean > self._score_to_beat(run):
             if self._trainee.save is not None:
                 self._trainee.save(run.best, False)
-            run.update(best_return=result.mean, best_steps=self._counts.steps)
+            run.update(best_return=result.mean, best_steps=self._counts.steps, best_task=self._task)
         self.wants_stop |= goal is not None and result.mean >= goal
         info = self._columns("eval_info", result.info)
         if result.success_rate is not None:
             info = {"eval_success_rate": result.success_rate} | info
         self._write_row({"eval_return": result.mean, "eval_std": result.std, **info})
+
+    def _score_to_beat(self, run: RunDirectory) -> float:
+        """One from another task counts for nothing. The policy that made it is set aside."""
+        if "best_return" not in run.record:
+            return -np.inf
+        if run.record.get("best_task") == self._task or self._is_task_of_unlabelled_best(run):
+            return float(run.record["best_return"])
+        if run.best.exists():
+            with files.writing(run.best):
+                run.best.rename(f"{run.best}_step_{run.record['best_steps']:010d}")
+        return -np.inf
+
+    def _is_task_of_unlabelled_best(self, run: RunDirectory) -> bool:
+        """Release 0.2 recorded no task, and scored in the units of any reward wrappers."""
+        if "best_task" in run.record or not checkpoints.exists(run.best):
+            return "best_task" not in run.record
+        best = checkpoints.read(run.best, None)
+        wrappers = best.get("wrappers"), best["parts"]["trainer"].get("statistics")
+        is_same = self._eval_env is not None or best["env"] in (None, (self._task or {})["env"])
+        return is_same and "Reward" not in str(wrappers)
 
     def _columns(self, prefix: str, info: Mapping[str, float]) -> dict[str, float]:
         """Each new column rewrites the file, so their number is limited."""

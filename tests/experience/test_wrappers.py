@@ -1,15 +1,24 @@
 """Wrappers as an option, the statistics that they keep, and the scale of rewards."""
 
+import contextlib
 import functools
 import warnings
 
 import gymnasium as gym
 import numpy as np
 import pytest
+import tensorflow as tf
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
-from gymnasium.wrappers import NormalizeObservation, NormalizeReward, TransformReward
+from gymnasium.wrappers import (
+    ClipReward,
+    NormalizeObservation,
+    NormalizeReward,
+    RecordEpisodeStatistics,
+    TransformReward,
+)
 
 import symrl
+from symrl.agents import pgpe
 from symrl.experience.environments import local
 from symrl.experience.scaling import RewardScale
 from tests.envs import SMALL, Counter, small, task_of, weights
@@ -28,6 +37,10 @@ class Seen(gym.Wrapper):
 
 def normalized_counter():
     return Seen(NormalizeObservation(Counter(4)))
+
+
+def both_normalized():
+    return NormalizeReward(NormalizeObservation(Counter()))
 
 
 @pytest.mark.parametrize("stop", [20, 36])  # within episodes, and at their ends
@@ -51,13 +64,15 @@ def test_a_resume_under_normalising_wrappers_is_exact_and_silent(stop, tmp_path)
         normalized_counter,
         lambda: SyncVectorEnv([normalized_counter] * 2),
         lambda: AsyncVectorEnv([normalized_counter], context="spawn"),
-        lambda: gym.wrappers.vector.NormalizeObservation(
-            SyncVectorEnv([lambda: Counter(4)], autoreset_mode=AutoresetMode.NEXT_STEP)
+        lambda: gym.wrappers.vector.TransformObservation(
+            gym.wrappers.vector.NormalizeObservation(SyncVectorEnv([lambda: Counter(4)])),
+            lambda obs: obs.clip(-10, 10),
         ),
     ],
     ids=["function", "instance", "sync", "async", "vector wrapper"],
 )
 def test_evaluations_and_checkpoints_have_the_statistics_of_the_training(make, tmp_path):
+    """A wrapper round the normalising one may rely on it, so symrl cannot take its place."""
     agent, stage = small("PPO", make(), rollout_steps=999), normalized_counter()
     agent.train(400, progress=False).save(tmp_path)
     loaded = symrl.load(tmp_path, env=make())
@@ -68,8 +83,91 @@ def test_evaluations_and_checkpoints_have_the_statistics_of_the_training(make, t
         assert seen == pytest.approx((4 - mean[0]) / variance[0] ** 0.5, abs=1e-6)
     assert stage.env.obs_rms.count < 1 and stage.env.update_running_mean
     assert loaded.train(2, progress=False).wrapper_statistics[0]["count"] > 200
-    with pytest.warns(UserWarning, match="export lacks NormalizeObservation"):
-        agent.export(tmp_path / "policy.onnx")
+    for misses_them in (agent.export, agent.imitate):
+        with pytest.raises(symrl.UsageError, match="normalize_observations=True in its place"):
+            misses_them(tmp_path / "policy.onnx")
+    with pytest.raises(symrl.InvalidInputError, match="which has none"):
+        symrl.evaluate(agent, Counter(4))
+
+
+@pytest.mark.filterwarnings("ignore:The resume is not exact")
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: both_normalized,
+        both_normalized,
+        lambda: SyncVectorEnv([both_normalized]),
+        lambda: AsyncVectorEnv([both_normalized], context="spawn"),
+        lambda: gym.wrappers.vector.NormalizeReward(
+            gym.wrappers.vector.NormalizeObservation(SyncVectorEnv([Counter]), epsilon=0.75)
+        ),
+    ],
+    ids=["function", "instance", "sync", "async", "vector wrapper"],
+)
+def test_symrls_own_normalisers_do_the_work_of_gymnasiums(make, tmp_path):
+    own = small("PPO", Counter, normalize_observations=True, normalize_rewards=True)
+    own.train(48, progress=False)
+    small("PPO", make(), normalize_observations=False).train(24, progress=False).save(tmp_path)
+    agent = symrl.load(tmp_path, env=make()).train(24, progress=False)
+    assert agent.policy.normalizer.mean == pytest.approx(own.policy.normalizer.mean)
+    assert agent.reward_scale == pytest.approx(own.reward_scale)
+    recording = agent.record(1, env=both_normalized())
+    assert recording["obs"].ravel().tolist() == [0, 1, 2] and recording.evaluation.mean == 3
+
+
+def test_an_export_under_a_normalising_wrapper_takes_raw_observations(tmp_path):
+    agent = small("SAC", "Pendulum-v1", wrappers=NORMALIZING).train(40, progress=False)
+    with pytest.warns(UserWarning, match="run it without NormalizeObservation"):
+        model = tf.saved_model.load(str(agent.export(tmp_path / "policy")))
+    played = agent.record(1)[0]
+    np.testing.assert_allclose(np.hypot(*played["obs"][:, :2].T), 1, atol=1e-6)  # a cosine and a sine
+    found = model.signatures["serving_default"](observation=tf.constant(played["obs"]))["action"]
+    np.testing.assert_allclose(found, played["action"], atol=1e-4)
+
+
+class Shaped(gym.Wrapper):
+    def step(self, action):
+        obs, reward, *rest = self.env.step(action)
+        return obs, reward + 100, *rest
+
+
+def halved():
+    return ClipReward(RecordEpisodeStatistics(Counter()), 0, 0.5)
+
+
+@pytest.mark.parametrize(
+    ("env", "wrappers", "score"),
+    [
+        (Counter, ["ClipReward(0, 0.5)"], 3),
+        (Counter, [Shaped, "TimeLimit(2)"], 2),
+        (Counter, [NormalizeReward, "ClipReward(0, 0.5)"], 3),
+        (lambda: Shaped(Counter()), ["ClipReward(0, 0.5)"], 303),
+        (lambda: ClipReward(TransformReward(Counter(), lambda cost: -cost), -0.5, 0), [], -3),
+        (lambda: gym.wrappers.vector.ClipReward(SyncVectorEnv([Counter] * 2), 0, 0.5), [], 3),
+        *(
+            (lambda x=x: SyncVectorEnv([halved] * 2, autoreset_mode=x), [], 3)
+            for x in AutoresetMode
+        ),
+        (lambda: AsyncVectorEnv([halved], context="spawn"), [], 3),
+    ],
+)
+def test_every_return_is_the_tasks_own(env, wrappers, score):
+    returns, rewards = [], []
+    with small("DDPG", env, wrappers=wrappers) as agent:
+        agent.train(
+            24,
+            on_episode=lambda _, episode: returns.append(episode["return"]),
+            on_step=lambda _, step: rewards.append(step["reward"]),
+            progress=False,
+        )
+        assert {*returns} == {agent.evaluate(3).mean} == {agent.record(1).returns[0]} == {score}
+    assert abs(rewards[-1]) in (0.5, 101)  # it still learns from what the wrappers give
+
+
+def test_rewards_that_are_changed_out_of_reach_are_refused():
+    envs = AsyncVectorEnv([lambda: ClipReward(Counter(), 0, 0.5)], context="spawn")
+    with contextlib.closing(envs), pytest.raises(symrl.InvalidInputError, match="EpisodeStat"):
+        small("PPO", envs).train(1)
 
 
 class Centred(gym.ObservationWrapper):
@@ -90,23 +188,23 @@ class Peak(gym.ObservationWrapper):
         return obs / self.peak
 
 
-def test_statistics_of_ones_own_are_carried_or_warned_of():
-    agent = small("PPO", lambda: Seen(Centred(Counter(4))), rollout_steps=999)
-    with warnings.catch_warnings(action="error"):
-        seen = agent.train(400, progress=False).evaluate(1).info["seen"]
+def test_what_an_observation_wrapper_of_ones_own_has_learned_is_carried(tmp_path):
+    agent = small("PPO", lambda: Seen(Centred(Counter(4)))).train(400, progress=False)
+    seen = agent.evaluate(1).info["seen"]
     assert seen == pytest.approx(2, abs=0.01) and agent.wrapper_statistics[0]["count"] > 400
-    with pytest.warns(UserWarning, match="Peak.peak lasts from one episode to the next"):
-        small("PPO", lambda: Peak(Counter())).train(5, progress=False).evaluate(1)
+    small("PPO", Counter, wrappers=[Peak, Seen]).train(150, progress=False).save(tmp_path)
+    loaded = symrl.load(tmp_path, env=Counter, wrappers=[Peak, Seen])
+    assert loaded.evaluate(1).info["seen"] == pytest.approx(3 / 10)  # a new one would give 3 / 3.4
 
 
 def test_statistics_are_saved_when_the_user_owns_the_loop(tmp_path):
-    env, fresh = NormalizeObservation(Counter(4)), NormalizeObservation(Counter(4))
+    env, fresh = normalized_counter(), normalized_counter()
     agent = small("PPO", env)
     env.reset()
     env.step(np.zeros(1, np.float32))
     agent.save(tmp_path)
     symrl.load(tmp_path, env=fresh)
-    assert fresh.obs_rms.mean == env.obs_rms.mean != 0
+    assert fresh.env.obs_rms.mean == env.env.obs_rms.mean != 0
 
 
 def test_a_saved_wrapper_from_elsewhere_needs_permission_and_a_function_is_asked_for(tmp_path):
@@ -216,7 +314,7 @@ def test_with_normalised_rewards_their_unit_is_irrelevant(name):
         options = {"wrappers": wrappers, "env_kwargs": SHORT, "normalize_rewards": True}
         agent = small(name, task_of(name), **options)
         agent.train(48, progress=False, callbacks=lambda agent, row: rows.append(row))
-        return weights(agent), rows[-1]["episode_return"] / unit, agent.updates
+        return weights(agent), rows[-1]["episode_return"], agent.updates
 
     tiny, huge = train(2.0**-20), train(2.0**20)  # powers of two round alike
     assert tiny[0].tobytes() == huge[0].tobytes() and tiny[1] == huge[1] and tiny[2] > 0
@@ -250,11 +348,10 @@ def test_ids_of_every_age_and_errors_without_words():
         symrl.PPO(Counter(), wrappers=[NormalizeReward])
 
 
-def test_pgpe_says_why_it_does_not_learn():
-    with pytest.warns(UserWarning, match="learns only when episodes end"):
-        small("PGPE", "Pendulum-v1", env_kwargs={"max_episode_steps": 10**6}).train(
-            10_100, progress=False
-        )
-    with warnings.catch_warnings(action="error"):
-        task = {"env_kwargs": {"max_episode_steps": 900}, "n_envs": 12}
-        small("PGPE", "Pendulum-v1", **task).train(10_200, progress=False)
+def test_pgpe_says_why_it_does_not_learn(monkeypatch):
+    monkeypatch.setattr(pgpe, "MAX_EPISODE_STEPS", 50)
+    agent = small("PGPE", "Pendulum-v1", n_envs=2)
+    with pytest.warns(UserWarning, match="no update yet.*learns only when episodes end"):
+        agent.train(90, progress=False)
+    with pytest.raises(symrl.UsageError, match="No episode has ended in 100 steps"):
+        agent.train(20, progress=False)

@@ -14,8 +14,10 @@ from symrl.basics.spaces import ObservationFormat
 from symrl.basics.types import Observation, State
 from symrl.errors import InvalidInputError
 from symrl.experience.environments import infos
-from symrl.experience.environments.memory import Env, Statistics
+from symrl.experience.environments.layers import Env
+from symrl.experience.environments.scores import score_of
 from symrl.experience.environments.sources import EnvSource, core
+from symrl.experience.environments.statistics import Statistics
 from symrl.experience.exploration.explorers import Choice
 from symrl.experience.masks import MASK, NEXT_MASK, Mask, mask_within
 from symrl.experience.steps import require
@@ -32,7 +34,7 @@ _needs_reset = operator.attrgetter("needs_reset")
 
 @dataclass(frozen=True)
 class Episode:
-    """A finished episode: its raw return, its length, and the numbers in its last `info`."""
+    """A finished episode: the task's own return, its length, and the numbers in its last `info`."""
 
     total_reward: float
     length: int
@@ -69,6 +71,8 @@ class Collector:
         self.statistics: list[Statistics] = []
         """Of each environment's wrappers."""
         self._source, self._seed = source, seed
+        members = [(env, i) for env in envs for i in range(count // len(envs))]
+        self._scores = [score_of(env, member, source.example) for env, member in members]
         self.format = ObservationFormat(source.spec.observation_space, dtype, "observation")
         self._obs = [np.zeros((count, *leaf.shape), leaf.dtype) for leaf in self.format.fields]
         self._progress = [Progress() for _ in range(count)]
@@ -210,9 +214,14 @@ class Collector:
             progress.length += 1
             if is_last:
                 steps.terminated[env], steps.is_last[env] = terminated, True
-                episodes[env] = Episode(progress.total_reward, progress.length, infos.numbers(info))
+                episodes[env] = self._ended(env, infos.numbers(info))
                 progress.needs_reset = True
             done.append(env)
+
+    def _ended(self, env: int, numbers: dict[str, float]) -> Episode:
+        progress, score = self._progress[env], self._scores[env]
+        total = None if score is None else score(numbers)
+        return Episode(progress.total_reward if total is None else total, progress.length, numbers)
 
     def abandon(self) -> None:
         """Gives up the episodes under way: every environment is reset before its next step."""
@@ -246,8 +255,11 @@ class Collector:
     def statistics_of(self, env: int) -> list[State]:
         return self.statistics[env].get()
 
-    def resume(self, state: list[State]) -> list[int]:
-        """Goes on from a saved state. Returns the environments whose episode had to be given up."""
+    def resume(self, state: list[State], statistics: list[State]) -> list[int]:
+        """Goes on from a saved state, or else begins with `statistics`.
+
+        Returns the environments whose episode had to be given up.
+        """
         lost, obstacles = [], []
         for env, saved in enumerate(state[: self.count]):
             self._progress[env] = Progress(saved["episodes"])
@@ -255,8 +267,9 @@ class Collector:
                 obstacles.append(self._rebuild(env, saved))
             if saved["obs"] is not None and self._progress[env].needs_reset:
                 lost.append(env)
-        for env in range(self.count if state else 0):
-            self._set_statistics(env, state[env % len(state)].get("statistics", []))
+        for env in range(self.count):
+            own = state[env % len(state)].get("statistics", []) if state else statistics
+            self._set_statistics(env, own)
         if obstacle := next(filter(None, obstacles), None):
             outcome = "New episodes begin, and the run" if lost else "The run"
             warnings.warn(
@@ -282,6 +295,8 @@ class Collector:
                 f"Environment {env} gave a bad value on reset after step {self._position:,}: "
                 f"{error}"
             ) from None
+        if score := self._scores[env]:
+            score({})  # drops what a reset or an abandoned episode has paid
         self._progress[env] = Progress(self._progress[env].episodes + 1, needs_reset=False)
 
     def _restart(self, ended: list[int]) -> None:

@@ -11,8 +11,8 @@ from symrl.basics.spaces import old_gym_error
 from symrl.basics.types import State
 from symrl.experience.environments import memory
 from symrl.experience.environments.collecting import Collector, Outcome, Progress
-from symrl.experience.environments.memory import Statistics
 from symrl.experience.environments.sources import EnvSource, method_of
+from symrl.experience.environments.statistics import Statistics
 from symrl.experience.environments.vector import VectorCollector
 from symrl.experience.transitions import checked_reward
 

@@ -70,15 +70,24 @@ class EnvSource:
             self.spec = _inspected(self._spare)
 
     @property
-    def whole(self) -> Any:
-        """The environment at hand, if any, with all its wrappers."""
+    def at_hand(self) -> gym.Env | gym.vector.VectorEnv | None:
+        """The user's environment, or one that is made and not yet in use."""
         return self.instance if self._spare is None else self._spare
+
+    @property
+    def description(self) -> State:
+        """What tells this task from another, as far as that can be known, as JSON data."""
+        env, spec = self.instance or self.factory, getattr(core(self.instance), "spec", None)
+        kwargs = getattr(env, "keywords", {}) | getattr(spec, "kwargs", {}) | self.kwargs
+        made = {"id": _name(getattr(env, "func", core(env))), "kwargs": {}}
+        made["kwargs"] = {key: recipes.describe_if_plain(x) for key, x in kwargs.items()}
+        wrappers = [x if isinstance(x, str) else _name(x) for x in self.wrappers]
+        return {"env": self.origin or made, "wrappers": wrappers}
 
     @property
     def fixed_count(self) -> int | None:
         """The number of environments, where it is not ours to choose."""
-        env = self.instance if self._spare is None else self._spare
-        if isinstance(env, gym.vector.VectorEnv):
+        if isinstance(env := self.at_hand, gym.vector.VectorEnv):
             return env.num_envs
         return None if self.instance is None else 1
 
@@ -108,7 +117,7 @@ class EnvSource:
         """A single environment, only to call its methods; None if there is none."""
         if self._spare is None and self.can_make:
             self._spare = self.make()
-        env = self.instance if self._spare is None else self._spare
+        env = self.at_hand
         if isinstance(inner := core(env), gym.vector.SyncVectorEnv):
             return inner.envs[0]
         if isinstance(inner, gym.vector.AsyncVectorEnv):
@@ -193,6 +202,10 @@ def method_of(env: object, name: str) -> Callable[..., object] | None:
 def require_spec(found: EnvSpec, wanted: EnvSpec, what: str) -> None:
     if found != wanted:
         raise InvalidInputError(f"{what} has the spaces {found}, but these must be {wanted}.")
+
+
+def _name(thing: object) -> str:
+    return getattr(thing, "__name__", type(thing).__name__)
 
 
 def _origin(env_id: str | None, kwargs: State) -> State | None:

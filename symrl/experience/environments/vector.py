@@ -15,8 +15,8 @@ from symrl.basics.types import Observation, State
 from symrl.errors import InvalidInputError
 from symrl.experience.environments import infos
 from symrl.experience.environments.collecting import Collector, Outcome
-from symrl.experience.environments.memory import Statistics
 from symrl.experience.environments.sources import EnvSource, core, method_of
+from symrl.experience.environments.statistics import Statistics
 from symrl.experience.masks import NEXT_MASK
 from symrl.experience.transitions import Wants
 

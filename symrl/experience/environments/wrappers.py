@@ -9,6 +9,7 @@ import gymnasium as gym
 
 from symrl.basics import checks
 from symrl.errors import InvalidInputError, SymrlError
+from symrl.experience.environments.scores import mark_as_task
 
 Wrapper = str | Callable[..., gym.Env]
 """A function from an Env to an Env, or text such as "gymnasium.wrappers.TimeLimit(100)"."""
@@ -37,6 +38,8 @@ def imports(wrapper: object) -> bool:
 
 def wrap(env: gym.Env, wrappers: Sequence[Wrapper]) -> gym.Env:
     """Applies them in order, the first innermost. If one fails, `env` is closed."""
+    if wrappers:
+        mark_as_task(env)
     for wrapper in wrappers:
         try:
             wrapped = _resolve(wrapper)(env) if isinstance(wrapper, str) else wrapper(env)
