@@ -239,7 +239,7 @@ class Agent:
     def imitate(
         self,
         data: Data,
-        epochs: int = 20,
+        epochs: int | None = None,
         *,
         batch_size: int = 256,
         learning_rate: float = 3e-3,
@@ -248,7 +248,8 @@ class Agent:
         """Fits the policy to recorded actions, so that `train` goes on from there.
 
         `data` is a recording, a dict of arrays with `obs` and `action`, an .npz file of those, or
-        a Minari dataset or its id. The rate falls to 0 over the epochs. Returns the agent.
+        a Minari dataset or its id. The rate falls to 0 over the epochs, which by default are as
+        many as make 8,000 updates, and at least 20. Returns the agent.
         """
         self._require_own_class()
         policy, mask = self.policy, self.policy.mask_field
@@ -262,7 +263,7 @@ class Agent:
                 self._normalizer.update(steps["obs"])
             clone(policy, steps, self.config, lesson)
             undo.pop_all()
-            self._start_from_policy()
+            self._start_from_policy(steps)
         return self
 
     def fit(self, data: Data, updates: int, **options: Any) -> Self:
@@ -509,8 +510,8 @@ class Agent:
         for follow in (rates.follow, *self._inventory.followers):
             follow(self._loop.steps + self._loop.offline.steps // ROUND * ROUND)
 
-    def _start_from_policy(self) -> None:
-        """Follows a policy whose weights have come from elsewhere."""
+    def _start_from_policy(self, demonstrations: Batch) -> None:
+        """Follows a policy that has been cloned from these."""
         self._explorer.is_primed = True
         self._explorer.reset()
         if isinstance(target := self._inventory.kept.get("target_policy"), Part):

@@ -195,8 +195,8 @@ class OnPolicyAgent(Agent):
             "step", self._on_rows, repeat=True, shared=["data"], seed=builder.seed("update")
         )
 
-    def _start_from_policy(self) -> None:
-        super()._start_from_policy()
+    def _start_from_policy(self, demonstrations: Batch) -> None:
+        super()._start_from_policy(demonstrations)
         self.rollout.set_state(None)  # those steps are another policy's
 
     def _audit(self) -> None:

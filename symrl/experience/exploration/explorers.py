@@ -174,7 +174,10 @@ class NoisyExplorer(Explorer):
 
 
 class EpsilonExplorer(Explorer):
-    """Acts greedily, but with probability `epsilon` uniformly."""
+    """Acts greedily, but with probability `epsilon` uniformly.
+
+    A schedule from 1 is a warm-up, so a policy that has learned from recorded data gets its end.
+    """
 
     def __init__(self, space: gym.Space, epsilon: Scheduled) -> None:
         super().__init__(space)
@@ -182,6 +185,8 @@ class EpsilonExplorer(Explorer):
 
     def choose(self, actor: Actor, leaves: list[np.ndarray]) -> tuple[np.ndarray, ArrayLike]:
         epsilon = self._epsilon(self.steps) if callable(self._epsilon) else self._epsilon
+        if self.is_primed and isinstance(self._epsilon, Schedule) and self._epsilon.start == 1:
+            epsilon = self._epsilon.end
         actions, draws = actor(*leaves)[0], self.generator.random(len(leaves[0]))
         if min(draws.tolist()) < epsilon:
             actions = actions.copy()
