@@ -20,13 +20,17 @@ from symrl.policies import Policy, StochasticPolicy
 from symrl.training.progress import Progress
 
 _BLOCK_BYTES, _MAX_BLOCK, _SETTLING = 32 * 2**20, 64, 700
+# A fit takes a number of updates, however few the rows. Those on images are too slow for many.
+_EPOCHS, _UPDATES, _UPDATES_ON_IMAGES, _IMAGE_BYTES = 20, 8000, 500, 4096
 
 
 class Lesson:
     """The checked arguments of `imitate`."""
 
-    def __init__(self, epochs: int, batch_size: int, learning_rate: float, progress: bool) -> None:
-        self.epochs = checks.integer("epochs", epochs)
+    def __init__(
+        self, epochs: int | None, batch_size: int, learning_rate: float, progress: bool
+    ) -> None:
+        self.epochs = None if epochs is None else checks.integer("epochs", epochs)
         self.batch_size = checks.integer("batch_size", batch_size)
         self.learning_rate = checks.number("learning_rate", learning_rate, above=0)
         self.progress = checks.flag("progress", progress)
@@ -55,19 +59,21 @@ def clone(policy: Policy, data: Batch, config: AgentConfig, lesson: Lesson) -> N
 def _teach(student: Policy, data: Batch, config: AgentConfig, lesson: Lesson) -> None:
     assert student.updater is not None and student.updater.optimizer is not None
     size, generator = len(data["action"]), np.random.default_rng(derive(config.seed, "cloning"))
-    epochs, batch_size = lesson.epochs, min(lesson.batch_size, size)
+    batch_size, row_bytes = min(lesson.batch_size, size), student.observation_format.nbytes
     count = math.ceil(size / batch_size)
+    updates = _UPDATES if row_bytes < _IMAGE_BYTES else _UPDATES_ON_IMAGES
+    epochs = lesson.epochs or max(_EPOCHS, math.ceil(updates / count))
     student.updater.optimizer.learning_rate = CosineSchedule(
         lesson.learning_rate, 0, epochs * count
     )
 
     def update(ctx: Context, batch: Batch) -> tf.Tensor:
-        return minimize(lambda: _loss(student, batch), student)
+        return minimize(lambda: cloning_loss(student, batch), student)
 
     step = compile(
         update, repeat=True, seed=config.seed, backend=config.backend, threads=config.threads
     )
-    fitting = _BLOCK_BYTES // (batch_size * student.observation_format.nbytes)
+    fitting = _BLOCK_BYTES // (batch_size * row_bytes)
     block = max(1, min(fitting, _MAX_BLOCK, count))
     step.prepare(take(data, np.zeros((block, batch_size), int)))
     bar, scores = Progress("Cloning", 0, epochs * count, lesson.progress, "updates"), {}
@@ -85,7 +91,7 @@ def _teach(student: Policy, data: Batch, config: AgentConfig, lesson: Lesson) ->
         step(take(data, generator.integers(size, size=(block, batch_size))))
 
 
-def _loss(policy: Policy, batch: Batch) -> tf.Tensor:
+def cloning_loss(policy: Policy, batch: Batch) -> tf.Tensor:
     """Likelihood would shrink a Gaussian to nothing on greedy actions, and end its exploring."""
     obs, action = batch["obs"], batch["action"]
     if not isinstance(policy, StochasticPolicy):
