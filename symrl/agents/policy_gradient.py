@@ -12,6 +12,7 @@ from symrl.basics.types import Metrics, Observation
 from symrl.configs import PolicyGradientConfig
 from symrl.errors import InvalidInputError
 from symrl.executors import Context
+from symrl.experience.rollout import EpisodeRollout
 from symrl.policies import StochasticPolicy
 
 
@@ -32,6 +33,11 @@ class PolicyGradient(OnPolicyAgent):
         if self._obstacle and self.config.backend == "native":
             raise InvalidInputError(f'backend="native" is not possible: {self._obstacle}.')
 
+    def _complete(self, builder: Builder) -> None:
+        super()._complete(builder)
+        if self.critic is None:  # so nothing can stand in for the rest of an episode
+            self.rollout = EpisodeRollout(self.policy.observation_format, self.config.gamma)
+
     def _find_obstacle(self) -> str | None:
         """Why the policy has to get each rollout as it is, in arrays."""
         policy, params = self.policy, self.policy.params
@@ -47,9 +53,9 @@ class PolicyGradient(OnPolicyAgent):
         return self.policy.update_params(obs, action, advantage, **mask)
 
     def _padded(self, data: Batch) -> tuple[object, ...]:
-        """The same loss on a whole number of rollouts, so that few shapes are compiled."""
+        """The same loss on 1, 2, 4, ... rollouts, so that few shapes are compiled."""
         length, size = len(data["advantage"]), self.config.rollout_size
-        rows = np.arange(math.ceil(length / size) * size)
+        rows = np.arange(size * 2 ** (math.ceil(length / size) - 1).bit_length())
         obs, action, advantage, mask = take(_arguments(data), rows % length)
         return obs, action, advantage * (rows < length) * (len(rows) / length), mask
 
@@ -69,13 +75,15 @@ class PolicyGradient(OnPolicyAgent):
         return {"loss": float(loss)} | ({} if self.critic is None else super().improve(data))
 
     def is_due(self) -> bool:
-        # Without a value for the rest of an episode, wait a while for its end.
-        waits = self.critic is None and not self.rollout.ends_an_episode
-        return len(self.rollout) >= self.config.rollout_size * (2 if waits else 1)
+        if not isinstance(rollout := self.rollout, EpisodeRollout):
+            return super().is_due()
+        # Steps that wait for their rewards grow stale with each update, so few may be left over.
+        return rollout.complete >= max(self.config.rollout_size, len(rollout) / 2)
 
     def learn_due(self, limit: int | None) -> Metrics:
-        size = len(self.rollout) if self.critic is None else self.config.rollout_size
-        return self.iterate(self.rollout.take(size))
+        if not isinstance(self.rollout, EpisodeRollout):
+            return super().learn_due(limit)
+        return self.iterate(self.rollout.take_complete())
 
     def learn_batch(self, batch: Batch) -> Metrics:
         masks = [self.policy.mask_field] if self.policy.mask_field else []

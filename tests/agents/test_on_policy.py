@@ -54,6 +54,31 @@ def test_without_a_baseline_it_uses_the_reward_to_go_of_whole_episodes():
     assert seen == [[1.75, 1.5, 1] * 2] and agent.critic is None
 
 
+@pytest.mark.parametrize(("length", "gamma"), [(13, 1), (31, 0.9), (900, 0.5)])
+def test_without_a_baseline_no_late_reward_is_lost_in_any_environment(length, gamma, tmp_path):
+    seen = []
+
+    class Watching(symrl.PolicyGradient):
+        def improve(self, data):
+            seen.extend(zip(data["obs"][:, 0], data["advantage"], strict=True))
+            return {}
+
+    options = {"baseline": False, "standardize": False, "gamma": gamma, "rollout_steps": 2}
+    agent = Watching(EnvSpec.from_env(Counter()), n_envs=3, **options)
+    for now in range(100):
+        if now == 50:
+            agent.save(tmp_path)
+            agent = Watching.load(tmp_path)
+        ages = (now + np.array([[0], [4], [9]])) % length
+        ends = ages[:, 0] == length - 1
+        agent.observe(ages, agent.sample(ages), np.ones(3), ages + 1, ends, np.zeros(3, bool))
+        agent.learn()
+    assert len(seen) > 150 and len(seen) + len(agent.rollout) == 300
+    ages, returns = np.transpose(seen)
+    expected = [np.sum(gamma ** np.arange(length - age)) for age in ages]
+    np.testing.assert_allclose(returns, expected, rtol=2e-4)
+
+
 @pytest.mark.parametrize(("terminates", "value"), [(False, 10), (True, 1.87)])
 def test_the_baseline_bootstraps_at_time_limits(terminates, value):
     agent = small(
