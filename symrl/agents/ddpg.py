@@ -63,18 +63,24 @@ class DDPG(OffPolicyAgent):
         action = self.policy.get_actions(obs)
         gradient = -self.critic.action_gradient(obs, action)
         if weight := self.config.saturation_penalty:
-            gradient += weight * _inward_pull(action, gradient, self.action_bounds)
+            limit = self.config.saturation_limit
+            gradient += weight * _inward_pull(action, gradient, self.action_bounds, limit)
         self.policy.update_params(gradient / action.shape[0], obs=obs)
 
 
-def _inward_pull(action: tf.Tensor, gradient: tf.Tensor, bounds: ActionBounds) -> tf.Tensor:
+def _inward_pull(
+    action: tf.Tensor, gradient: tf.Tensor, bounds: ActionBounds, limit: float
+) -> tf.Tensor:
     """The gradient of -log(1 - u²) / 2 for actions u in [-1, 1], at the scale of `gradient`.
 
     A saturated tanh passes no gradient, so a policy that reaches the bounds stays there. This one
     grows as fast as tanh flattens, up to where rounding would spoil it, and so holds the policy
-    back in time. Scaling it by the critic's makes the units of reward irrelevant.
+    back in time. Scaling it by the critic's makes the units of reward irrelevant. Within
+    `limit` it never opposes the critic, since the best action may lie on a bound.
     """
     radius = bounds.radius + (bounds.radius == 0)
     unit = (action - bounds.center) / radius
     scale = tf.reduce_mean(tf.abs(gradient * bounds.radius))
-    return scale * unit / (radius * tf.maximum(1 - unit * unit, 1e-4))
+    pull = scale * unit / (radius * tf.maximum(1 - unit * unit, 1e-4))
+    is_spared = (gradient * unit < 0) & (tf.abs(unit) < limit)
+    return tf.where(is_spared, tf.zeros_like(pull), pull)
