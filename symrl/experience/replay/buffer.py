@@ -55,6 +55,8 @@ class ReplayBuffer(HasRecipe):
         self._ring: Ring | None = None
         # The number of the newest step of each worker whose episode goes on.
         self._newest: dict[Worker, int] = {}
+        self.added = 0
+        """The steps that `add` and `extend` have given this object, kept or not."""
 
     @property
     def capacity(self) -> int:
@@ -89,6 +91,7 @@ class ReplayBuffer(HasRecipe):
             worker = worker_key(worker)
         previous = self._newest.pop(worker, None)
         ring.append(values, TERMINATED if terminated else OPEN, None if first else previous)
+        self.added += 1
         if not last:
             self._newest[worker] = ring.count - 1
         if self.hindsight is not None:
@@ -114,6 +117,7 @@ class ReplayBuffer(HasRecipe):
         columns = (layout.action, layout.reward, *layout.extras)
         arrays = {column.name: column.batch(steps[column.name], count) for column in columns}
         ring.extend({**leaves, **arrays, "link": link})
+        self.added += count
         if self.hindsight is not None:
             self.hindsight.note(ring, {}, count)
         self._ring = ring
@@ -184,6 +188,16 @@ class ReplayBuffer(HasRecipe):
             open_episodes = self._newest.values()
             return self.hindsight.relabel(ring, open_episodes, slots, gamma, n_step) | remarks
         return ring.gather(slots, gamma, n_step) | remarks
+
+    def newest(self, count: int, rows: int) -> Iterator[dict[str, Any]]:
+        """The newest `count` steps, one episode after another, in batches of at most `rows`."""
+        if (ring := self._ring) is None:
+            return
+        slots, is_last = ring.episodes(min(count, len(ring)))
+        for first in range(0, len(slots), rows):
+            steps = ring.gather(slots[first : first + rows], 1.0, 1)
+            terminated = steps.pop("discount") == 0
+            yield steps | {"terminated": terminated, "is_last": is_last[first : first + rows]}
 
     @contextlib.contextmanager
     def timeless(self) -> Iterator[None]:

@@ -141,6 +141,16 @@ class Ring:
         """The leaves of the observations in `finals`, in its order."""
         return self._leaves(np.frombuffer(b"".join(self.finals.values()), self._obs_type))
 
+    def episodes(self, count: int) -> tuple[np.ndarray, np.ndarray]:
+        """The newest `count` slots in the order of their episodes, and which of them end one."""
+        slots = np.arange(self.count - count, self.count) % self.capacity
+        links, episode = self.rows["link"][slots], [*range(count)]
+        for row, link in enumerate(links.tolist()):
+            if link > 0:
+                episode[row + link] = episode[row]
+        order = np.argsort(episode, kind="stable")
+        return slots[order], links[order] <= 0
+
     def gather(self, slots: np.ndarray, gamma: float, n_step: int) -> dict[str, Observation]:
         """The n-step transitions that start in `slots`, in fresh arrays."""
         first = last = self.rows.take(slots)
