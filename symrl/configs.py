@@ -177,6 +177,12 @@ class ReplayConfig(AgentConfig):
     warmup: str = option(
         "random", "How to act during warm-up: random or policy", choices=("random", "policy")
     )
+    guided_updates: int = option(
+        50_000,
+        "Updates after imitate over which the demonstrations let go of the policy; 0 for at once",
+        at_least=0,
+        formerly=0,
+    )
     update_every: int = option(16, "Steps between blocks of updates; 1 in the papers", at_least=1)
     updates_per_step: float = option(
         1.0, "Updates for each environment step; may be a fraction", at_least=0, at_most=1000
@@ -240,6 +246,13 @@ class DDPGConfig(OffPolicyConfig):
         0.1,
         "The pull away from the action bounds, against the critic's mean gradient; 0 for none",
         at_least=0,
+        formerly=0.0,
+    )
+    saturation_limit: float = option(
+        0.998,
+        "Up to this share of a bound, that pull spares actions that the critic pushes outwards",
+        at_least=0,
+        at_most=1,
         formerly=0.0,
     )
     batch_norm: bool = option(False, "Batch norm in the critics", fixed=True)

@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import warnings
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -11,13 +10,16 @@ from symrl.agents.agent import Agent
 from symrl.agents.batches import Batch, blank_batch, checked_batch, last_values, named_metrics, take
 from symrl.agents.builder import Builder
 from symrl.agents.goals import add_hindsight
+from symrl.agents.guide import Guide
+from symrl.agents.intake import RECORDED, Intake
 from symrl.basics import checks
 from symrl.basics.spaces import ActionBounds, is_continuous
 from symrl.basics.types import Metrics, State
 from symrl.configs import OffPolicyConfig, ReplayConfig
-from symrl.errors import InvalidInputError
+from symrl.errors import InvalidInputError, UsageError
 from symrl.executors import Context
 from symrl.experience import ReplayProtocol
+from symrl.experience.environments.collecting import Collector
 from symrl.experience.environments.sources import Environment
 from symrl.experience.masks import NEXT_MASK, Mask
 from symrl.experience.steps import Step
@@ -31,7 +33,8 @@ from symrl.training.reporting import Callbacks, Request
 # Longer blocks are split, so that image observations do not take gigabytes.
 _MAX_BLOCK_BYTES = 64 * 2**20
 _MAX_BLOCK = 256
-_RECORDED, _RELABELLED = -1, -2  # in the place of an environment's number
+_RELABELLED = RECORDED - 1
+_PATIENCE = 5000  # steps of each environment
 
 
 class OffPolicyAgent(Agent):
@@ -70,6 +73,8 @@ class OffPolicyAgent(Agent):
         steps = datasets.read(data, self.spec, self.policy.dtype, extras, outcomes=True)
         with self._loop.between_steps():
             self._take_data(steps)
+            if updates:
+                self._explorer.is_primed = True
         name = datasets.name_of(data)
         run_offline(self._loop, self._trainee(), self._learn_offline, updates, request, name)
         return self
@@ -81,21 +86,25 @@ class OffPolicyAgent(Agent):
             raise InvalidInputError(
                 f"The data has {size:,} steps, but replay_capacity is {capacity:,}. Raise that."
             )
-        if key in self._fitted and (len(self.replay) < capacity or size == capacity):
+        self._intake.catch_up(self.replay)
+        since = self._intake.count - self._fitted_at.get(key, -math.inf)
+        held = len(self.replay)
+        if key in self._fitted and (since <= held or size <= held < capacity):
             return
         format, extras = self.policy.observation_format, self._inventory.extras
         obs, next_obs = (format.split(steps[name]) for name in ("obs", "next_obs"))
         outcomes = {name: steps[name].tolist() for name in ("reward", "terminated", "is_last")}
         named = {column.name: steps[column.name] for column in extras}
         taken = Transitions(
-            obs, steps["action"], next_obs, **outcomes, worker=[_RECORDED] * size, extras=named
+            obs, steps["action"], next_obs, **outcomes, worker=[RECORDED] * size, extras=named
         )
         for env, step in taken.each(format):
             self._store(step, env)
         if self._rewards is not None:
             self._rewards.observe(taken.worker, taken.reward, taken.terminated, taken.is_last)
         self._fitted.append(key)
-        self._explorer.is_primed = True
+        self._fitted_at[key], self._refilled = self._intake.count, None
+        self._intake.skip(size)
 
     def _learn_offline(self, updates: int) -> Metrics:
         self._follow_schedules()
@@ -127,22 +136,63 @@ class OffPolicyAgent(Agent):
         builder.check_rows("batch_size", config.batch_size)
 
         self._is_prioritized = hasattr(replay, "update_priorities")
-        self._step = builder.compile("step", self.update, repeat=True, seed=builder.seed("update"))
+        self._guide = Guide(self.policy, config.guided_updates, builder.seed("guide"))
+        self._step = builder.compile(
+            "step", self._whole_update, repeat=True, seed=builder.seed("update")
+        )
+        self._step.__name__ = f"{type(self).__name__}.update"
         self._is_prepared = False
         self._steps_in_block, self._updates_due = 0, 0.0
         self._refilled: int | None = None
         """The steps since it was loaded without its replay, until there are enough again."""
         self._fitted: list[str] = []
         """The digests of the recorded data in the replay."""
-        builder.remember("_steps_in_block", "_updates_due", "_refilled", "_fitted")
+        self._fitted_at: dict[str, int] = {}
+        """How many steps had entered it before each, which tells when they begin to drop out."""
+        self._intake = Intake(replay, self._normalizer, self._rewards)
+        if builder.is_loading:  # the checkpoint says what its statistics lack
+            self._intake.skip(0)
+        self._intake.catch_up(self.replay)
+        builder.remember("_steps_in_block", "_updates_due", "_refilled", "_fitted", "_fitted_at")
+        builder.remember("_intake", "_guide")
         blocks_at_once = math.ceil(config.n_envs / config.update_every)
         wanted = math.ceil(blocks_at_once * config.update_every * config.updates_per_step)
         row_bytes = 2 * self.policy.observation_format.nbytes + sum(x.nbytes for x in extras)
         fitting = _MAX_BLOCK_BYTES // (config.batch_size * row_bytes)
         self._block = max(1, min(wanted, fitting, _MAX_BLOCK))
 
+    def _whole_update(self, ctx: Context, batch: Batch, shown: Batch | None = None) -> Batch:
+        def update() -> Batch:
+            return named_metrics(self.update(ctx, batch))
+
+        metrics = update() if shown is None else self._guide.blend(update, shown)
+        if self._is_prioritized and "weight" in batch and "td_error" not in metrics:
+            raise InvalidInputError(
+                f"A prioritised replay needs {type(self).__name__}.update to return td_error, one "
+                "for each row. Return that among the metrics, or pass replay_priority=0."
+            )
+        return metrics
+
+    def _run_block(self, batch: Batch) -> Batch:
+        shown = self._guide.sample(batch["reward"].shape[:2])
+        return self._step(batch) if shown is None else self._step(batch, shown)
+
+    def _start_from_policy(self, demonstrations: Batch) -> None:
+        super()._start_from_policy(demonstrations)
+        self._guide.begin(demonstrations)
+        self._is_prepared = False
+
+    def _open_collector(self) -> Collector:
+        if self._is_prioritized and not self._is_prepared:  # finds a missing td_error in time
+            self.prepare_learning()
+        return super()._open_collector()
+
     def take_steps(self, steps: Transitions) -> None:
         config, policy, position = self.config, self.policy, self._loop.steps
+        warmup = 0 if self._fitted else config.warmup_steps
+        if self._guide.has_begun:  # the critics are to learn while the policy is held
+            warmup = min(warmup, config.batch_size)
+        self._intake.catch_up(self.replay)
         for env, step in steps.each(policy.observation_format):
             self._store(step, env)
             if self._refilled is not None:
@@ -150,12 +200,13 @@ class OffPolicyAgent(Agent):
                 enough = min(max(config.warmup_steps, config.batch_size), config.replay_capacity)
                 if max(self._refilled, len(self.replay)) >= enough:
                     self._refilled = None
-            elif position >= config.warmup_steps:
+            elif position >= warmup:
                 self._steps_in_block += 1
                 if self._steps_in_block >= config.update_every:
                     self._steps_in_block = 0
                     self._updates_due += config.update_every * config.updates_per_step
             position += 1
+        self._intake.skip(len(steps.worker))
 
     def _store(self, step: Step, env: int) -> None:
         success = None if self._as_success is None else self._as_success(step)
@@ -171,7 +222,9 @@ class OffPolicyAgent(Agent):
 
     def cut_episodes(self, env: int | None) -> None:
         if hasattr(self.replay, "end_episode"):
-            self.replay.end_episode(env)
+            self._intake.catch_up(self.replay)
+            self.replay.end_episode(env)  # which may pass on steps that it has held
+            self._intake.skip(0)
 
     def is_due(self) -> bool:
         return self._updates_due + 1e-9 >= 1  # ten times 0.1 is one update
@@ -180,30 +233,32 @@ class OffPolicyAgent(Agent):
         due = int(self._updates_due + 1e-9)
         if len(self.replay) == 0:
             self._updates_due -= due
-            if self.steps > self.config.warmup_steps + 5000:
-                message = "Nothing is learned, as the replay holds its steps until an episode ends."
-                warnings.warn(message, stacklevel=2)
+            if self.steps > self.config.warmup_steps + _PATIENCE * self.config.n_envs:
+                raise UsageError(
+                    f"Nothing can be learned: the replay is still empty at step {self.steps:,}, "
+                    "as when it holds steps until an episode ends. Give the environment a time "
+                    "limit, or use a replay that takes steps as they come."
+                )
             return {}
         self._updates_due -= (count := min(due, limit or due))
         return self._update_from_replay(count)
 
     def _update_from_replay(self, remaining: int) -> Metrics:
+        self._intake.catch_up(self.replay)
         if not self._is_prepared:  # one program for all block lengths, so a resumed run has it too
             self.prepare_learning()
         config = self.config
         while remaining:
-            blocks = min(remaining, self._block)
+            blocks = min(remaining, self._block, self._guide.remaining or remaining)
             remaining -= blocks
             batch = self.replay.sample(
                 config.batch_size, blocks=blocks, gamma=config.gamma, n_step=config.n_step
             )
             is_ready = self._rewards is None and tuple(batch) == self._keys
-            metrics = named_metrics(self._step(batch if is_ready else self._ordered(batch)))
+            metrics = self._run_block(batch if is_ready else self._ordered(batch))
             self.updates += blocks
             errors = metrics.pop("td_error", None)
             if self._is_prioritized:
-                if errors is None:
-                    raise InvalidInputError("A prioritised replay needs update to return td_error.")
                 self.replay.update_priorities(batch["index"], errors)  # type: ignore[attr-defined]
         return last_values(metrics)
 
@@ -221,7 +276,7 @@ class OffPolicyAgent(Agent):
         if self._rewards is not None and not self.steps:  # rows in no order: each is a return
             rows, ends = len(batch["reward"]), (batch["discount"] == 0).tolist()
             self._rewards.observe([0] * rows, batch["reward"].tolist(), ends, [True] * rows)
-        metrics = named_metrics(self._step(take(self._ordered(batch), None)))
+        metrics = self._run_block(take(self._ordered(batch), None))
         self.updates += 1
         metrics.pop("td_error", None)
         return last_values(metrics)
@@ -231,7 +286,10 @@ class OffPolicyAgent(Agent):
         blank = blank_batch(self.policy, rows, self._inventory.extras)
         names = ["reward", "discount"] + ["weight"] * self._is_prioritized
         blank |= dict.fromkeys(names, np.zeros(rows, np.float32))
-        self._step.prepare(self._ordered(blank | {"next_obs": blank["obs"]}))
+        batch = self._ordered(blank | {"next_obs": blank["obs"]})
+        self._step.prepare(batch)
+        if (shown := self._guide.blank(rows)) is not None:
+            self._step.prepare(batch, shown)
         self._is_prepared = True
 
     def worker_steps(self) -> int:

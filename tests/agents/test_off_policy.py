@@ -74,6 +74,7 @@ def test_one_ddpg_update_equals_plain_numpy(options):
     chosen = np.tanh(forward(mu, obs)[0])
     dq_da = backward(critic, np.hstack([obs, chosen]), np.full((8, 1), -1 / 8))[1][:, 3:]
     pull = options.get("saturation_penalty", 0) * abs(dq_da).mean() * chosen
+    pull *= dq_da * chosen >= 0  # no action here is near enough to a bound to be held back
     grads, _ = backward(mu, obs, dq_da * (1 - chosen**2) + pull)
     mu = {k: mu[k] - 0.1 * grads[k] for k in mu}
     targets = [
@@ -131,8 +132,9 @@ def test_one_sac_update_equals_plain_numpy():
 
 
 @pytest.mark.parametrize("name", ["DDPG", "TD3"])
-def test_the_saturation_penalty_keeps_actions_off_the_bounds_in_any_units(name):
-    """Under a constant push, tanh's slope falls to 0.1 of the action: at 0.951 of the radius."""
+@pytest.mark.parametrize(("options", "reach"), [({"saturation_limit": 0}, 0.951), ({}, 0.997)])
+def test_the_saturation_penalty_keeps_actions_off_the_bounds_in_any_units(name, options, reach):
+    """Without a limit, a constant push ends where tanh's slope is 0.1 of the action: at 0.951."""
     low, high = np.float32([-2, 100, 5]), np.float32([2, 300, 5])
     spec = EnvSpec(UNIT, spaces.Box(low, high))
 
@@ -142,12 +144,52 @@ def test_the_saturation_penalty_keeps_actions_off_the_bounds_in_any_units(name):
 
     critic = ContinuousMLPQ(spec, network=linear).define_exe(Updater(None))
     agent = getattr(symrl, name)(
-        spec, hidden=(), critic=critic, policy_lr=0.05, saturation_penalty=0.15
+        spec, hidden=(), critic=critic, policy_lr=0.05, saturation_penalty=0.15, **options
     )
     step = {"obs": [[1]], "action": [low], "reward": [0], "next_obs": [[1]], "terminated": [True]}
     for _ in range(600):
         agent.learn(**step)
-    np.testing.assert_allclose(agent.predict([1]), [2 * 0.951, 200 - 95.1, 5], rtol=3e-3)
+    np.testing.assert_allclose(agent.predict([1]), [2 * reach, 200 - 100 * reach, 5], rtol=3e-3)
+
+
+@pytest.mark.parametrize("name", ["DDPG", "TD3"])
+def test_a_policy_reaches_a_bound_and_leaves_it_when_the_critic_turns(name):
+    def linear(params, obs, action):
+        return action * params.get("slope", (), constant(1))
+
+    spec = EnvSpec(UNIT, UNIT)
+    critic = ContinuousMLPQ(spec, network=linear).define_exe(Updater(None))
+    options = {"hidden": (8,), "policy_lr": 0.02, "normalize_observations": False}
+    agent = getattr(symrl, name)(spec, critic=critic, **options)
+    step = {"obs": [[1]], "action": [[0]], "reward": [0], "next_obs": [[1]], "terminated": [True]}
+    for slope in (1, -1):
+        critic.params["slope"] = slope
+        for _ in range(1500):
+            agent.learn(**step)
+        assert 0.99 < slope * agent.predict([1])[0] < 0.9995
+
+
+def test_a_missing_td_error_is_refused_before_any_step():
+    class Silent(symrl.DDPG):
+        def update(self, ctx, batch):
+            return {"critic_loss": super().update(ctx, batch)["critic_loss"]}
+
+    env = Counter()
+    agent = Silent(env, hidden=(4,), replay_priority=0.5)
+    for start in (agent.prepare, lambda: agent.train(10, progress=False)):
+        with pytest.raises(symrl.InvalidInputError, match="update to return td_error"):
+            start()
+    assert not env.actions
+
+
+def test_a_replay_that_stays_empty_ends_the_training():
+    class Hoarding(symrl.ReplayBuffer):
+        def add(self, step, worker=0):
+            pass
+
+    agent = small("DDPG", Counter, replay=Hoarding(1000))
+    with pytest.raises(symrl.UsageError, match="still empty"):
+        agent.train(6000, progress=False)
 
 
 def test_the_critics_activation_is_chosen_kept_and_not_contradicted(tmp_path):

@@ -16,6 +16,7 @@ from tests.envs import (
     SMALL,
     SPEC,
     UNIT,
+    Bandit,
     Choosy,
     Counter,
     Line,
@@ -69,6 +70,123 @@ def test_any_agent_clones_and_trains_on_from_there(name, tmp_path):
         symrl.load(tmp_path, env=env, exploration_noise=0).train(4, progress=False)
         np.testing.assert_allclose(env.actions, action[:4], atol=0.1)  # no random warm-up
     assert agent.train(32, progress=False).updates > 0
+
+
+def shown(action, rows=32):
+    return {"obs": np.ones((rows, 1)), "action": np.full((rows, *np.shape(action)), action)}
+
+
+@pytest.mark.parametrize("name", ["DDPG", "TD3", "SAC", "DQN", "REDQ"])
+def test_training_holds_a_cloned_policy_at_first_and_then_improves_on_it(name, tmp_path):
+    """The teacher is wrong, so nothing but the guidance can keep the pupil with it."""
+    space, taught, best = (spaces.Discrete(2), 0, 1) if name == "DQN" else (UNIT, [-0.5], 0.5)
+    options = {"guided_updates": 2000, "hidden": (16,), "batch_size": 32, "policy_lr": 0.01}
+    agent = small(name, Bandit(space, best), **options)
+    agent.imitate(shown(taught), 300, progress=False).save(tmp_path)
+    agent = type(agent).load(tmp_path, env=Bandit(space, best))
+    assert agent.train(400, progress=False).predict([1]) == pytest.approx(taught, abs=0.15)
+    assert agent.train(3000, progress=False).predict([1]) == pytest.approx(best, abs=0.3)
+
+
+@pytest.mark.parametrize("name", ["TD3", "XQC", "DQN"])
+def test_a_resume_is_exact_while_demonstrations_guide_and_after(name, tmp_path):
+    agent = small(name, task_of(name), guided_updates=50, **SHORT)
+    agent.imitate(agent.record(2), 2, progress=False).train(20, progress=False).save(tmp_path)
+    resumed = symrl.load(tmp_path).train(50, progress=False)
+    assert weights(resumed).tobytes() == weights(agent.train(50, progress=False)).tobytes()
+
+
+def test_two_fits_equal_one_as_the_demonstrations_let_go():
+    def cloned():
+        return small("DDPG", SPEC, guided_updates=6).imitate(steps(), 2, progress=False)
+
+    once, twice = cloned(), cloned()
+    start = once.policy.get_parameters_flat()
+    once.fit(steps(), 12, progress=False)
+    twice.fit(steps(), 3, progress=False).fit(steps(), 9, progress=False)
+    assert weights(once).tobytes() == weights(twice).tobytes()
+    assert (once.policy.get_parameters_flat() != start).any()
+
+
+def test_cloning_fits_few_rows_by_default():
+    obs = np.linspace(-1, 1, 200)[:, None]
+    agent = symrl.PPO(symrl.EnvSpec(UNIT, UNIT))
+    agent.imitate({"obs": obs, "action": np.sin(6 * obs)}, progress=False)
+    assert np.abs(agent.predict(obs) - np.sin(6 * obs)).mean() < 0.03
+
+
+@pytest.mark.parametrize(("options", "strays"), [({}, 0.01), ({"epsilon": 0.6}, 0.3)])
+def test_a_cloned_dqn_acts_as_it_was_taught_unless_told_to_explore(options, strays):
+    env = Bandit(spaces.Discrete(2), 0)
+    agent = symrl.DQN(env, hidden=(4,), updates_per_step=0, **options)
+    agent.imitate(shown(0), 50, progress=False).train(600, progress=False)
+    assert np.mean(env.actions) == pytest.approx(strays, abs=0.08)
+
+
+def test_after_fit_there_is_no_warm_up(tmp_path):
+    agent = small("TD3", "Pendulum-v1", warmup_steps=500, **SHORT)
+    agent.fit(agent.record(2), 3, progress=False).save(tmp_path)
+    assert symrl.load(tmp_path).train(20, progress=False).updates == 23
+    assert symrl.load(tmp_path, reset="replay").train(20, progress=False).updates == 3
+
+
+def test_fit_takes_its_data_again_only_once_some_has_left_a_full_replay(tmp_path):
+    agent = small("TD3", "Pendulum-v1", replay_capacity=20, updates_per_step=0, **SHORT)
+    data = agent.train(30, progress=False).record(1)
+    agent.fit(data, 0, progress=False).save(tmp_path)
+    whole = symrl.load(tmp_path).fit(data, 6, progress=False)
+    agent.fit(data, 2, progress=False).fit(data, 4, progress=False)
+    assert weights(agent).tobytes() == weights(whole).tobytes()
+    for more, taken in [(11, 0), (1, 9)]:
+        before = agent.train(more, progress=False).replay.added
+        assert agent.fit(data, 0, progress=False).replay.added - before == taken
+
+
+@pytest.mark.parametrize(
+    "way", ["extend", "add", "given", "assigned", "smoothed", "saved", "reset"]
+)
+def test_steps_reach_the_normalisers_once_however_they_enter_the_replay(way, tmp_path):
+    data = steps(40, reward=np.full(40, 100.0), terminated=np.arange(40) % 10 == 9)
+    data["truncated"] = np.zeros(40, bool)
+    replay = symrl.ReplayBuffer(1000)
+    replay = symrl.GaussianSmoothing(replay, 1) if way == "smoothed" else replay
+    if way == "given":
+        replay.extend(data)
+    agent = small("TD3", SPEC, replay=replay, normalize_rewards=True)
+    if way == "reset":
+        agent.save(tmp_path)
+        agent = symrl.load(tmp_path, reset="replay")
+    if way == "assigned":
+        agent.replay = symrl.ReplayBuffer(500)
+    if way == "add":  # from four workers in turn
+        for row in np.arange(40).reshape(4, 10).T.ravel():
+            agent.replay.add({key: x[row] for key, x in data.items()}, int(row) // 10)
+    elif way != "given":
+        agent.replay.extend(data)
+    if way == "saved":
+        agent.save(tmp_path)
+        agent = symrl.load(tmp_path)
+    fitted = small("TD3", SPEC, normalize_rewards=True).fit(data, 0, progress=False)
+    for one in (agent, agent, fitted, fitted):
+        one.observe(data["obs"][0], [0, 0], 1, data["obs"][1], True, False)
+    state = agent.policy.normalizer.get_state()
+    assert state["count"] + len(state["waiting"]) == 42
+    np.testing.assert_allclose(state["mean"], data["obs"].mean(axis=0), rtol=0.06)
+    assert agent.reward_scale == pytest.approx(fitted.reward_scale, rel=1e-4)
+
+
+def test_what_a_replay_of_ones_own_holds_reaches_the_normaliser():
+    class Own:
+        def __init__(self, inner):
+            self.inner, self.add, self.sample = inner, inner.add, inner.sample
+
+        def __len__(self):
+            return len(self.inner)
+
+    inner = symrl.ReplayBuffer(1000)
+    inner.extend(steps(900, truncated=np.zeros(900, bool)))
+    normalizer = small("TD3", SPEC, replay=Own(inner)).policy.normalizer
+    assert normalizer.count == 900 and normalizer.mean == pytest.approx([1350] * 3, rel=0.1)
 
 
 def test_td3_bc_against_worked_numbers():
