@@ -43,6 +43,8 @@ class OffPolicyAgent(Agent):
     config_type: ClassVar[type[ReplayConfig]] = OffPolicyConfig
     config: ReplayConfig
     replay: ReplayProtocol
+    _intake: Intake
+    _refilled: int | None
 
     def update(self, ctx: Context, batch: Batch) -> Batch | None:
         """One compiled step on a minibatch; returns metrics.
@@ -143,13 +145,13 @@ class OffPolicyAgent(Agent):
         self._step.__name__ = f"{type(self).__name__}.update"
         self._is_prepared = False
         self._steps_in_block, self._updates_due = 0, 0.0
-        self._refilled: int | None = None
+        self._refilled = None
         """The steps since it was loaded without its replay, until there are enough again."""
         self._fitted: list[str] = []
         """The digests of the recorded data in the replay."""
         self._fitted_at: dict[str, int] = {}
         """How many steps had entered it before each, which tells when they begin to drop out."""
-        self._intake = Intake(replay, self._normalizer, self._rewards)
+        self._intake = Intake(self.replay, self._normalizer, self._rewards)
         if builder.is_loading:  # the checkpoint says what its statistics lack
             self._intake.skip(0)
         self._intake.catch_up(self.replay)
