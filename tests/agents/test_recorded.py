@@ -96,6 +96,13 @@ def test_a_resume_is_exact_while_demonstrations_guide_and_after(name, tmp_path):
     assert weights(resumed).tobytes() == weights(agent.train(50, progress=False)).tobytes()
 
 
+def test_a_narrow_replay_does_not_drag_a_cloned_policys_batch_norm_away():
+    obs = np.linspace(0, 20, 64)[:, None]
+    agent = small("XQC", Bandit(UNIT, 0), policy_lr=1e-5)
+    before = agent.imitate({"obs": obs, "action": obs / 20 - 0.5}, 300, progress=False).predict(obs)
+    np.testing.assert_allclose(agent.train(200, progress=False).predict(obs), before, atol=0.05)
+
+
 def test_two_fits_equal_one_as_the_demonstrations_let_go():
     def cloned():
         return small("DDPG", SPEC, guided_updates=6).imitate(steps(), 2, progress=False)
