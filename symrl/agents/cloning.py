@@ -22,6 +22,7 @@ from symrl.training.progress import Progress
 _BLOCK_BYTES, _MAX_BLOCK, _SETTLING = 32 * 2**20, 64, 700
 # A fit takes a number of updates, however few the rows. Those on images are too slow for many.
 _EPOCHS, _UPDATES, _UPDATES_ON_IMAGES, _IMAGE_BYTES = 20, 8000, 500, 4096
+_STATISTICS_WEIGHT = 100_000  # in steps
 
 
 class Lesson:
@@ -54,6 +55,9 @@ def clone(policy: Policy, data: Batch, config: AgentConfig, lesson: Lesson) -> N
     finally:
         optimizer.learning_rate = rate
     student.sync_weights_to(policy)
+    # The weights fit these statistics, which a few rollouts must not outweigh.
+    if policy.normalizer is not None:
+        policy.normalizer.count = max(policy.normalizer.count, _STATISTICS_WEIGHT)
 
 
 def _teach(student: Policy, data: Batch, config: AgentConfig, lesson: Lesson) -> None:

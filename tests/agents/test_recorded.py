@@ -103,6 +103,13 @@ def test_a_narrow_replay_does_not_drag_a_cloned_policys_batch_norm_away():
     np.testing.assert_allclose(agent.train(200, progress=False).predict(obs), before, atol=0.05)
 
 
+def test_a_rollout_does_not_shift_the_inputs_of_a_policy_cloned_from_few_rows():
+    obs = np.linspace(0, 4, 16)[:, None]
+    agent = small("PPO", Counter(16), policy_lr=0)
+    before = agent.imitate({"obs": obs, "action": obs / 4 - 0.5}, 300, progress=False).predict(obs)
+    np.testing.assert_allclose(agent.train(64, progress=False).predict(obs), before, atol=0.02)
+
+
 def test_two_fits_equal_one_as_the_demonstrations_let_go():
     def cloned():
         return small("DDPG", SPEC, guided_updates=6).imitate(steps(), 2, progress=False)
