@@ -16,7 +16,7 @@ from symrl.basics.schedules import CosineSchedule, LinearSchedule, Scheduled  # 
 from symrl.basics.spaces import EnvSpec  # fmt: skip
 from symrl.compiler.tracing import eager  # fmt: skip
 from symrl.critics import CategoricalQ, ContinuousMLPQ, ValueMLP  # fmt: skip
-from symrl.errors import CheckpointError, DamagedCheckpointError, DivergenceError, InvalidInputError, MissingCodeError, MissingExtraError, StorageError, SymrlError, UsageError, WorkerError  # fmt: skip
+from symrl.errors import CheckpointError, ConditionError, DamagedCheckpointError, DivergenceError, InvalidInputError, MissingCodeError, MissingExtraError, StorageError, SymrlError, UsageError, WorkerError  # fmt: skip
 from symrl.executors.compiled import compile  # fmt: skip
 from symrl.experience import EpsilonExplorer, Explorer, ExponentialSmoothing, GaussianNoise, GaussianSmoothing, NoiseProtocol, OrnsteinUhlenbeckNoise, PrioritizedReplayBuffer, ReplayBuffer, ReplayProtocol, UniformSmoothing  # fmt: skip
 from symrl.parts import LearnedScalar, Network, ObservationNormalizer, minimize  # fmt: skip
@@ -26,7 +26,7 @@ from symrl.training import AgentProtocol, Evaluation, Player, Recording, Trainer
 from symrl.updaters import SGD, Adam, RMSProp, UnitLength, Updater  # fmt: skip
 
 __version__: str
-__all__ = ['Adam', 'Agent', 'AgentProtocol', 'AtariRAMPolicy', 'Batch', 'Builder', 'CategoricalMLPPolicy', 'CategoricalQ', 'CheckpointError', 'ContinuousMLPQ', 'CosineSchedule', 'DDPG', 'DQN', 'DamagedCheckpointError', 'DeterministicMLPPolicy', 'DivergenceError', 'EnvSpec', 'EpsilonExplorer', 'Evaluation', 'Explorer', 'ExponentialSmoothing', 'GaussianMLPPolicy', 'GaussianNoise', 'GaussianSmoothing', 'InvalidInputError', 'LearnedScalar', 'LinearSchedule', 'MissingCodeError', 'MissingExtraError', 'Network', 'NoiseProtocol', 'ObservationNormalizer', 'OffPolicyAgent', 'OnPolicyAgent', 'OrnsteinUhlenbeckNoise', 'PGPE', 'PPO', 'PenaltyPPO', 'Player', 'Policy', 'PolicyGradient', 'PrioritizedReplayBuffer', 'RMSProp', 'Recording', 'ReplayBuffer', 'ReplayProtocol', 'SAC', 'SGD', 'Scheduled', 'StochasticPolicy', 'StorageError', 'SymrlError', 'TD3', 'Trainer', 'UniformSmoothing', 'UnitLength', 'Updater', 'UsageError', 'ValueMLP', 'WorkerError', 'XQC', 'compile', 'eager', 'evaluate', 'load', 'minimize', 'option', 'restore_state', 'save_state', 'configs', 'errors', 'executors', 'experience', 'gradcheck', 'graphs', 'plots', 'search', 'sweeps']  # fmt: skip
+__all__ = ['Adam', 'Agent', 'AgentProtocol', 'AtariRAMPolicy', 'Batch', 'Builder', 'CategoricalMLPPolicy', 'CategoricalQ', 'CheckpointError', 'ConditionError', 'ContinuousMLPQ', 'CosineSchedule', 'DDPG', 'DQN', 'DamagedCheckpointError', 'DeterministicMLPPolicy', 'DivergenceError', 'EnvSpec', 'EpsilonExplorer', 'Evaluation', 'Explorer', 'ExponentialSmoothing', 'GaussianMLPPolicy', 'GaussianNoise', 'GaussianSmoothing', 'InvalidInputError', 'LearnedScalar', 'LinearSchedule', 'MissingCodeError', 'MissingExtraError', 'Network', 'NoiseProtocol', 'ObservationNormalizer', 'OffPolicyAgent', 'OnPolicyAgent', 'OrnsteinUhlenbeckNoise', 'PGPE', 'PPO', 'PenaltyPPO', 'Player', 'Policy', 'PolicyGradient', 'PrioritizedReplayBuffer', 'RMSProp', 'Recording', 'ReplayBuffer', 'ReplayProtocol', 'SAC', 'SGD', 'Scheduled', 'StochasticPolicy', 'StorageError', 'SymrlError', 'TD3', 'Trainer', 'UniformSmoothing', 'UnitLength', 'Updater', 'UsageError', 'ValueMLP', 'WorkerError', 'XQC', 'compile', 'eager', 'evaluate', 'load', 'minimize', 'option', 'restore_state', 'save_state', 'configs', 'errors', 'executors', 'experience', 'gradcheck', 'graphs', 'plots', 'search', 'sweeps']  # fmt: skip
 
 class _Making(TypedDict, total=False):
     env_kwargs: Mapping[str, object] | None
@@ -78,6 +78,7 @@ class _ReplayConfig(_AgentConfig, total=False):
     replay_recency: float
     warmup_steps: int
     warmup: str
+    guided_updates: int
     update_every: int
     updates_per_step: float
     n_step: int
@@ -93,6 +94,7 @@ class _OffPolicyConfig(_ReplayConfig, total=False):
 class _DDPGConfig(_OffPolicyConfig, total=False):
     exploration_noise: Scheduled | str
     saturation_penalty: float
+    saturation_limit: float
     batch_norm: bool
     unit_weights: bool
     atoms: int | None

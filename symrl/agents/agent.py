@@ -211,6 +211,7 @@ class Agent:
         `symrl.configs.RunOptions`, such as `progress`, `eval_every` and `target_return`.
         """
         self._require_own_class()
+        self._require_rates()
         request = Request(run_dir, eval_env, callbacks, options, on_step, on_episode)
         self._loop.run(self._trainee(), steps, request)
         if self.steps and not self.updates:
@@ -595,6 +596,10 @@ class Agent:
                 "sample one batch with a row for each."
             )
         return cast(ArrayLike, stored)
+
+    def _require_rates(self) -> None:
+        for _, updater in self._inventory.rates:
+            updater.check_rates()
 
     def _trainee(self) -> Trainee:
         source = self._loop.source

@@ -28,7 +28,7 @@ def layers_of(source: EnvSource) -> list[Env]:
     """The wrappers, the outermost first, and the environment; through a vector, to a member."""
     member = source.example()
     layers: list[Env] = []
-    for env in [member] if source.at_hand is member else [source.whole, member]:
+    for env in [member] if source.at_hand is member else [source.at_hand, member]:
         while isinstance(env, gym.Wrapper | vector.VectorWrapper):
             layers.append(env)
             env = env.env

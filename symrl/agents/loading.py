@@ -300,7 +300,7 @@ class Loader:
 
     def _with_schedules_from_now(self, config: AgentConfig, stored: AgentConfig) -> AgentConfig:
         """A new schedule begins where the agent stands. One that is only restated goes on."""
-        trainer, begun = self._state["parts"]["trainer"], {}
+        trainer, begun = self._state["parts"]["trainer"], State()
         now = trainer["steps"] + trainer.get("offline", {}).get("steps", 0)
         for name in config.options():
             new, old = getattr(config, name), getattr(stored, name)

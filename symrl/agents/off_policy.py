@@ -21,6 +21,7 @@ from symrl.executors import Context
 from symrl.experience import ReplayProtocol
 from symrl.experience.environments.collecting import Collector
 from symrl.experience.environments.sources import Environment
+from symrl.experience.environments.statistics import OBSERVATIONS, REWARDS
 from symrl.experience.masks import NEXT_MASK, Mask
 from symrl.experience.steps import Step
 from symrl.experience.transitions import Transitions
@@ -69,18 +70,20 @@ class OffPolicyAgent(Agent):
         The other arguments are those of `train`, but count updates. Returns the agent.
         """
         self._require_own_class()
+        self._require_rates()
+        self._require_no_statistics("fit", OBSERVATIONS, REWARDS)
         request = Request(run_dir, eval_env, callbacks, options)
         checks.integer("updates", updates, at_least=0)
         extras, infos = self._inventory.extras, self._inventory.keeps_infos
         steps = datasets.read(
             data, self.spec, self.policy.dtype, extras, outcomes=True, with_infos=infos
         )
-        with self._loop.turns:
-            self._take_data(steps)
-            if updates:
-                self._explorer.is_primed = True
-        name = datasets.name_of(data)
-        run_offline(self._loop, self._trainee(), self._learn_offline, updates, request, name)
+        with self._loop.alone():
+            with self._loop.turns:
+                self._take_data(steps)
+                self._explorer.is_primed |= updates > 0
+            name = datasets.name_of(data)
+            run_offline(self._loop, self._trainee(), self._learn_offline, updates, request, name)
         return self
 
     def _take_data(self, steps: State) -> None:
@@ -235,6 +238,11 @@ class OffPolicyAgent(Agent):
 
     def is_due(self) -> bool:
         return self._updates_due + 1e-9 >= 1  # ten times 0.1 is one update
+
+    def waits_for(self) -> str:
+        if not self.config.updates_per_step:
+            return "updates_per_step is 0"
+        return f"the first block follows warmup_steps={self.config.warmup_steps:,}"
 
     def learn_due(self, limit: int | None) -> Metrics:
         due = int(self._updates_due + 1e-9)

@@ -14,6 +14,7 @@ from collections.abc import Sequence
 
 import symrl
 from symrl.cli.parsing import CommandLineError, Parser
+from symrl.compiler import process
 from symrl.errors import SymrlError
 
 __all__ = ["main"]
@@ -32,6 +33,8 @@ _COMMANDS = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs a command, and returns its exit status."""
+    if argv is None:  # the process is ours
+        process.configure()
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
         sys.stdout.reconfigure(errors="backslashreplace")  # a path may not fit the encoding
     usual = warnings.formatwarning

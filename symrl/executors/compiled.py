@@ -14,6 +14,7 @@ from symrl.basics import checks, nests
 from symrl.basics.randomness import Streams
 from symrl.basics.types import State
 from symrl.compiler import conditions, tracing
+from symrl.compiler.guards import Guards
 from symrl.compiler.plans import BlockPlan
 from symrl.compiler.staging import Stage, as_tensors, fill, present
 from symrl.compiler.tracing import T
@@ -24,6 +25,8 @@ from symrl.graphs.scope import static_shape
 
 # Each shape costs a compilation and megabytes. Beyond this many, the oldest is dropped.
 _MAX_PLANS = 16
+# A Python value may change this often at once, and after that once in so many steps.
+_FREE_CHANGES, _STEPS_FOR_A_CHANGE = 20, 200
 _shape_and_dtype = operator.attrgetter("shape", "dtype")
 
 
@@ -115,6 +118,8 @@ class Compiled:
         self._latest: BlockPlan | None = None
         self._repeat_of: tuple[object, Any, int] = None, None, 0
         """The form of the last call's arguments, with its plan and its number of steps."""
+        self._guards: Guards | None = None
+        self._changes = 0
         self.count = 0
 
     @property
@@ -142,6 +147,7 @@ class Compiled:
             outputs = self._with_float_type(lambda: self._run_eagerly(call))
             self.count += call.steps
             return outputs
+        self._forget_if_stale()
         # Looking closely at the arguments takes as long as a small update, so repeats skip it.
         arrays, form = _flattened(args)
         known, plan, steps = self._repeat_of
@@ -163,6 +169,7 @@ class Compiled:
     def prepare(self, *args: object, **kwargs: object) -> None:
         """Compiles now for arguments shaped like these, or with fewer blocks. Changes nothing."""
         if not tracing.is_eager():
+            self._forget_if_stale()
             self._latest = self._plan(self._bind(args, kwargs))
 
     def get_state(self) -> State:
@@ -172,6 +179,19 @@ class Compiled:
         count = checks.integer("count", state["count"], at_least=0)
         self.streams.set_state(state["streams"])
         self.count = count
+
+    def _forget_if_stale(self) -> None:
+        """What was compiled holds the Python values that the function read as constants."""
+        if self._guards is None or (name := self._guards.changed()) is None:
+            return
+        if self._changes >= _FREE_CHANGES + self.count // _STEPS_FOR_A_CHANGE:
+            raise UsageError(
+                f"{self.__name__} reads {name}, which keeps changing, and each change compiles it "
+                "again. Pass it as an argument, hold it in a LearnedScalar, or work it out from "
+                "ctx.count or builder.scheduled."
+            )
+        self._changes += 1
+        self._plans, self._guards, self._repeat_of = {}, None, (None, None, 0)
 
     def _bind(self, args: tuple[object, ...], kwargs: dict[str, object]) -> "_Call":
         if tracing.current() is not None:
@@ -219,6 +239,7 @@ class Compiled:
         if found is None and len(self._plans) == _MAX_PLANS:
             del self._plans[next(iter(self._plans))]
         self._plans[call.kind], self._repeat_of = plan, (None, None, 0)
+        self._guards = Guards(self._function)
         return plan
 
     def _run_eagerly(self, call: "_Call") -> object:

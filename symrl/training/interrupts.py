@@ -19,8 +19,8 @@ class Interrupts:
     Leaving the block delivers the signal to whoever would have handled it.
     """
 
-    def __init__(self, turns: Turns) -> None:
-        self._turns, self._delayed = turns, set[int]()
+    def __init__(self, turns: Turns | None = None) -> None:
+        self._turns, self._delayed = turns or Turns(), set[int]()
         self.received: int | None = None
         self._previous: dict[int, Callable[[int, FrameType | None], object] | int | None] = {}
 

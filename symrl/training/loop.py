@@ -117,7 +117,7 @@ class Loop(Counts):
         def goes_on() -> bool:
             return counts.steps < target and interrupts.received is None and not reporter.wants_stop
 
-        task = source and source.description
+        task = None if source is None else source.description
         reporter = Reporter(trainee, counts, request, evaluate, task, target)
         with Interrupts(self.turns) as interrupts:
             try:

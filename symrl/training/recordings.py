@@ -76,8 +76,9 @@ class Recording:
 
     @property
     def returns(self) -> np.ndarray:
-        """The sum of each episode's rewards."""
-        return np.array([episode["reward"].sum() for episode in self])
+        """The task's own return of each episode, whatever wrappers make of its `reward`."""
+        sums = [episode["reward"].sum() for episode in self]
+        return np.array(sums) if self.evaluation is None else self.evaluation.returns.copy()
 
     def save(self, path: files.PathLike) -> None:
         """Writes all steps as an .npz file, which `fit`, `imitate` and `numpy.load` read."""
@@ -97,7 +98,12 @@ class Recording:
         if isinstance(key, str):
             checks.choice("column", key, self._episodes[0])
             return nests.concatenate([episode[key] for episode in self])
-        return Recording(self._episodes[key]) if isinstance(key, slice) else self._episodes[key]
+        if not isinstance(key, slice):
+            return self._episodes[key]
+        whole = self.evaluation
+        return Recording(
+            self._episodes[key], whole and Evaluation(whole.returns[key], whole.lengths[key])
+        )
 
     def __repr__(self) -> str:
         steps = sum(len(episode["reward"]) for episode in self)

@@ -94,6 +94,11 @@ class Updater(recipes.HasRecipe):
         return self._default
 
     @property
+    def optimizers(self) -> list[Optimizer]:
+        """The default one, if any, and those of the rules."""
+        return [*self._optimizers]
+
+    @property
     def count(self) -> int:
         """The number of updates so far, which is what schedules receive."""
         return self._clock.count

@@ -120,7 +120,9 @@ def test_an_export_under_a_normalising_wrapper_takes_raw_observations(tmp_path):
     with pytest.warns(UserWarning, match="run it without NormalizeObservation"):
         model = tf.saved_model.load(str(agent.export(tmp_path / "policy")))
     played = agent.record(1)[0]
-    np.testing.assert_allclose(np.hypot(*played["obs"][:, :2].T), 1, atol=1e-6)  # a cosine and a sine
+    np.testing.assert_allclose(
+        np.hypot(*played["obs"][:, :2].T), 1, atol=1e-6
+    )  # a cosine and a sine
     found = model.signatures["serving_default"](observation=tf.constant(played["obs"]))["action"]
     np.testing.assert_allclose(found, played["action"], atol=1e-4)
 

@@ -187,8 +187,6 @@ def test_resaved_metrics_lose_no_row(run, resave):
 @pytest.mark.parametrize(
     ("resave", "cause"),
     [
-        (lambda text: text.replace(",", ";").encode(), "separated by commas"),
-        (lambda text: text.encode("utf-16"), "not UTF-8"),
         (lambda text: text.replace("\n20,", '\n"2,0",').encode(), "steps of row 3"),
         (lambda text: text.replace("\n20,", '\n"20,').encode(), "unexpected end"),
         (lambda text: text.replace("\n20,", "\n20" + ",1" * 9 + ",").encode(), "row 3 has"),

@@ -83,7 +83,7 @@ class _Tap:
     def __call__(self, action: object) -> Sequence[object]:
         outcome = self._step(action)
         try:
-            self._total = self._total + outcome[1]
+            self._total = self._total + np.asarray(outcome[1])
         except (TypeError, ValueError):
             self._total = np.array(math.nan)
         return outcome
