@@ -376,7 +376,7 @@ class Agent:
             self._follow_schedules()
             metrics = self.learn_batch(batch) if batch else self.learn_due(max_updates)
         if not self._is_audited and self.updates:  # now, and not at a save after hours
-            self._audit()
+            self._inventory.audit(self)
             self._is_audited = True
         return metrics
 
@@ -560,9 +560,6 @@ class Agent:
         if replay and hasattr(self.replay, "get_state"):
             content["replay"] = cast(Stateful, self.replay).get_state()
         return content
-
-    def _audit(self) -> None:
-        self._inventory.audit(self)
 
     def _find_backend(self) -> tuple[str, str | None]:
         """That of the first step that is not native, with the reason."""

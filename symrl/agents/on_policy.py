@@ -129,6 +129,11 @@ class OnPolicyAgent(Agent):
         if getattr(config, "standardize", True) and len(advantage) > 1:
             advantage = (advantage - advantage.mean()) / (advantage.std() + 1e-8)
         metrics = self.improve(data | {"advantage": advantage, "return": returns})
+        if self.critic is not None and not self._inventory.trains(self.critic):
+            raise UsageError(
+                "The critic never learns, so advantages would be wrong: call super().update too, "
+                "or build no critic."
+            )
         if normalizer is not None and not is_first:
             normalizer.update(steps["obs"])
         self.updates += 1
@@ -200,14 +205,6 @@ class OnPolicyAgent(Agent):
     def _start_from_policy(self, demonstrations: Batch) -> None:
         super()._start_from_policy(demonstrations)
         self.rollout.set_state(None)  # those steps are another policy's
-
-    def _audit(self) -> None:
-        super()._audit()
-        if self.critic is not None and not self._inventory.trains(self.critic):
-            raise UsageError(
-                "The critic never learns, so advantages would be wrong: call super().update too, "
-                "or build no critic."
-            )
 
     def _on_rows(self, ctx: Context, rows: tf.Tensor, data: Batch) -> Batch | None:
         return self.update(ctx, self._minibatch(rows, data))

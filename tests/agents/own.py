@@ -73,4 +73,5 @@ class OffPolicyAuditor(Auditing, symrl.OffPolicyAgent):
 
 
 class OnPolicyAuditor(Auditing, symrl.OnPolicyAgent):
-    pass
+    def update(self, ctx, batch):
+        return super().update(ctx, batch) | symrl.OnPolicyAgent.update(self, ctx, batch)

@@ -111,5 +111,6 @@ def test_sampling_with_a_memory_needs_observe():
     agent, obs = small("PPO", "CartPole-v1", memory="gru"), np.zeros(4)
     agent.observe(obs, agent.sample(obs), 1, obs, False, False)
     agent.sample(obs)
-    with pytest.warns(UserWarning, match="only with observe"):
-        agent.sample(obs)
+    agent.sample(obs)  # the same question again
+    with pytest.raises(symrl.UsageError, match="only with observe"):
+        agent.sample(obs + 1)

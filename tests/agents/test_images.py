@@ -92,7 +92,6 @@ def test_each_leaf_has_its_own_encoder(name, format, tmp_path):
     np.testing.assert_allclose(exported["action"], agent.predict(batch), atol=1e-5)
 
 
-@pytest.mark.filterwarnings("ignore:The critic never learns")
 def test_ppos_critic_shares_and_trains_the_convolutions(monkeypatch):
     monkeypatch.setattr("symrl.agents.on_policy._MAX_ASSESSED_NUMBERS", 100)
     agent, obs = (
@@ -101,6 +100,7 @@ def test_ppos_critic_shares_and_trains_the_convolutions(monkeypatch):
     )
     assert "cnn_conv1_weight" not in agent.critic.params
     seen, before = [], dict(agent.policy.params)
+    agent.prepare()
     agent.improve = lambda data: seen.append(data) or {}
     (data,) = agent.train(16, progress=False) and seen
     assert data["obs"].dtype == np.uint8
@@ -122,13 +122,13 @@ def test_a_checkpoint_from_before_the_encoder_keeps_its_flat_network(tmp_path):
 def test_an_encoder_that_cannot_apply_is_refused():
     with pytest.raises(symrl.InvalidInputError, match="needs an array of 2 to 4 axes"):
         symrl.PPO("CartPole-v1", encoder="cnn")
-    with pytest.raises(symrl.InvalidInputError, match="nothing to normalise"):
-        symrl.PPO("Spot-v0", normalize_observations=True, encoder="cnn")
+    for encoder in ("cnn", "auto"):
+        with pytest.raises(symrl.InvalidInputError, match="nothing to normalise"):
+            symrl.PPO("Spot-v0", normalize_observations=True, encoder=encoder)
 
 
-def test_a_normaliser_on_an_image_means_a_flat_network_as_in_the_first_release():
-    with pytest.warns(UserWarning, match="flat network"):
-        agent = symrl.PPO("Spot-v0", normalize_observations=True)
+def test_a_normaliser_on_an_image_needs_a_flat_network():
+    agent = symrl.PPO("Spot-v0", normalize_observations=True, encoder="flat")
     assert agent.policy.params["fc1_weight"].shape == (432, 64)
 
 

@@ -221,8 +221,9 @@ def test_best_trains_on_without_its_custom_replay_once_there_are_steps_again(tmp
     small("DDPG", "Pendulum-v1", replay=Mine(1000)).train(30, progress=False).save(
         tmp_path, replay=False
     )
-    with pytest.warns(UserWarning, match="had a replay of yours"):
-        agent = symrl.load(tmp_path)
+    with pytest.raises(symrl.UsageError, match="had a replay of yours"):
+        symrl.load(tmp_path).train(1)
+    agent = symrl.load(tmp_path, reset="replay")
     before = agent.updates
     assert agent.train(13, progress=False).updates == before and len(agent.replay) == 13
     assert agent.train(1, progress=False).updates == before + 4

@@ -16,7 +16,6 @@ from symrl.experience import sequences
 from tests.envs import Choosy, Counter, small, weights
 from tests.runtimes import FORMATS, run_export
 
-pytestmark = pytest.mark.filterwarnings("ignore:The critic never learns")  # while it is spied on
 SHORT = {"max_episode_steps": 7}
 
 
@@ -33,6 +32,7 @@ def stacked(params, obs):
 def spied(agent, steps):
     """What `improve` gets, with the weights as they were."""
     seen = []
+    agent.prepare()
     agent.improve = lambda data: seen.append(data) or {}
     agent.train(steps, progress=False)
     return seen

@@ -306,9 +306,9 @@ def test_priorities_are_updated_and_their_weights_reach_the_loss():
         n_step=2,
     )
     agent.train(19, progress=False)
-    assert agent.updates == 0  # the wrapper still holds the episode, so these were skipped
+    assert agent.updates == 8 and len(replay) == 19 - 4  # the wrapper holds 4 sigma of them
     agent.train(11, progress=False)
-    assert agent.updates == 12 and len(set(replay.sample(64)["weight"])) > 5
+    assert agent.updates == 20 and len(set(replay.sample(64)["weight"])) > 5
     assert agent.learn(**BATCH, weight=np.zeros(8))["critic_loss"] == 0
 
 

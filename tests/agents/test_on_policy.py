@@ -188,9 +188,8 @@ def test_keras_dropout_stays_out_of_the_kl_and_fixed_in_a_line_search(name, monk
     model = keras.Sequential(
         [keras.layers.Dense(32), keras.layers.Dropout(0.5), keras.layers.Dense(3)]
     )
-    agent = small(
-        name, CHOICE, policy=symrl.CategoricalMLPPolicy(CHOICE, network=model), policy_lr=0
-    )
+    still = {"policy_lr": 0} if name == "PPO" else {}
+    agent = small(name, CHOICE, policy=symrl.CategoricalMLPPolicy(CHOICE, network=model), **still)
     values = []
     monkeypatch.setattr(
         "scipy.optimize.minimize", lambda f, x, **_: values.extend([f(x)[0], f(x)[0]])

@@ -203,7 +203,7 @@ def test_schedules_count_environment_steps_and_are_saved(tmp_path):
 def test_surprises_are_spoken():
     with pytest.warns(UserWarning, match="policy has none either"):
         symrl.DDPG(SPEC, hidden=4, critic=symrl.ContinuousMLPQ(SPEC, hidden=4))
-    with pytest.warns(UserWarning, match="ignores policy_lr"):
+    with pytest.raises(symrl.InvalidInputError, match="no use for policy_lr"):
         symrl.PenaltyPPO(SPEC, policy_lr=0.1)
     for kind, name, ours in [
         (symrl.PPO, "n_steps", "rollout_steps"),
@@ -312,7 +312,7 @@ def test_updates_that_would_go_wrong_in_silence_are_named():
         def _update(self, ctx, batch):
             return None
 
-    with pytest.warns(UserWarning, match="critic never learns"):
+    with pytest.raises(symrl.UsageError, match="critic never learns"):
         Idle(Counter, **ON_POLICY).train(16, progress=False)
     with pytest.raises(symrl.InvalidInputError, match="dict of metrics"):
         Bare(Counter, **OFF_POLICY).train(16, progress=False)

@@ -162,7 +162,7 @@ def test_values_fit_the_support_when_a_short_time_limit_hides_their_size():
 
 
 def test_what_would_not_work_is_said():
-    with pytest.warns(UserWarning, match="cuts values off at ±5"):
+    with pytest.raises(symrl.InvalidInputError, match="cut values off at ±5"):
         symrl.XQC(SPEC, normalize_rewards=False)
     with pytest.raises(symrl.InvalidInputError, match="needs a CategoricalQ"):
         symrl.XQC(SPEC, critic=symrl.ContinuousMLPQ(SPEC))

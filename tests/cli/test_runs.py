@@ -267,5 +267,8 @@ def test_wrappers_go_through_every_command(cli, refused):
     assert "Return: 5.00" in cli("eval run --wrapper NormalizeObservation").out
     assert cli("resume run --steps 397 --allow-import").status == 0
     assert weights("run") == weights("whole")
-    assert "Return: 50.00" in cli("eval run --allow-import").out
-    assert "50.0" in cli("train --from run --steps 9 --allow-import --eval-every 3 --out x").out
+    assert "Return: 5.00" in cli("eval run --allow-import").out
+    assert (
+        "return: 5.0,"
+        in cli("train --from run --steps 9 --allow-import --eval-every 3 --out x").out
+    )

@@ -165,13 +165,31 @@ def test_a_hanging_worker_is_replaced_and_statistics_outlive_it(cluster, tmp_pat
 
         return Counter(1000, faults={20: hang})
 
-    options = {"workers": 1, "worker_timeout": 5, "wrappers": ["NormalizeObservation"]}
+    wrappers = ["NormalizeObservation", lambda env: gym.wrappers.DtypeObservation(env, np.float32)]
+    options = {"workers": 1, "worker_timeout": 5, "wrappers": wrappers}
     with (
         small("PPO", sleepy, **options) as agent,
         pytest.warns(UserWarning, match="within worker_timeout=5 seconds, and is being replaced"),
     ):
         agent.train(32, progress=False)
     assert agent.steps == 32 and round(agent.wrapper_statistics[0]["count"]) == 2 * 17
+
+
+def test_workers_do_not_share_the_draws_of_a_users_noise(cluster):
+    class Mine:
+        def __init__(self):
+            self.rng = np.random.default_rng(0)
+
+        def sample(self, shape):
+            return self.rng.uniform(-0.5, 0.5, shape)
+
+        def reset(self, worker=None):
+            pass
+
+    options = {"workers": 2, "warmup_steps": 0, "policy_lr": 0, "replay": Recorder()}
+    with small("DDPG", lambda: Counter(1000), noise=Mine(), **options) as agent:
+        actions = np.reshape(agent.train(16, progress=False).replay.actions, (8, 2))
+    assert (actions[:, 0] != actions[:, 1]).all()
 
 
 def test_runs_repeat_and_a_checkpoint_goes_on_without_workers(cluster, tmp_path):

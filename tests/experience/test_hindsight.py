@@ -13,7 +13,7 @@ import symrl
 from symrl.experience.replay.goals import GoalFunction
 from tests.envs import SMALL, Line, is_off_policy, small, weights
 
-pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:.*no update yet")
 SPEC = symrl.EnvSpec.from_env(Line())
 FUNCTIONS = {k: getattr(Line(), k) for k in ("compute_reward", "compute_terminated")}
 

@@ -280,7 +280,7 @@ def test_a_choice_reaches_an_embedding_as_a_number_and_a_turned_image_is_refused
 def test_an_agent_that_cannot_keep_batch_statistics_says_so(name):
     env = AnySpaces(SPEC.observation_space, spaces.Discrete(2))
     network = model(layers.BatchNormalization(), outputs=2)
-    with pytest.warns(UserWarning, match=f"{name} (never|discards)"):
+    with pytest.raises(symrl.InvalidInputError, match=f"{name} (never|cannot keep)"):
         small(name, env, policy=symrl.CategoricalMLPPolicy(env, network=network))
 
 

@@ -59,10 +59,10 @@ def test_a_callback_may_wait_for_a_thread_that_saves(tmp_path):
     assert symrl.load(tmp_path).steps == 5
 
 
-def test_a_save_within_a_step_is_warned_of(tmp_path):
+def test_a_save_within_a_step_waits_for_its_end(tmp_path):
     learner = small("PGPE", Counter(faults={2: lambda _: learner.save(tmp_path)}))
-    with pytest.warns(UserWarning, match="within a step"):
-        learner.train(3, progress=False)
+    learner.train(3, progress=False)
+    assert symrl.load(tmp_path).steps == 2
 
 
 def test_training_on_keeps_as_many_checkpoints_as_the_run_did(tmp_path):
@@ -124,15 +124,15 @@ def test_a_run_that_moves_on_while_it_is_read(run, what, monkeypatch):
 @pytest.mark.parametrize("step", [20, 40])
 def test_an_evaluation_that_a_full_disk_cut_short_is_made_up_for(run, step, tmp_path, monkeypatch):
     learner = agent("PGPE")
-    write_json = symrl.storage.files.write_json
+    replace = symrl.storage.files.replace
 
     def full(path, *rest):
         if learner.steps == step and "best" in path.parts:
             raise OSError(errno.ENOSPC, "No space left on device")
-        write_json(path, *rest)
+        replace(path, *rest)
 
     with monkeypatch.context() as patch, pytest.raises(symrl.StorageError, match="No space"):
-        patch.setattr(symrl.storage.files, "write_json", full)
+        patch.setattr(symrl.storage.files, "replace", full)
         patch.setattr(symrl.training.Evaluation, "mean", property(lambda _: learner.steps))
         learner.train(40, run_dir=tmp_path / "broken", **OPTIONS)
     assert main(["resume", str(tmp_path / "broken")]) == 0
