@@ -18,7 +18,7 @@ _HOMES = {
     "basics.options": "option",
     "basics.schedules": "CosineSchedule LinearSchedule Scheduled",
     "basics.spaces": "EnvSpec",
-    "compiler.tracing": "eager",
+    "compiler.recording": "eager",
     "critics": "CategoricalQ ContinuousMLPQ ValueMLP",
     "errors": "CheckpointError ConditionError DamagedCheckpointError DivergenceError "
     "InvalidInputError MissingCodeError MissingExtraError StorageError SymrlError UsageError "

@@ -14,7 +14,7 @@ from symrl.agents import Agent, OffPolicyAgent, OnPolicyAgent, Builder, Batch, l
 from symrl.basics.options import option  # fmt: skip
 from symrl.basics.schedules import CosineSchedule, LinearSchedule, Scheduled  # fmt: skip
 from symrl.basics.spaces import EnvSpec  # fmt: skip
-from symrl.compiler.tracing import eager  # fmt: skip
+from symrl.compiler.recording import eager  # fmt: skip
 from symrl.critics import CategoricalQ, ContinuousMLPQ, ValueMLP  # fmt: skip
 from symrl.errors import CheckpointError, ConditionError, DamagedCheckpointError, DivergenceError, InvalidInputError, MissingCodeError, MissingExtraError, StorageError, SymrlError, UsageError, WorkerError  # fmt: skip
 from symrl.executors.compiled import compile  # fmt: skip

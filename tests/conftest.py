@@ -7,15 +7,10 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-from symrl.compiler.backends.native.target import Target
-
 # oneDNN's softmax of NaN is 0, so it is no reference. TensorFlow has not been imported yet.
 os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
 # Compiling is most of the suite's time. This skips LLVM's polish, and none of XLA's own passes.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
-
-# Many tests build the same small agent, and the same text makes the same code.
-Target.assemble = functools.lru_cache(500)(Target.assemble)
 
 settings.register_profile(
     "seeded",

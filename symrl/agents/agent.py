@@ -11,33 +11,28 @@ from typing import Any, ClassVar, Self, cast
 import numpy as np
 from numpy.typing import ArrayLike
 
-from symrl.agents.advice import Advice
-from symrl.agents.batches import Batch, checked_steps, reported_extras, require_allowed
+from symrl.agents import saving
+from symrl.agents.batches import Batch
 from symrl.agents.blueprint import Blueprint, replace_wrappers, settle, warn_of_a_changed_policy
 from symrl.agents.builder import Builder
 from symrl.agents.cloning import Lesson, clone
+from symrl.agents.driver import AgentDriver
 from symrl.agents.estimates import values_along
 from symrl.agents.inventory import GOAL_FUNCTIONS, PARTS
 from symrl.agents.loading import Loader, Task
+from symrl.agents.own_loop import OwnLoop
 from symrl.basics import checks
 from symrl.basics.spaces import ActionBounds, is_continuous
-from symrl.basics.types import Metrics, Observation, State, Stateful
+from symrl.basics.types import Metrics, Observation, State
+from symrl.compiler.recording import Held, traceable
 from symrl.configs import AgentConfig
-from symrl.distributed.collector import Learner, RemoteCollector
-from symrl.distributed.worker import Order
 from symrl.errors import InvalidInputError, UsageError
-from symrl.executors.single import HostFunction
-from symrl.experience import ReplayProtocol
-from symrl.experience.environments import infos
-from symrl.experience.environments.collecting import Collector
-from symrl.experience.environments.local import open_collector
+from symrl.experience import Explorer, ReplayProtocol
 from symrl.experience.environments.sources import Environment, EnvSource
 from symrl.experience.environments.statistics import OBSERVATIONS, OPTIONS, is_applied
 from symrl.experience.environments.wrappers import Wrapper
-from symrl.experience.exploration.explorers import Choice, Explorer
-from symrl.experience.masks import MASK, NEXT_MASK, mask_within
 from symrl.experience.scaling import RewardScale
-from symrl.experience.transitions import Transitions, Wants
+from symrl.experience.transitions import MAX_ENVS, Transitions
 from symrl.parts import Part
 from symrl.policies import (
     CategoricalMLPPolicy,
@@ -46,15 +41,11 @@ from symrl.policies import (
     Policy,
     StochasticPolicy,
 )
-from symrl.storage import checkpoints, classes, files
+from symrl.storage import checkpoints, files
 from symrl.storage.files import PathLike
-from symrl.storage.space_records import space_to_record
-from symrl.training import Evaluation, Player, Recording, datasets
+from symrl.training import Evaluation, Player, Recording, Trainer, datasets
 from symrl.training.datasets import Data
-from symrl.training.loop import Loop
-from symrl.training.offline import ROUND
-from symrl.training.protocol import Trainee
-from symrl.training.reporting import Callbacks, Request
+from symrl.training.reporting import Callbacks
 from symrl.training.runs import read_newest
 from symrl.training.watchers import Watcher
 
@@ -72,6 +63,7 @@ class Agent:
     policy: Policy
     critic: Part | None = None
     replay: ReplayProtocol | None = None
+    updates = Held[int](np.int64)
 
     def __init_subclass__(cls) -> None:
         """Shows the options to `help` and to notebooks."""
@@ -123,19 +115,15 @@ class Agent:
                 "Each worker makes its own environments, so workers needs an id, or a function "
                 "that makes one Env; not an Env or a VectorEnv."
             )
-        for old, new in {"_update": "update", "_build": "build", "_improve": "improve"}.items():
-            owner = next((base for base in type(self).__mro__ if new in vars(base)), Agent)
-            if hasattr(self, old) and classes.is_built_in(owner):
-                raise UsageError(f"{name}.{old} would never be called: override {new} instead.")
         earlier = {*vars(self)}
         self.config, self.spec, self.updates = config, source.spec, 0
-        self._inventory, self._is_audited = blueprint.inventory, False
-        builder, self._widens_networks = Builder(name, blueprint), blueprint.widens_networks
-        kept, asked = self._inventory.kept, self._inventory.asked
-        self._loop = builder.keep("trainer", Loop(source, config.seed, blueprint.statistics))
-        self._rewards = None
+        self._blueprint, self._inventory = blueprint, (inventory := blueprint.inventory)
+        builder, kept, asked = Builder(name, blueprint), inventory.kept, inventory.asked
+        trainer = Trainer(self, source, n_envs=config.n_envs, seed=config.seed)
+        self._trainer = builder.keep("trainer", trainer)
+        trainer.start_wrappers_from(blueprint.statistics)
         if config.normalize_rewards:
-            self._rewards = builder.keep("reward_scale", RewardScale(config.gamma))
+            inventory.rewards = builder.keep("reward_scale", RewardScale(config.gamma))
         self.build(builder)
         if not isinstance(policy := kept.get("policy"), Policy) or "policy" not in asked:
             raise InvalidInputError(f"{name}.build must make a policy, with builder.policy.")
@@ -144,19 +132,23 @@ class Agent:
             builder.noise()
         elif "explorer" not in kept and isinstance(policy, StochasticPolicy):
             builder.sampling(policy)
-        self._explorer = cast(Explorer, kept.setdefault("explorer", Explorer(space)))
+        kept.setdefault("explorer", Explorer(space))
         if policy.mask_field is not None:
-            self._explorer.mask = policy.mask_field
-            self._inventory.extras.append(policy.mask_field)
+            inventory.explorer.mask = policy.mask_field
+            inventory.extras.append(policy.mask_field)
         if (state := policy.state_field) is not None:
             builder.extra(state.name, state.shape)
-        self._normalizer = self._inventory.normalizer = (
-            policy.normalizer or self._inventory.normalizer
+        inventory.normalizer = policy.normalizer or inventory.normalizer
+        self._driver = trainer.driver = AgentDriver(
+            self, inventory, source, trainer, trainer.offline
         )
+        self._own_loop = OwnLoop(self, inventory, trainer)
         self._complete(builder)
-        self._inventory.complete(self, earlier)
-        for part in sorted(blueprint.parts.keys() - asked.keys()):
-            raise InvalidInputError(f"This {name} has no use for a {part}. Leave {part}= out.")
+        inventory.complete(self, earlier)
+        if unused := sorted(blueprint.parts.keys() - asked.keys()):
+            raise InvalidInputError(
+                f"This {name} has no use for a {unused[0]}. Leave {unused[0]}= out."
+            )
         policy.use_backend(config.backend)
         if config.backend == "native":  # refuses now what cannot run that way
             self.prepare()
@@ -174,23 +166,23 @@ class Agent:
     @property
     def steps(self) -> int:
         """Environment steps so far."""
-        return self._loop.steps
+        return self._trainer.steps
 
     @property
     def reward_scale(self) -> float:
         """What rewards are divided by for learning: 1 without `normalize_rewards`."""
-        return 1.0 if self._rewards is None else self._rewards.value
+        return 1.0 if (rewards := self._inventory.rewards) is None else rewards.value
 
     @property
     def wrappers(self) -> list[Wrapper]:
         """Those of each environment that it makes."""
-        source = self._loop.source
+        source = self._trainer.source
         return [*source.wrappers] if source.can_make else []
 
     @property
     def wrapper_statistics(self) -> list[State]:
         """`wrapper`, `mean` and `var` of Gymnasium's normalising ones, in the first environment."""
-        return [state for state in self._loop.statistics if "mean" in state]
+        return [state for state in self._trainer.statistics if "mean" in state]
 
     def train(
         self,
@@ -210,10 +202,9 @@ class Agent:
         likewise; any of them stops the training by returning True. `options` are the fields of
         `symrl.configs.RunOptions`, such as `progress`, `eval_every` and `target_return`.
         """
-        self._require_own_class()
-        self._require_rates()
-        request = Request(run_dir, eval_env, callbacks, options, on_step, on_episode)
-        self._loop.run(self._trainee(), steps, request)
+        self._before_training()
+        watchers: State = {"callbacks": callbacks, "on_step": on_step, "on_episode": on_episode}
+        self._trainer.train(steps, run_dir=run_dir, eval_env=eval_env, **watchers, **options)
         if self.steps and not self.updates:
             message = f"This {type(self).__name__} has made no update yet: {self.waits_for()}."
             warnings.warn(message, stacklevel=2)
@@ -223,7 +214,7 @@ class Agent:
         self, episodes: int = 10, *, seed: int | None = 0, env: Environment | None = None
     ) -> Evaluation:
         """Plays greedy episodes in `env`, or in a new copy of the training environment."""
-        return self._loop.assess(self._trainee(), episodes, seed, env)
+        return self._trainer.evaluate(episodes, seed=seed, env=env)
 
     def record(
         self,
@@ -234,7 +225,7 @@ class Agent:
         video: PathLike | None = None,
     ) -> Recording:
         """The episodes that `evaluate` would play, as arrays; and as the .gif or .mp4 `video`."""
-        return self._loop.record(self._trainee(), episodes, seed, env, video)
+        return self._trainer.record(episodes, seed, env, video)
 
     def critic_values(self, episode: State) -> np.ndarray | None:
         """The discounted return that it expects at each step of a recorded episode, `(T,)`.
@@ -259,17 +250,17 @@ class Agent:
         a Minari dataset or its id. The rate falls to 0 over the epochs, which by default are as
         many as make 8,000 updates, and at least 20. Returns the agent.
         """
-        self._require_own_class()
+        self._inventory.require_own_class()
         self._require_no_statistics("imitate", OBSERVATIONS)
         policy, mask = self.policy, self.policy.mask_field
         if policy.state_field is not None:
             raise UsageError("imitate learns from single steps, which cannot train a memory.")
         lesson = Lesson(epochs, batch_size, learning_rate, progress)
         steps = datasets.read(data, self.spec, policy.dtype, [mask] if mask else [], outcomes=False)
-        with self._loop.turns, contextlib.ExitStack() as undo:
+        with self._trainer.turns, contextlib.ExitStack() as undo:
             undo.callback(policy.set_state, copy.deepcopy(policy.get_state()))
-            if self._normalizer is not None:
-                self._normalizer.update(steps["obs"])
+            if self._inventory.normalizer is not None:
+                self._inventory.normalizer.update(steps["obs"])
             clone(policy, steps, self.config, lesson)
             undo.pop_all()
             self._start_from_policy(steps)
@@ -289,31 +280,14 @@ class Agent:
 
     def prepare(self) -> None:
         """Compiles acting and learning now, so that neither stalls later. Changes nothing."""
-        self._actor(self.config.n_envs)
-        self.policy.actor()
+        self._own_loop.stepper(self.config.n_envs).actor.act.prepare()
+        self.policy.actor().prepare()
         self.prepare_learning()
 
     def sample(self, obs: Observation, *, mask: ArrayLike | None = None) -> np.ndarray:
         """An exploring action; or, for a batch with a row for each environment, one for each."""
-        is_batch = self.policy.observation_format.is_batch(obs)
-        leaves = self.policy.inputs(obs, mask, is_batch)
-        if self.policy.state_field is not None:
-            unobserved, self._inventory.unobserved = self._inventory.unobserved, leaves
-            if unobserved and not all(map(np.array_equal, unobserved, leaves)):
-                self._inventory.unobserved = None
-                raise UsageError(
-                    "The memory moves on only with observe, and none has followed the last sample. "
-                    "To play episodes, use player(); to drop a step, call end_episode()."
-                )
-        with self._loop.turns:
-            actions, stored, extras = self._explore(leaves)
-        if self.policy.mask_field is not None:
-            extras = {**extras, MASK: leaves[-1]}
-        self._inventory.sampled = {
-            env: [action, stored[env], {k: np.asarray(x)[env].copy() for k, x in extras.items()}]
-            for env, action in enumerate(actions)
-        }
-        return actions.copy() if is_batch else actions[0].copy()
+        with self._trainer.turns:
+            return self._own_loop.sample(obs, mask)
 
     def observe(
         self,
@@ -333,68 +307,48 @@ class Agent:
         `extras` has those of the agent's extras that do not come from `sample`. `info` is for
         the functions of `hindsight`.
         """
-        self._require_own_class()
-        worker, outcome = (
-            checks.integer("worker", worker, at_least=0),
-            (reward, terminated, truncated),
-        )
-        steps = checked_steps(self.policy, obs, action, next_obs, outcome, worker)
-        steps.action = [*map(self._stored_action, steps.action, steps.worker)]
-        is_batch = self.policy.observation_format.is_batch(obs)
-        if self._inventory.extras or extras:
-            given: State = dict(extras or {})
-            for name, holder in {MASK: obs, NEXT_MASK: next_obs}.items():
-                is_wanted = any(column.name == name for column in self._inventory.extras)
-                if is_wanted and mask_within(holder) is not None:
-                    given.setdefault(name, mask_within(holder))
-            given = given if is_batch else {name: [x] for name, x in given.items()}
-            steps.extras = reported_extras(
-                self._inventory.extras, steps, given, self._inventory.sampled
-            )
-        if self.policy.mask_field is not None:
-            require_allowed(self.policy, steps.extras[MASK], steps.action)
-        if info is not None and self._inventory.keeps_infos:
-            rows = len(steps)
-            told = [infos.of_member(row, info, rows) for row in range(rows)] if is_batch else [info]
-            steps.infos = [*map(infos.storable, told)]
-        with self._loop.turns:
-            self._record(steps)
-        self._inventory.unobserved = None
+        self._inventory.require_own_class()
+        outcome = reward, terminated, truncated
+        take = self._own_loop.checked(obs, action, next_obs, outcome, worker, extras or {}, info)
+        with self._trainer.turns:
+            self._driver.catch_up()
+            take()
 
+    @traceable
     def learn(self, *, max_updates: int | None = None, **batch: Observation) -> Metrics:
         """Makes the updates that are due, at most `max_updates`; returns the last one's metrics.
 
         Given a batch as `obs=`, `action=`, `reward=`, ..., it takes one update on that instead.
         """
-        if not self._is_audited:
-            self._require_own_class()
+        self._inventory.require_own_class()
         if max_updates is not None:
             max_updates = checks.integer("max_updates", max_updates, at_least=0)
         if not batch and (max_updates == 0 or not self.is_due()):
             return {}
-        with self._loop.turns:
-            self._follow_schedules()
+        with self._trainer.turns:
+            self._driver.catch_up()
+            self._driver.follow_schedules()
             metrics = self.learn_batch(batch) if batch else self.learn_due(max_updates)
-        if not self._is_audited and self.updates:  # now, and not at a save after hours
+        if not self._driver.has_learned and self.updates:  # now, and not at a save after hours
             self._inventory.audit(self)
-            self._is_audited = True
+            self._driver.has_learned = True
         return metrics
 
     def end_episode(self, worker: int | None = None) -> None:
         """Cuts the episode of one environment, or of all, so that no return spans the gap."""
         if worker is not None:
-            worker = checks.integer("worker", worker, at_least=0)
-        self._explorer.reset(worker)
-        self._inventory.unobserved = None
+            worker = checks.integer("worker", worker, at_least=0, at_most=MAX_ENVS - 1)
+        self._inventory.explorer.reset(worker)
+        self._own_loop.unobserved = None
         self.cut_episodes(worker)
-        if self._rewards is not None:
-            self._rewards.end_episode(worker)
+        if self._inventory.rewards is not None:
+            self._inventory.rewards.end_episode(worker)
 
     def save(self, path: PathLike, *, replay: bool = True) -> None:
         """Writes a checkpoint that `symrl.load` opens. Without the replay it is far smaller."""
         path, replay = files.as_path(path), checks.flag("replay", replay)
-        self._loop.turns.between_steps(
-            lambda: checkpoints.write(path, "agent", self._content(replay))
+        self._trainer.turns.between_steps(
+            lambda: checkpoints.write(path, "agent", saving.content(self, self._blueprint, replay))
         )
 
     @classmethod
@@ -436,20 +390,21 @@ class Agent:
         if any(state["wrapper"] == OBSERVATIONS for state in self.wrapper_statistics):
             message = f"The export normalises for itself, so run it without {OBSERVATIONS}."
             warnings.warn(message, stacklevel=2)
-        with self._loop.turns:
-            if batch is None and outputs is None:  # all that an older subclass's export takes
-                return self.policy.export(path, format=format)
+        with self._trainer.turns:
             return self.policy.export(path, format=format, batch=batch, outputs=outputs)
 
     def close(self) -> None:
         """Closes the environments that symrl made."""
-        self._loop.close()
+        self._trainer.close()
 
     def __reduce__(self) -> tuple[Callable[..., object], tuple[object, ...]]:
         """A copy or a pickle is a checkpoint in memory, with all that a file could not hold."""
-        with self._loop.turns:
-            state, source = copy.deepcopy(self._content(replay=True)), self._loop.source
-        parts = {name: self._inventory.part(self, name) for name in self._unsaved_parts()}
+        with self._trainer.turns:
+            state, source = (
+                copy.deepcopy(saving.content(self, self._blueprint, replay=True)),
+                self._trainer.source,
+            )
+        parts = {name: self._inventory.part(self, name) for name in self._inventory.unsaved(self)}
         if self.replay is not None and state["replay"] is None:
             parts["replay"] = self.replay
         env = (source.id or source.factory, source.kwargs, source.wrappers)
@@ -472,7 +427,7 @@ class Agent:
         self.close()
 
     def __repr__(self) -> str:
-        where = self._loop.source.id or self.spec
+        where = self._trainer.source.id or self.spec
         return f"<{type(self).__name__} on {where}, {self.steps:,} steps, {self.updates:,} updates>"
 
     # An algorithm writes `build`. One that learns neither from a replay nor from rollouts also
@@ -522,44 +477,12 @@ class Agent:
     def _complete(self, builder: Builder) -> None:
         """Adds what a family of agents needs, so that `build` need not call its base's."""
 
-    def _follow_schedules(self) -> None:
-        rates = self._inventory.scheduled_rates
-        self.config = rates.overruled(self.config)
-        for follow in (rates.follow, *self._inventory.followers):
-            follow(self._loop.steps + self._loop.offline.steps // ROUND * ROUND)
-
     def _start_from_policy(self, demonstrations: Batch) -> None:
         """Follows a policy that has been cloned from these."""
-        self._explorer.is_primed = True
-        self._explorer.reset()
+        self._inventory.explorer.is_primed = True
+        self._inventory.explorer.reset()
         if isinstance(target := self._inventory.kept.get("target_policy"), Part):
             self.policy.sync_weights_to(target)
-
-    def _content(self, replay: bool) -> State:
-        self._require_own_class()
-        self.config = self._inventory.scheduled_rates.overruled(self.config)
-        kind, recipes = type(self), self._inventory.recipes(self)
-        base = next(base for base in kind.__mro__ if classes.is_built_in(base))
-        content = self._inventory.get_state(self) | {
-            "agent": base.__name__,
-            "class": kind.__name__,
-            "home": classes.name_of(kind),
-            "config": self.config.record(),
-            "env": self._loop.source.origin,
-            "observation_space": space_to_record(self.spec.observation_space),
-            "action_space": space_to_record(self.spec.action_space),
-            "recipes": recipes,
-            "frozen_policy": None if recipes["policy"]["part"] else self.policy.frozen(),
-            "normalizes": self.policy.normalizer is not None,  # for the first release to read
-            "wrappers": [x if isinstance(x, str) else None for x in self._loop.source.wrappers],
-            "widens_networks": self._widens_networks,
-            "omits_replay": not replay,
-            "replay": None,
-            "updates": self.updates,
-        }
-        if replay and hasattr(self.replay, "get_state"):
-            content["replay"] = cast(Stateful, self.replay).get_state()
-        return content
 
     def _find_backend(self) -> tuple[str, str | None]:
         """That of the first step that is not native, with the reason."""
@@ -567,95 +490,18 @@ class Agent:
         found = ((step.backend, step.backend_reason) for step in self._inventory.steps)
         return next(((name, why) for name, why in found if name and why), ("native", None))
 
-    def _actor(self, rows: int) -> HostFunction:
-        return self.policy.actor(1 if self._explorer.acts_singly else rows, self._explorer.samples)
-
-    def _explore(self, leaves: list[np.ndarray]) -> Choice:
-        explorer = self._explorer
-        explorer.steps, rows = self._loop.steps, 1 if explorer.acts_singly else len(leaves[0])
-        return explorer(self.policy.actor(rows, explorer.samples), leaves)
-
-    def _record(self, steps: Transitions) -> None:
-        self.take_steps(steps)
-        self._loop.steps += len(steps.worker)
-        if self._rewards is not None:
-            self._rewards.observe(steps.worker, steps.reward, steps.terminated, steps.is_last)
-        self._explorer.note(steps.worker, steps.is_last)
-
-    def _stored_action(self, action: np.ndarray, env: int) -> ArrayLike:
-        """What to store for an action that the user reports: the record of our own sample."""
-        sampled, stored, *_ = self._inventory.sampled.get(env, (None, None))
-        if sampled is None or not np.allclose(action, sampled, rtol=1e-6, atol=1e-7):
-            raise UsageError(
-                f"{type(self).__name__} learns only from its own choices, so observe needs the "
-                f"action that sample last returned ({sampled}); got {action}. If a filter changes "
-                "the action, still report the sampled one. With several environments, give "
-                "sample one batch with a row for each."
-            )
-        return cast(ArrayLike, stored)
-
-    def _require_rates(self) -> None:
+    def _before_training(self) -> None:
+        self._inventory.require_own_class()
         for _, updater in self._inventory.rates:
             updater.check_rates()
 
-    def _trainee(self) -> Trainee:
-        source = self._loop.source
-        return Trainee(
-            self,
-            self._open_collector,
-            self._explore,
-            self._record,
-            self.learn,
-            self.end_episode,
-            lambda path, replay: self.save(path, replay=replay),
-            lambda *run: Advice(source, classes.name_of(type(self)), self._unsaved_parts())(*run),
-            self.policy.mask_field,
-            self._explorer.taken,
-            self._inventory.describe_networks,
-        )
-
-    def _open_collector(self) -> Collector:
-        config, source, dtype = self.config, self._loop.source, self.policy.dtype
-
-        def order(position: int) -> Order:
-            self._explorer.steps = position
-            values = [cell.array() for cell in self.policy.params.cells]
-            return Order(self.worker_steps(), values, self._explorer.get_settings())
-
-        collector: Collector
-        if config.workers and source.can_make:
-            overlaps = self.replay is not None  # off-policy agents can learn from an older policy
-            learner = Learner(
-                overlaps,
-                self._explorer,
-                lambda n: self._actor(n).backend,
-                order,
-                self.end_episode,
-                config.worker_timeout,
-            )
-            collector = RemoteCollector(
-                source, config.n_envs, config.workers, config.seed, dtype, learner
-            )
-        else:
-            collector = open_collector(source, config.n_envs, config.seed, dtype)
-        collector.provide(Wants(self._inventory.extras, self._inventory.keeps_infos))
-        return collector
-
-    def _unsaved_parts(self) -> list[str]:
-        recipes = self._inventory.recipes(self)
-        return [name for name, recipe in recipes.items() if not (recipe["part"] or recipe["made"])]
-
     def _require_no_statistics(self, what: str, *kinds: str, hint: str = "") -> None:
         for kind in kinds:
-            if is_applied(kind, self._loop.statistics):
+            if is_applied(kind, self._trainer.statistics):
                 raise UsageError(
                     f"{what} would miss the statistics of this agent's {kind} wrapper, which are "
                     f"not the agent's own. Train with {OPTIONS[kind]}=True in its place.{hint}"
                 )
-
-    def _require_own_class(self) -> None:
-        if self._inventory.refusal is not None:
-            raise UsageError(self._inventory.refusal)
 
 
 def _revived(kind: type[Agent], state: State, task: Task, parts: dict[str, object]) -> object:

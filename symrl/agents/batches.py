@@ -9,11 +9,12 @@ from numpy.typing import ArrayLike
 from symrl.basics import checks, nests
 from symrl.basics.fields import Column, Field
 from symrl.basics.types import Metrics, Observation
+from symrl.compiler.arrays import as_number
 from symrl.errors import InvalidInputError
 from symrl.executors.methods import column, same_rows
-from symrl.experience.masks import MASK, NEXT_MASK, Mask
-from symrl.experience.steps import flags, length
-from symrl.experience.transitions import Transitions, checked_outcome, chosen_extras
+from symrl.experience.masks import MASK, Mask
+from symrl.experience.steps import checked_outcome, flags, length
+from symrl.experience.transitions import MAX_ENVS, Transitions
 from symrl.policies import Policy
 
 Batch = dict[str, Any]
@@ -44,28 +45,10 @@ def checked_steps(
     outcomes = (
         map(checked_outcome, reward, *ends.values()) if is_batch else [checked_outcome(*outcome)]
     )
-    rewards, terminations, lasts = map(list, zip(*outcomes, strict=True))
-    envs = list(range(worker, worker + len(actions)))
-    return Transitions(leaves, actions, following, rewards, terminations, lasts, envs)
-
-
-def reported_extras(
-    columns: Sequence[Column],
-    steps: Transitions,
-    given: Mapping[str, object],
-    sampled: Mapping[int, list[Any]],
-) -> dict[str, np.ndarray]:
-    """Those that the user gives, and else those that `sample` made for each environment."""
-    found = dict(given)
-    for extra in (extra for extra in columns if extra.name not in given):
-        if extra.name == NEXT_MASK and all(steps.terminated):
-            found[NEXT_MASK] = np.ones((len(steps), extra.size))
-            continue
-        try:
-            found[extra.name] = [sampled[env][2][extra.name] for env in steps.worker]
-        except LookupError:
-            raise InvalidInputError(f"observe needs extras={{{extra.name!r}: ...}}.") from None
-    return chosen_extras(columns, found, len(steps))
+    rewards, terminations, lasts = map(np.array, zip(*outcomes, strict=True))
+    worker = checks.integer("worker", worker, at_least=0, at_most=MAX_ENVS - len(actions))
+    envs = np.arange(worker, worker + len(actions))
+    return Transitions(leaves, following, actions, rewards, terminations, lasts, envs)
 
 
 def checked_batch(
@@ -123,7 +106,7 @@ def named_metrics(result: object) -> Batch:
 
 def last_values(metrics: Mapping[str, np.ndarray]) -> Metrics:
     """The metrics of the last step of a block; of one with a value for each row, their mean."""
-    return {k: float(x.item(-1) if x.ndim == 1 else x[-1].mean()) for k, x in metrics.items()}
+    return {k: as_number(x[-1] if x.ndim == 1 else x[-1].mean()) for k, x in metrics.items()}
 
 
 def take(nest: Any, rows: object) -> Any:

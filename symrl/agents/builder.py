@@ -34,7 +34,6 @@ from symrl.experience.environments.sources import require_spec
 from symrl.experience.exploration.explorers import NoisyExplorer
 from symrl.experience.exploration.sampling import RememberingExplorer, SamplingExplorer
 from symrl.experience.protocols import require_methods
-from symrl.experience.scaling import RewardScale
 from symrl.experience.steps import check_extra_names
 from symrl.parts import ObservationNormalizer, Part
 from symrl.parts.observing import ObservingPart
@@ -314,7 +313,7 @@ class Builder:
         return self.add(name, part, rate=rate, clip_norm=clip_norm, constraints=constraints)
 
     def _limit_values(self, limit: float, is_chosen: bool) -> None:
-        if isinstance(scale := self._inventory.kept.get("reward_scale"), RewardScale):
+        if (scale := self._inventory.rewards) is not None:
             scale.limit = limit
         elif self.stated & {"normalize_rewards", "atoms"} and not (is_chosen or self.is_loading):
             raise InvalidInputError(

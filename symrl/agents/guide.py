@@ -11,6 +11,7 @@ from symrl.agents.cloning import cloning_loss
 from symrl.basics import checks, nests
 from symrl.basics.randomness import generator_from
 from symrl.basics.types import State
+from symrl.compiler import recording
 from symrl.errors import CheckpointError
 from symrl.parts.part import gradients
 from symrl.policies import Policy
@@ -43,6 +44,11 @@ class Guide:
     def remaining(self) -> int:
         """The updates that it has yet to guide."""
         return 0 if self._data is None else self._duration - self._done
+
+    def require_no_tracing(self) -> None:
+        recording.fixed(self, "_data")
+        if self._data is not None:
+            recording.on_host("demonstrations still guide its updates")
 
     def begin(self, data: Batch) -> None:
         if not self._duration:

@@ -8,16 +8,19 @@ import numpy as np
 from symrl.agents.batches import Batch, take
 from symrl.basics import checks
 from symrl.basics.types import State
+from symrl.compiler.recording import Held
 from symrl.experience import ReplayBuffer, ReplayProtocol
-from symrl.experience.scaling import RewardScale
+from symrl.experience.scaling import RECORDED, RewardScale
 from symrl.parts import ObservationNormalizer
 
-RECORDED = -1  # in the place of an environment's number
 _ROWS_AT_ONCE = 1024
 
 
 class Intake:
     """The agent calls `catch_up` before it stores steps itself, and `skip` after."""
+
+    count = Held[int](np.int64)
+    """The steps that have entered the replay, by whatever way."""
 
     def __init__(
         self,
@@ -28,7 +31,6 @@ class Intake:
         self._normalizer, self._rewards = normalizer, rewards
         self._watch(replay)
         self.count = 0
-        """The steps that have entered the replay, by whatever way."""
 
     def catch_up(self, replay: ReplayProtocol) -> None:
         if replay is not self._replay:  # the user has assigned another
@@ -42,7 +44,7 @@ class Intake:
                 self._normalizer.update(steps["obs"])
             if self._rewards is not None:
                 outcomes = (steps[name].tolist() for name in ("reward", "terminated", "is_last"))
-                self._rewards.observe([RECORDED] * len(steps["reward"]), *outcomes)
+                self._rewards.observe_series(RECORDED, *outcomes)
         self.skip(unseen)
 
     def skip(self, stored: int) -> None:

@@ -3,17 +3,19 @@
 import copy
 from collections.abc import Callable, Container
 from dataclasses import dataclass, field
-from typing import Any
-
-import numpy as np
+from typing import Any, cast
 
 from symrl.agents.attributes import PlainAttributes, as_stateful, parts_in
+from symrl.agents.metrics import LatestMetrics
 from symrl.agents.rates import ScheduledRates
 from symrl.basics import recipes
 from symrl.basics.fields import Column
 from symrl.basics.types import State, Stateful
 from symrl.errors import CheckpointError, InvalidInputError, UsageError
 from symrl.executors import Compiled, Executor
+from symrl.experience import Explorer
+from symrl.experience.scaling import RewardScale
+from symrl.experience.slots import Wants
 from symrl.parts import ObservationNormalizer, Part
 from symrl.parts.observing import ObservingPart
 from symrl.storage import classes
@@ -23,7 +25,7 @@ from symrl.updaters import Updater
 GOAL_FUNCTIONS = ("compute_reward", "compute_terminated")
 PARTS = ("policy", "critic", "replay", "noise", *GOAL_FUNCTIONS)
 """The keywords that take a part, and not an option."""
-_TRANSIENT = ("updates", "_is_audited", "_is_prepared")
+_TRANSIENT = ("_is_prepared",)
 
 
 @dataclass(eq=False)
@@ -44,8 +46,12 @@ class Inventory:
     """Each part that the user could have given, and whether `build` made it instead."""
     sampled: dict[int, list[Any]] = field(default_factory=dict)
     """What `sample` last gave each environment: the action, what to store for it, and extras."""
-    unobserved: list[np.ndarray] | None = None
-    """What a policy with a memory was last asked about, until its step is observed."""
+    takes_any_action: bool = False
+    """Whether the agent can learn from actions that its present policy has not chosen."""
+    catch_ups: list[Callable[[], None]] = field(default_factory=list)
+    """Each takes note of what callbacks or the user may have done since the last step."""
+    metrics: LatestMetrics = field(default_factory=LatestMetrics)
+    rewards: RewardScale | None = None
     refusal: str | None = None
     """Why the agent is only a stand-in, which must neither learn nor be saved."""
     normalizer: ObservationNormalizer | None = None
@@ -56,6 +62,24 @@ class Inventory:
     @property
     def steps(self) -> list[Compiled]:
         return [step for step in self.kept.values() if isinstance(step, Compiled)]
+
+    @property
+    def explorer(self) -> Explorer:
+        return cast(Explorer, self.kept["explorer"])
+
+    @property
+    def wants(self) -> Wants:
+        return Wants(self.extras, self.keeps_infos)
+
+    def require_own_class(self) -> None:
+        if self.refusal is not None:
+            raise UsageError(self.refusal)
+
+    def unsaved(self, agent: object) -> list[str]:
+        """The parts that a checkpoint cannot hold."""
+        return [
+            k for k, recipe in self.recipes(agent).items() if not (recipe["part"] or recipe["made"])
+        ]
 
     def complete(self, agent: object, earlier: Container[str]) -> None:
         """Ends the building. `earlier` are the attributes that the agent had before it."""
@@ -71,9 +95,7 @@ class Inventory:
         private = [name for name in vars(agent) if name[0] == "_"]
         ignored = {*_TRANSIENT, *self.remembered, *private * classes.is_built_in(type(agent))}
         self._plain = {k: PlainAttributes(x, ()) for k, x in self._helpers().items()}
-        self._plain["explorer"] = PlainAttributes(
-            self.kept["explorer"], ("steps", "random_steps", "is_primed")
-        )
+        self._plain["explorer"] = PlainAttributes(self.explorer, ("random_steps",))
         self._plain["agent"] = PlainAttributes(agent, ignored, earlier)
 
     def part(self, agent: object, name: str) -> object:
@@ -166,6 +188,7 @@ class Inventory:
         known = [*self.kept.values(), *(vars(agent).get(k) for k in ("replay", "noise"))]
         known += [self.normalizer, *(getattr(agent, name) for name in self.remembered)]
         held = vars(agent) | {f"({key})": vars(x) for key, x in self._helpers().items()}
+        known += [vars(helper).get("_streams") for helper in self._helpers().values()]
         found = (x for x in parts_in(held) if id(x[1]) not in map(id, known))
         return {name: as_stateful(name, part) for name, part in found if name != "_inventory"}
 

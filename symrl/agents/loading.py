@@ -20,7 +20,6 @@ from symrl.basics.spaces import EnvSpec
 from symrl.basics.types import State
 from symrl.configs import CONFIGS, AgentConfig
 from symrl.errors import CheckpointError, InvalidInputError, MissingCodeError
-from symrl.experience import Explorer
 from symrl.experience.environments import wrappers as wrapping
 from symrl.experience.environments.sources import (
     Environment,
@@ -30,14 +29,13 @@ from symrl.experience.environments.sources import (
     require_spec,
 )
 from symrl.experience.environments.wrappers import Wrapper
-from symrl.experience.scaling import RewardScale
 from symrl.parts import Part
 from symrl.policies import Policy
 from symrl.policies.stored import StoredPolicy
 from symrl.storage import checkpoints, classes
 from symrl.storage.classes import names_a_module
 from symrl.storage.space_records import space_from_record
-from symrl.training.loop import Loop
+from symrl.training import Trainer
 from symrl.training.runs import RunDirectory
 from symrl.updaters import Updater
 
@@ -67,8 +65,6 @@ class Loadable(Protocol):
 
     @property
     def replay(self) -> Any: ...
-
-    def end_episode(self, worker: int | None = None) -> None: ...
 
 
 class Loader:
@@ -213,7 +209,7 @@ class Loader:
             agent, state | {"progress": progress, "attributes": saved | {"agent": own}}
         )
         if agent.replay is not None and self._would_cost_the_run_its_replay():
-            cast(Loop, inventory.kept["trainer"]).leave_run()
+            cast(Trainer, inventory.kept["trainer"]).leave_run()
         for option, updater in inventory.rates:
             rate = getattr(config, option)
             if option in blueprint.stated and updater.optimizer and not isinstance(rate, Schedule):
@@ -227,13 +223,13 @@ class Loader:
                 found.reset()
         if "normalizer" in self._resets and inventory.normalizer is not None:
             inventory.normalizer.reset()
-        if "normalizer" in self._resets and config.normalize_rewards:
-            cast(RewardScale, inventory.kept["reward_scale"]).reset()
+        if "normalizer" in self._resets and inventory.rewards is not None:
+            inventory.rewards.reset()
         if "seed" in changed:
-            cast(Explorer, inventory.kept["explorer"]).reseed(derive(config.seed, "explore"))
+            inventory.explorer.reseed(derive(config.seed, "explore"))
         # The episodes under way can go on only in the very same environments.
         if changed & {"seed", "n_envs"} or self._source.origin not in (None, state["env"]):
-            cast(Loop, inventory.kept["trainer"]).abandon_episodes(agent.end_episode)
+            cast(Trainer, inventory.kept["trainer"]).abandon_episodes()
 
     @property
     def _omits_replay(self) -> bool:

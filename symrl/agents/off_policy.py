@@ -1,30 +1,36 @@
 """Learning from a replay: the warm-up, and blocks of updates."""
 
 import contextlib
+import functools
 import math
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, cast
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from symrl.agents.agent import Agent
 from symrl.agents.batches import Batch, blank_batch, checked_batch, last_values, named_metrics, take
 from symrl.agents.builder import Builder
 from symrl.agents.goals import add_hindsight
 from symrl.agents.guide import Guide
-from symrl.agents.intake import RECORDED, Intake
+from symrl.agents.intake import Intake
 from symrl.basics import checks
-from symrl.basics.spaces import ActionBounds, is_continuous
+from symrl.basics.spaces import is_continuous
 from symrl.basics.types import Metrics, State
+from symrl.compiler import recording
+from symrl.compiler.arrays import as_array
+from symrl.compiler.recording import Held, traceable
+from symrl.compiler.routines import Routine
 from symrl.configs import OffPolicyConfig, ReplayConfig
 from symrl.errors import InvalidInputError, UsageError
 from symrl.executors import Context
-from symrl.experience import ReplayProtocol
-from symrl.experience.environments.collecting import Collector
+from symrl.experience import ReplayBuffer, ReplayProtocol
 from symrl.experience.environments.sources import Environment
 from symrl.experience.environments.statistics import OBSERVATIONS, REWARDS
 from symrl.experience.masks import NEXT_MASK, Mask
+from symrl.experience.scaling import RECORDED, RELABELLED
 from symrl.experience.steps import Step
-from symrl.experience.transitions import Transitions
+from symrl.experience.transitions import ABSENT, Transitions
 from symrl.storage.files import PathLike
 from symrl.training import datasets
 from symrl.training.datasets import Data
@@ -33,8 +39,8 @@ from symrl.training.reporting import Callbacks, Request
 
 # Longer blocks are split, so that image observations do not take gigabytes.
 _MAX_BLOCK_BYTES = 64 * 2**20
-_MAX_BLOCK = 256
-_RELABELLED = RECORDED - 1
+_MAX_BLOCK, _ROWS_AT_ONCE = 256, 4096
+_SLACK = 1e-9  # ten times 0.1 is one update
 _PATIENCE = 5000  # steps of each environment
 
 
@@ -45,7 +51,12 @@ class OffPolicyAgent(Agent):
     config: ReplayConfig
     replay: ReplayProtocol
     _intake: Intake
-    _refilled: int | None
+    _fitted: list[str]
+    _steps_in_block, _updates_due = Held[int](np.int64), Held[float](np.float64)
+    _refilled = Held[int](np.int64)
+    """The steps since it was loaded without its replay, until there are enough again; else -1."""
+    _allowed = Held[int](np.int64)
+    """The updates that `_learn` is to make."""
 
     def update(self, ctx: Context, batch: Batch) -> Batch | None:
         """One compiled step on a minibatch; returns metrics.
@@ -69,8 +80,7 @@ class OffPolicyAgent(Agent):
 
         The other arguments are those of `train`, but count updates. Returns the agent.
         """
-        self._require_own_class()
-        self._require_rates()
+        super()._before_training()
         self._require_no_statistics("fit", OBSERVATIONS, REWARDS)
         request = Request(run_dir, eval_env, callbacks, options)
         checks.integer("updates", updates, at_least=0)
@@ -78,12 +88,12 @@ class OffPolicyAgent(Agent):
         steps = datasets.read(
             data, self.spec, self.policy.dtype, extras, outcomes=True, with_infos=infos
         )
-        with self._loop.alone():
-            with self._loop.turns:
+        with self._trainer.alone():
+            with self._trainer.turns:
                 self._take_data(steps)
-                self._explorer.is_primed |= updates > 0
+                self._inventory.explorer.is_primed |= updates > 0
             name = datasets.name_of(data)
-            run_offline(self._loop, self._trainee(), self._learn_offline, updates, request, name)
+            run_offline(self._trainer, self._learn_offline, updates, request, name)
         return self
 
     def _take_data(self, steps: State) -> None:
@@ -100,24 +110,28 @@ class OffPolicyAgent(Agent):
             return
         format, extras = self.policy.observation_format, self._inventory.extras
         obs, next_obs = (format.split(steps[name]) for name in ("obs", "next_obs"))
-        outcomes = {name: steps[name].tolist() for name in ("reward", "terminated", "is_last")}
+        outcomes = steps["reward"], steps["terminated"], steps["is_last"]
         named = {column.name: steps[column.name] for column in extras}
         taken = Transitions(
-            obs, steps["action"], next_obs, **outcomes, worker=[RECORDED] * size, extras=named
+            obs, next_obs, steps["action"], *outcomes, np.full(size, RECORDED), named
         )
         if hindsight := getattr(self.replay, "hindsight", None):
             taken.infos = steps["info"].tolist()
             hindsight.tried_on(step for _, step in taken.each(format))
         for env, step in taken.each(format):
             self._store(step, env)
+        if self._normalizer is not None:
+            for first in range(0, size, _ROWS_AT_ONCE):
+                self._normalizer.update(take(steps["obs"], slice(first, first + _ROWS_AT_ONCE)))
         if self._rewards is not None:
-            self._rewards.observe(taken.worker, taken.reward, taken.terminated, taken.is_last)
-        self._fitted.append(key)
-        self._fitted_at[key], self._refilled = self._intake.count, None
+            self._rewards.observe_series(RECORDED, *outcomes)
+        self._fitted = [*self._fitted, key]
+        self._fitted_at[key], self._refilled = self._intake.count, -1
         self._intake.skip(size)
 
     def _learn_offline(self, updates: int) -> Metrics:
-        self._follow_schedules()
+        self._driver.catch_up()
+        self._driver.follow_schedules()
         with getattr(self.replay, "timeless", contextlib.nullcontext)():
             if not self._is_prioritized:
                 return self._update_from_replay(updates)
@@ -128,10 +142,11 @@ class OffPolicyAgent(Agent):
         config, extras, space = self.config, self._inventory.extras, self.spec.action_space
         if self.policy.mask_field is not None:
             extras.append(Mask(space, NEXT_MASK))
-        self._limits = ActionBounds(space, builder.dtype) if is_continuous(space) else None
+        self._inventory.takes_any_action = True
+        self._normalizer, self._rewards = self._inventory.normalizer, self._inventory.rewards
         if config.warmup == "random":
-            self._explorer.random_steps = config.warmup_steps
-            if self._limits is not None:
+            self._inventory.explorer.random_steps = config.warmup_steps
+            if is_continuous(space):
                 builder.action_bounds()
         replay, _ = self._inventory.asked.get("replay") or (builder.replay(), True)
         self.replay = vars(self).get("replay", replay)  # another one is refused
@@ -141,7 +156,7 @@ class OffPolicyAgent(Agent):
             reserve(blank_batch(self.policy, (), extras), **named)
         self._as_success = None
         if config.hindsight:
-            hindsight = add_hindsight(builder, replay, self._loop.source, config.hindsight)
+            hindsight = add_hindsight(builder, replay, self._trainer.source, config.hindsight)
             self._as_success, self._inventory.keeps_infos = hindsight.as_success, True
         builder.check_rows("batch_size", config.batch_size)
 
@@ -151,11 +166,9 @@ class OffPolicyAgent(Agent):
             "step", self._whole_update, repeat=True, seed=builder.seed("update")
         )
         self._step.__name__ = f"{type(self).__name__}.update"
-        self._is_prepared = False
-        self._steps_in_block, self._updates_due = 0, 0.0
-        self._refilled = None
-        """The steps since it was loaded without its replay, until there are enough again."""
-        self._fitted: list[str] = []
+        self._learn, self._is_prepared = Routine(self._make_updates), False
+        self._steps_in_block, self._updates_due, self._refilled, self._allowed = 0, 0.0, -1, 0
+        self._fitted = []
         """The digests of the recorded data in the replay."""
         self._fitted_at: dict[str, int] = {}
         """How many steps had entered it before each, which tells when they begin to drop out."""
@@ -163,10 +176,11 @@ class OffPolicyAgent(Agent):
         if builder.is_loading:  # the checkpoint says what its statistics lack
             self._intake.skip(0)
         self._intake.catch_up(self.replay)
+        self._inventory.catch_ups.append(lambda: self._intake.catch_up(self.replay))
         builder.remember("_steps_in_block", "_updates_due", "_refilled", "_fitted", "_fitted_at")
         builder.remember("_intake", "_guide")
-        blocks_at_once = math.ceil(config.n_envs / config.update_every)
-        wanted = math.ceil(blocks_at_once * config.update_every * config.updates_per_step)
+        blocks_at_once = max(config.n_envs // config.update_every, 1)
+        wanted = int(blocks_at_once * config.update_every * config.updates_per_step + _SLACK)
         row_bytes = 2 * self.policy.observation_format.nbytes + sum(x.nbytes for x in extras)
         fitting = _MAX_BLOCK_BYTES // (config.batch_size * row_bytes)
         self._block = max(1, min(wanted, fitting, _MAX_BLOCK))
@@ -192,43 +206,60 @@ class OffPolicyAgent(Agent):
         self._guide.begin(demonstrations)
         self._is_prepared = False
 
-    def _open_collector(self) -> Collector:
+    def _before_training(self) -> None:
+        super()._before_training()
         if self._is_prioritized and not self._is_prepared:  # finds a missing td_error in time
             self.prepare_learning()
-        return super()._open_collector()
 
+    @traceable
     def take_steps(self, steps: Transitions) -> None:
-        config, policy, position = self.config, self.policy, self._loop.steps
+        recording.fixed(self, "replay", "config")
+        recording.require_traceable(self.replay, "add")
+        replay, format = self.replay, self.policy.observation_format
+        is_plain = isinstance(replay, ReplayBuffer) and recording.is_traceable(replay, "add")
+        if is_plain and cast(ReplayBuffer, replay).append(steps, format):
+            self._intake.count += steps.count
+        else:
+            recording.on_host("its replay takes the steps one at a time, as hindsight needs")
+            self._intake.catch_up(replay)
+            for env, step in steps.present().each(format):
+                self._store(step, env)
+            self._intake.skip(steps.count)
+        if self._normalizer is not None:
+            self._normalizer.observe_rows(steps.worker != ABSENT, *steps.obs)
+        self._schedule(steps.count)
+
+    def _schedule(self, new: int) -> None:
+        """Lets updates fall due for so many new steps."""
+        config = self.config
+        recording.fixed(self, "_fitted")
+        recording.fixed(self._guide, "has_begun")
         warmup = 0 if self._fitted else config.warmup_steps
         if self._guide.has_begun:  # the critics are to learn while the policy is held
             warmup = min(warmup, config.batch_size)
-        self._intake.catch_up(self.replay)
-        for env, step in steps.each(policy.observation_format):
-            self._store(step, env)
-            if self._refilled is not None:
-                self._refilled += 1
-                enough = min(max(config.warmup_steps, config.batch_size), config.replay_capacity)
-                if max(self._refilled, len(self.replay)) >= enough:
-                    self._refilled = None
-            elif position >= warmup:
-                self._steps_in_block += 1
-                if self._steps_in_block >= config.update_every:
-                    self._steps_in_block = 0
-                    self._updates_due += config.update_every * config.updates_per_step
-            position += 1
-        self._intake.skip(len(steps.worker))
+        counted = np.maximum(np.minimum(new, self.steps + new - warmup), 0) * (self._refilled < 0)
+        total, every = self._steps_in_block + counted, config.update_every
+        self._steps_in_block = total % every
+        self._updates_due += total // every * (every * config.updates_per_step)
+
+        enough = min(max(config.warmup_steps, config.batch_size), config.replay_capacity)
+        refilled = self._refilled + new
+        is_short = (self._refilled >= 0) & (refilled < enough) & (self._stored() < enough)
+        self._refilled = np.where(is_short, refilled, -1)
+
+    def _stored(self) -> int:
+        recording.require_traceable(self.replay, "__len__")
+        return cast(ReplayBuffer, self.replay).size if recording.current() else len(self.replay)
 
     def _store(self, step: Step, env: int) -> None:
         success = None if self._as_success is None else self._as_success(step)
         self.replay.add(step, env)
-        if self._normalizer is not None:
-            self._normalizer.observe_checked(step["obs"])
         # The statistics must cover relabelled steps too, whose goals and rewards may be others.
         if success and self._normalizer is not None:
-            self._normalizer.observe_checked(success["obs"])
+            self._normalizer.observe(success["obs"])
         if success and self._rewards is not None:
-            is_end = success["terminated"]
-            self._rewards.observe([_RELABELLED], [success["reward"]], [is_end], [is_end])
+            ends = [success["terminated"]]
+            self._rewards.observe_series(RELABELLED, [success["reward"]], ends, ends)
 
     def cut_episodes(self, env: int | None) -> None:
         if hasattr(self.replay, "end_episode"):
@@ -236,46 +267,68 @@ class OffPolicyAgent(Agent):
             self.replay.end_episode(env)  # which may pass on steps that it has held
             self._intake.skip(0)
 
+    @traceable
     def is_due(self) -> bool:
-        return self._updates_due + 1e-9 >= 1  # ten times 0.1 is one update
+        return self._updates_due + _SLACK >= 1
 
     def waits_for(self) -> str:
         if not self.config.updates_per_step:
             return "updates_per_step is 0"
         return f"the first block follows warmup_steps={self.config.warmup_steps:,}"
 
+    @traceable
     def learn_due(self, limit: int | None) -> Metrics:
-        due = int(self._updates_due + 1e-9)
-        if len(self.replay) == 0:
-            self._updates_due -= due
-            if self.steps > self.config.warmup_steps + _PATIENCE * self.config.n_envs:
-                raise UsageError(
-                    f"Nothing can be learned: the replay is still empty at step {self.steps:,}, "
-                    "as when it holds steps until an episode ends. Give the environment a time "
-                    "limit, or use a replay that takes steps as they come."
-                )
-            return {}
-        self._updates_due -= (count := min(due, limit or due))
-        return self._update_from_replay(count)
+        """The updates that fall due while the replay is empty are dropped."""
+        recording.fixed(self, "replay", "config")
+        due, has_steps = (self._updates_due + _SLACK) // 1, self._stored() > 0
+        patience = self.config.warmup_steps + _PATIENCE * self.config.n_envs
+        count = np.where(has_steps, np.minimum(due, limit or math.inf), due)
+        recording.fail_on((self._stored() == 0) & (self.steps > patience), self._explain_emptiness)
+        self._updates_due -= count
+        return self._update_from_replay(count * has_steps)
 
-    def _update_from_replay(self, remaining: int) -> Metrics:
-        self._intake.catch_up(self.replay)
+    def _explain_emptiness(self, status: int) -> Exception:
+        return UsageError(
+            f"Nothing can be learned: the replay is still empty at step {self.steps:,}, as when "
+            "it holds steps until an episode ends. Give the environment a time limit, or use a "
+            "replay that takes steps as they come."
+        )
+
+    def _update_from_replay(self, count: ArrayLike) -> Metrics:
+        self._allowed = count
+        self._learn()
+        return self._inventory.metrics.take()
+
+    def _make_updates(self) -> None:
+        """In whole blocks, and the rest one at a time, so that every shape is known beforehand."""
+        recording.fixed(self, "replay", "config")
+        recording.require_traceable(
+            self.replay, "sample", *["update_priorities"] * self._is_prioritized
+        )
+        self._guide.require_no_tracing()
         if not self._is_prepared:  # one program for all block lengths, so a resumed run has it too
-            self.prepare_learning()
-        config = self.config
-        while remaining:
-            blocks = min(remaining, self._block, self._guide.remaining or remaining)
-            remaining -= blocks
-            batch = self.replay.sample(
-                config.batch_size, blocks=blocks, gamma=config.gamma, n_step=config.n_step
+            with recording.into(None):
+                self.prepare_learning()
+        for size in dict.fromkeys((self._block, 1)):
+            recording.repeat(
+                functools.partial(self._fits, size), functools.partial(self._update_block, size)
             )
-            is_ready = self._rewards is None and tuple(batch) == self._keys
-            metrics = self._run_block(batch if is_ready else self._ordered(batch))
-            self.updates += blocks
-            errors = metrics.pop("td_error", None)
-            if self._is_prioritized:
-                self.replay.update_priorities(batch["index"], errors)  # type: ignore[attr-defined]
-        return last_values(metrics)
+
+    def _fits(self, size: int) -> bool:
+        return (self._allowed >= size) & (not 0 < self._guide.remaining < size)
+
+    def _update_block(self, size: int) -> None:
+        config = self.config
+        batch = self.replay.sample(
+            config.batch_size, blocks=size, gamma=config.gamma, n_step=config.n_step
+        )
+        metrics = self._run_block(self._ordered(batch))
+        self.updates += size
+        self._allowed -= size
+        errors = metrics.pop("td_error", None)
+        self._inventory.metrics.put(last_values(metrics))
+        if self._is_prioritized:
+            self.replay.update_priorities(batch["index"], errors)  # type: ignore[attr-defined]
 
     def learn_batch(self, batch: Batch) -> Metrics:
         optional = ("terminated", "truncated", "is_last", "discount", "weight", "index")
@@ -289,8 +342,8 @@ class OffPolicyAgent(Agent):
         if self._normalizer is not None:
             self._normalizer.update(batch["obs"])
         if self._rewards is not None and not self.steps:  # rows in no order: each is a return
-            rows, ends = len(batch["reward"]), (batch["discount"] == 0).tolist()
-            self._rewards.observe([0] * rows, batch["reward"].tolist(), ends, [True] * rows)
+            ends = batch["discount"] == 0
+            self._rewards.observe_series(0, batch["reward"], ends, np.ones_like(ends))
         metrics = self._run_block(take(self._ordered(batch), None))
         self.updates += 1
         metrics.pop("td_error", None)
@@ -310,15 +363,14 @@ class OffPolicyAgent(Agent):
     def worker_steps(self) -> int:
         return max(super().worker_steps(), self.config.update_every // self.config.n_envs)
 
-    def _stored_action(self, action: np.ndarray, env: int) -> np.ndarray:
-        limits = self._limits
-        if limits and (abs(action - limits.clip(action)) > 1e-3 * limits.radius + 1e-6).any():
-            raise InvalidInputError(f"action must lie in {self.spec.action_space}, got {action}.")
-        return action
-
     def _ordered(self, batch: Batch) -> Batch:
         """What an update reads, always in one order so that it is compiled once."""
         if missing := [key for key in self._keys if key not in batch]:
             raise InvalidInputError(f"The replay's batches lack {', '.join(missing)}.")
         batch = {key: batch[key] for key in (*self._keys, "weight") if key in batch}
-        return batch | {"reward": batch["reward"] / self.reward_scale}
+        rewards = batch["reward"]
+        return batch | {
+            "reward": rewards
+            if self._rewards is None
+            else as_array(rewards, np.float64) / self.reward_scale
+        }

@@ -10,17 +10,25 @@ from symrl.agents.agent import Agent
 from symrl.agents.batches import Batch, blank_batch, checked_batch, mask_of, named_metrics, take
 from symrl.agents.builder import Builder
 from symrl.basics import nests
-from symrl.basics.randomness import Streams
 from symrl.basics.spaces import is_continuous
 from symrl.basics.types import Metrics, Observation
+from symrl.compiler import recording
+from symrl.compiler.arrays import as_number
+from symrl.compiler.randomness import Streams
+from symrl.compiler.recording import traceable
+from symrl.compiler.routines import Routine
 from symrl.configs import OnPolicyConfig
 from symrl.critics import ValueMLP
 from symrl.critics.value import SharedValue
 from symrl.errors import InvalidInputError, UsageError
 from symrl.executors import Context
-from symrl.experience import generalized_advantages, sequences
+from symrl.executors.methods import any_rows
+from symrl.experience import sequences
 from symrl.experience.masks import MASK
+from symrl.experience.returns import advantages
 from symrl.experience.rollout import Rollout
+from symrl.experience.scaling import RECORDED
+from symrl.experience.slots import Slots
 from symrl.experience.transitions import Transitions
 from symrl.graphs.distributions import Distribution
 from symrl.graphs.graph import STATE
@@ -70,6 +78,7 @@ class OnPolicyAgent(Agent):
         assert self.critic is not None
         return {"critic_loss": self.critic.update_params(batch["obs"], batch["return"])}
 
+    @traceable
     def improve(self, data: Batch) -> Metrics:
         """Runs all epochs of `update` in one call, and gives the mean metrics of the last.
 
@@ -77,7 +86,9 @@ class OnPolicyAgent(Agent):
         """
         order = self._order(data)
         metrics = self._run_minibatches(order.reshape(-1, *order.shape[2:]), data)
-        return {name: float(values[-order.shape[1] :].mean()) for name, values in metrics.items()}
+        return {
+            name: as_number(values[-order.shape[1] :].mean()) for name, values in metrics.items()
+        }
 
     def _run_minibatches(self, order: np.ndarray, data: Batch) -> Batch:
         return named_metrics(self._minibatches(order, data))
@@ -87,7 +98,7 @@ class OnPolicyAgent(Agent):
         config, size = self.config, len(data["return"])
         shape = self._minibatch_shape(size)
         if len(shape) == 1:
-            order = self._shuffler.draw(0, "permutation", (config.epochs, size))
+            order = self._shuffler.draw("permutation", (config.epochs, size))
             return order[:, : size - size % shape[0]].reshape(config.epochs, -1, *shape)
         return sequences.shuffled(data["lineup"], shape, config.epochs, self._shuffler)
 
@@ -98,36 +109,36 @@ class OnPolicyAgent(Agent):
         length = min(getattr(self.config, "sequence_length", 16), rows)
         return length, rows // length
 
+    @traceable
     def iterate(self, steps: Batch) -> Metrics:
         """Finds the advantages of what `rollout.take` gave, and calls `improve`."""
-        config, normalizer = self.config, self._normalizer
+        config, normalizer = self.config, self._inventory.normalizer
+        recording.require_traceable(self, "improve")
         # Statistics change after learning, so that the old policy is the one that acted. The
         # first rollout is the exception: raw observations could wreck the fresh networks.
-        is_first = normalizer is not None and normalizer.count == 0
+        is_first = normalizer is not None and normalizer.is_empty
         if normalizer is not None and is_first:
             normalizer.update(steps["obs"])
         data = {key: steps[key] for key in ("obs", "action", *self._extra_names)}
         value = next_value = np.zeros_like(steps["reward"])
         if self.critic is not None:
             data["pdist"], value, next_value = self._assess_in_parts(data, steps["next_obs"])
-        else:  # by a graph for any length, which such rollouts may have
-            data["pdist"] = self.policy.get_pdist(steps["obs"], **mask_of(steps))
+        else:
+            recording.on_host("without a critic, its rollouts may differ in length")
+            with any_rows():
+                data["pdist"] = self.policy.get_pdist(steps["obs"], **mask_of(steps))
         if self.policy.state_field is not None:
             data |= sequences.lined_up(steps["worker"], steps["is_last"])
-        ends = steps["terminated"], steps["is_last"]
-        advantage = generalized_advantages(
-            steps["reward"] / self.reward_scale,
-            value,
-            next_value,
-            *ends,
-            gamma=config.gamma,
-            gae_lambda=config.gae_lambda,
-            worker=steps["worker"],
+        reward, ends = steps["reward"] / self.reward_scale, steps["terminated"] | steps["is_last"]
+        next_value = np.where(steps["terminated"], 0, next_value)
+        advantage = advantages(
+            reward, value, next_value, ends, config.gamma, config.gae_lambda, steps["worker"]
         )
         returns = advantage + value
-        unexplained = advantage.var() / returns.var() if returns.var() > 0 else 1.0
+        spread = returns.var()
+        explained = (spread > 0) - advantage.var() / np.where(spread > 0, spread, np.inf)
         if getattr(config, "standardize", True) and len(advantage) > 1:
-            advantage = (advantage - advantage.mean()) / (advantage.std() + 1e-8)
+            advantage = (advantage - advantage.mean()) / (np.sqrt(advantage.var()) + 1e-8)
         metrics = self.improve(data | {"advantage": advantage, "return": returns})
         if self.critic is not None and not self._inventory.trains(self.critic):
             raise UsageError(
@@ -138,7 +149,7 @@ class OnPolicyAgent(Agent):
             normalizer.update(steps["obs"])
         self.updates += 1
         return metrics | (
-            {} if self.critic is None else {"explained_variance": float(1 - unexplained)}
+            {} if self.critic is None else {"explained_variance": as_number(explained)}
         )
 
     def blank_data(self) -> Batch:
@@ -151,29 +162,38 @@ class OnPolicyAgent(Agent):
             blank |= sequences.lined_up(None, np.zeros(size, bool))
         return blank | {"advantage": np.zeros(size), "return": np.zeros(size)}
 
+    @traceable
     def take_steps(self, steps: Transitions) -> None:
+        recording.require_traceable(self.rollout, "add")
         self.rollout.add(steps)
 
     def cut_episodes(self, env: int | None) -> None:
         self.rollout.end_episode(env)
 
+    @traceable
     def is_due(self) -> bool:
-        return len(self.rollout) >= self.config.rollout_size
+        return self.rollout.count >= self.config.rollout_size
 
     def waits_for(self) -> str:
         return f"its first rollout takes {self.config.rollout_size:,} steps"
 
+    @traceable
     def learn_due(self, limit: int | None) -> Metrics:
-        return self.iterate(self.rollout.take(self.config.rollout_size))
+        self._learn()
+        return self._inventory.metrics.take()
+
+    def _learn_from_rollout(self) -> None:
+        recording.fixed(self, "config")
+        recording.require_traceable(self, "iterate")
+        self._inventory.metrics.put(self.iterate(self.rollout.take(self.config.rollout_size)))
 
     def learn_batch(self, batch: Batch) -> Metrics:
         required = ("obs", "action", "reward", "next_obs", "terminated")
         steps = checked_batch(self.policy, batch, required, ("truncated",), self._inventory.extras)
         steps["is_last"] = steps["terminated"] | steps.pop("truncated", False)
-        if self._rewards is not None:
-            rewards, lasts = steps["reward"].tolist(), steps["is_last"].tolist()
-            ends = steps["terminated"].tolist()
-            self._rewards.observe([-1] * len(rewards), rewards, ends, [*lasts[:-1], True])
+        if (rewards := self._inventory.rewards) is not None:
+            lasts = [*steps["is_last"][:-1], True]
+            rewards.observe_series(RECORDED, steps["reward"], steps["terminated"], lasts)
         return self.iterate(steps | {"worker": None})
 
     def prepare_learning(self) -> None:
@@ -193,7 +213,10 @@ class OnPolicyAgent(Agent):
 
     def _complete(self, builder: Builder) -> None:
         builder.check_rows("A rollout", self.config.rollout_size)
-        self.rollout = Rollout(self.policy.observation_format)
+        self.rollout = self._make_rollout(
+            Slots(self.spec, self.policy.dtype, 1, self._inventory.wants)
+        )
+        self._learn = Routine(self._learn_from_rollout)
         builder.remember("rollout")
         self._extra_names = [column.name for column in self._inventory.extras]
         self._shuffler = builder.keep("shuffler", Streams(builder.seed("shuffle")))
@@ -201,6 +224,9 @@ class OnPolicyAgent(Agent):
         self._minibatches = builder.compile(
             "step", self._on_rows, repeat=True, shared=["data"], seed=builder.seed("update")
         )
+
+    def _make_rollout(self, like: Slots) -> Rollout:
+        return Rollout(like, self.config.rollout_size)
 
     def _start_from_policy(self, demonstrations: Batch) -> None:
         super()._start_from_policy(demonstrations)
@@ -229,6 +255,7 @@ class OnPolicyAgent(Agent):
         inputs, size = (self._acted_on(data), next_obs), len(data["action"])
         if (rows := self._part_size(size)) == size:
             return self._assess(*inputs)
+        recording.on_host("it assesses large observations in parts")
         parts = np.resize(np.arange(size), (math.ceil(size / rows), rows))
         results = nests.concatenate([self._assess(*take(inputs, part)) for part in parts])
         return take(results, slice(size))

@@ -81,8 +81,8 @@ class PGPE(Agent):
                 self._waited = 0
             else:
                 running[env] = total, length + 1
-            if self.policy.normalizer is not None:
-                self.policy.normalizer.observe_checked(step["obs"])
+        if self.policy.normalizer is not None:
+            self.policy.normalizer.observe_rows(np.ones(len(steps), bool), *steps.obs)
         self._running = [(env, *sums) for env, sums in running.items()]
         if self._waited >= MAX_EPISODE_STEPS * max(len(running), 1):
             waited, self._waited = self._waited, 0
@@ -127,7 +127,7 @@ class PGPE(Agent):
         """Short episodes get short blocks, or one distribution's draws would feed many updates."""
         config = self.config
         missing = config.episodes_per_update - len(self._finished)
-        expected = missing * (self.steps + 1) / (self._loop.episodes + 1) / config.n_envs
+        expected = missing * (self.steps + 1) / (self._trainer.episodes + 1) / config.n_envs
         return min(max(math.ceil(expected), 1), super().worker_steps())
 
     def prepare_learning(self) -> None:

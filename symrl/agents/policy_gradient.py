@@ -9,10 +9,15 @@ from symrl.agents.batches import Batch, checked_batch, mask_of, take
 from symrl.agents.builder import Builder
 from symrl.agents.on_policy import OnPolicyAgent
 from symrl.basics.types import Metrics, Observation
+from symrl.compiler import recording
+from symrl.compiler.arrays import as_number
+from symrl.compiler.recording import traceable
 from symrl.configs import PolicyGradientConfig
 from symrl.errors import InvalidInputError
 from symrl.executors import Context
-from symrl.experience.rollout import EpisodeRollout
+from symrl.executors.methods import any_rows
+from symrl.experience.rollout import EpisodeRollout, Rollout
+from symrl.experience.slots import Slots
 from symrl.policies import StochasticPolicy
 
 
@@ -33,10 +38,10 @@ class PolicyGradient(OnPolicyAgent):
         if self._obstacle and self.config.backend == "native":
             raise InvalidInputError(f'backend="native" is not possible: {self._obstacle}.')
 
-    def _complete(self, builder: Builder) -> None:
-        super()._complete(builder)
+    def _make_rollout(self, like: Slots) -> Rollout:
         if self.critic is None:  # so nothing can stand in for the rest of an episode
-            self.rollout = EpisodeRollout(self.policy.observation_format, self.config.gamma)
+            return EpisodeRollout(like, self.config.rollout_size, self.config.gamma)
+        return super()._make_rollout(like)
 
     def _find_obstacle(self) -> str | None:
         """Why the policy has to get each rollout as it is, in arrays."""
@@ -67,19 +72,25 @@ class PolicyGradient(OnPolicyAgent):
     def backend_reason(self) -> str | None:
         return self._obstacle or super().backend_reason
 
+    @traceable
     def improve(self, data: Batch) -> Metrics:
         if self._obstacle:
-            loss = self.policy.update_params(*_arguments(data)[:3], **mask_of(data))
+            recording.on_host(self._obstacle)
+            with any_rows():
+                loss = self.policy.update_params(*_arguments(data)[:3], **mask_of(data))
         else:
             loss = self._step(*self._padded(data))
-        return {"loss": float(loss)} | ({} if self.critic is None else super().improve(data))
+        return {"loss": as_number(loss)} | ({} if self.critic is None else super().improve(data))
 
+    @traceable
     def is_due(self) -> bool:
         if not isinstance(rollout := self.rollout, EpisodeRollout):
             return super().is_due()
+        recording.on_host("its rollout waits for episodes to end")
         # Steps that wait for their rewards grow stale with each update, so few may be left over.
         return rollout.complete >= max(self.config.rollout_size, len(rollout) / 2)
 
+    @traceable
     def learn_due(self, limit: int | None) -> Metrics:
         if not isinstance(self.rollout, EpisodeRollout):
             return super().learn_due(limit)
@@ -104,7 +115,8 @@ class PolicyGradient(OnPolicyAgent):
             if self.critic is None:  # a rollout that waits for its episode's end
                 self._step.prepare(*self._padded(take(data, [0] * (self.config.rollout_size + 1))))
             return
-        self.policy.update_params(*_arguments(data)[:3], **mask_of(data))
+        with any_rows():
+            self.policy.update_params(*_arguments(data)[:3], **mask_of(data))
         self.policy.set_state(state)
 
 

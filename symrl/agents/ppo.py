@@ -8,6 +8,7 @@ from symrl.agents.builder import Builder
 from symrl.agents.on_policy import OnPolicyAgent
 from symrl.basics import nests
 from symrl.basics.spaces import is_continuous
+from symrl.compiler import recording
 from symrl.configs import PPOConfig
 from symrl.critics import ValueMLP
 from symrl.critics.value import SharedValue
@@ -85,6 +86,7 @@ class PPO(OnPolicyAgent):
         """All in one call; or, with `target_kl`, one by one while the policy stays near."""
         if (target := self.config.target_kl) is None:
             return super()._run_minibatches(order, data)
+        recording.on_host("target_kl decides after each minibatch")
         done: list[Batch] = []
         for rows in order:
             if done and self._drift(rows, data) > 1.5 * target:

@@ -25,6 +25,16 @@ def leaves(nest: object, path: Path = ()) -> list[tuple[Path, Any]]:
     return found
 
 
+def flatten(nest: object) -> list[Any]:
+    """The leaves alone."""
+    if type(nest) is np.ndarray or not isinstance(nest, _BRANCHES):
+        return [nest]
+    found: list[object] = []
+    for child in nest if isinstance(nest, tuple) else nest.values():
+        found += [child] if type(child) is np.ndarray else flatten(child)
+    return found
+
+
 def rebuild(template: object, values: Iterable[object]) -> Any:
     """A nest shaped like `template` that holds `values`, taken in the order of `leaves`."""
     return _rebuild(template, iter(values))
@@ -40,7 +50,7 @@ def _rebuild(template: object, values: Iterator[object]) -> object:
 
 def apply(function: Callable[[Any], object], nest: object) -> Any:
     """The nest with `function` applied to each leaf."""
-    return rebuild(nest, [function(leaf) for _, leaf in leaves(nest)])
+    return rebuild(nest, [*map(function, flatten(nest))])
 
 
 def pick(nest: Any, path: Path) -> Any:

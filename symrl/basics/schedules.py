@@ -4,6 +4,8 @@ import math
 import re
 from dataclasses import KW_ONLY, asdict, dataclass
 
+import numpy as np
+
 from symrl.basics import checks
 from symrl.basics.recipes import HasRecipe
 from symrl.errors import InvalidInputError
@@ -34,7 +36,8 @@ class Schedule(HasRecipe):
 
     def __call__(self, count: int) -> float:
         progress = (count - self.after) / (self.steps or self.updates or 1)
-        weight = self._weight(min(max(progress, 0.0), 1.0))
+        # Without min and max, which could not be traced.
+        weight = self._weight(progress * ((progress > 0) & (progress < 1)) + (progress >= 1))
         return (1 - weight) * self.start + weight * self.end
 
     def __repr__(self) -> str:
@@ -61,7 +64,7 @@ class CosineSchedule(Schedule):
     """As `LinearSchedule`, along half a cosine."""
 
     def _weight(self, progress: float) -> float:
-        return (1 - math.cos(math.pi * progress)) / 2
+        return (1 - np.cos(math.pi * progress)) / 2
 
 
 Scheduled = float | Schedule

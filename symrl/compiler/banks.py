@@ -15,6 +15,9 @@ _allocations = itertools.count()
 
 assign: Callable[..., None] = operator.setitem
 """For `map`, which fills several arrays in less time than a loop of Python."""
+SWAPS = array.array("q", [0])
+"""How often compiled code has swapped any banks, by which a reader notices it without a lock."""
+SWAPS_ADDRESS = SWAPS.buffer_info()[0]
 
 
 def allocate(shape: Sequence[int], dtype: DTypeLike) -> np.ndarray:
@@ -39,9 +42,11 @@ class SharedLock:
     @classmethod
     def joining(cls, locks: Iterable["SharedLock"]) -> "SharedLock":
         """A lock that these all stand for from now on."""
+        if len(distinct := {lock.current() for lock in locks}) == 1:  # which the caller may hold
+            return distinct.pop()
         joined = cls()
         with cls._joining, joined:
-            for lock in locks:
+            for lock in distinct:
                 if (current := lock.current()) is not joined:
                     with current.lock:
                         current.successor = joined
@@ -70,22 +75,35 @@ class SharedLock:
 class Banks:
     """A value, and room for the next one. Writing one while reading the other needs no copy.
 
-    Compiled code finds the two through `header`, the address of their addresses.
+    At `header`, compiled code finds the addresses of the two and the version of the value.
     """
 
-    def __init__(self, value: np.ndarray) -> None:
+    are_followed = False
+    """Whether any has ever had a `follower`. Until then, calls need not look for them."""
+
+    def __init__(self, value: np.ndarray, version: int) -> None:
+        self.shape, self.dtype = value.shape, value.dtype
         front, back = (allocate(value.shape, value.dtype) for _ in range(2))
         front[...] = value
         self._arrays = {bank.ctypes.data: bank for bank in (front, back)}
-        self._addresses = array.array("q", [front.ctypes.data, back.ctypes.data])
-        self.header = self._addresses.buffer_info()[0]
-        self.swap = self._addresses.reverse
+        self._words = array.array("q", [front.ctypes.data, back.ctypes.data, version])
+        self.header = self._words.buffer_info()[0]
         self.lock = SharedLock()
+        self.follower: Callable[[], object] = tuple
+        """Called after compiled code may have swapped them."""
 
     @property
     def front(self) -> np.ndarray:
-        return self._arrays[self._addresses[0]]
+        return self._arrays[self._words[0]]
 
     @property
     def back(self) -> np.ndarray:
-        return self._arrays[self._addresses[1]]
+        return self._arrays[self._words[1]]
+
+    @property
+    def version(self) -> int:
+        return self._words[2]
+
+    def swap(self) -> None:
+        front, back, version = self._words
+        self._words[:] = array.array("q", [back, front, version + 1])

@@ -7,10 +7,12 @@ from typing import TypeVar
 
 import numpy as np
 
-from symrl.compiler import ir, ops, reading
+from symrl.compiler import ir, ops, randomness, reading
+from symrl.compiler.arrays import node_of, traced
 from symrl.compiler.conditions.rewriting import CheckedGraph
+from symrl.compiler.randomness import draw_dtype
 from symrl.compiler.semantics import Shape
-from symrl.compiler.staging import Stage, draw_dtype, present
+from symrl.compiler.staging import Stage, present
 
 T = TypeVar("T")
 
@@ -38,10 +40,13 @@ class Array:
 class Block:
     """`inputs` are the arguments, the rows of the clocks, the draws, and the count if it is used.
 
-    Whatever varies between steps arrives in them, so each step is the same pure function.
+    Whatever varies between steps arrives in them, so each step is the same pure function. One that
+    `draws_itself` gets a key in the place of the draws, and works them out from that and the count.
     """
 
-    def __init__(self, stage: Stage, has_rows: Sequence[bool], capacity: int) -> None:
+    def __init__(
+        self, stage: Stage, has_rows: Sequence[bool], capacity: int, draws_itself: bool
+    ) -> None:
         self.stage, self.capacity = stage, capacity
 
         def rows(shape: Sequence[int], dtype: np.dtype) -> Array:
@@ -54,14 +59,16 @@ class Block:
         width = stage.ticks[-1].span.stop if stage.ticks else 0
         widest = np.result_type(np.float32, *(tick.clock.dtype for tick in stage.ticks))
         self.inputs.append(rows([width], widest))
-        self.inputs += [rows(shape, draw_dtype(kind)) for kind, shape in stage.draws]
-        self.inputs += [rows([], np.dtype(np.int64))] * stage.uses_count
+        draws = [rows(shape, draw_dtype(kind)) for kind, shape in stage.draws]
+        has_key = draws_itself and bool(draws)
+        self._draws = [Array((1,), np.dtype(np.uint64), False, 1)] if has_key else draws
+        self.inputs += self._draws + [rows([], np.dtype(np.int64))] * (stage.uses_count or has_key)
         self.outputs = [rows(x.shape, x.dtype.name) for x in present(stage.outputs)]
 
     def grouped(self, inputs: Sequence[T]) -> tuple[Sequence[T], ...]:
         """Something for each input, as the four groups."""
         rates = len(self.stage.specs)
-        count = rates + 1 + len(self.stage.draws)
+        count = rates + 1 + len(self._draws)
         return inputs[:rates], inputs[rates : rates + 1], inputs[rates + 1 : count], inputs[count:]
 
     def program(self) -> tuple[ir.Program, list[str]]:
@@ -74,14 +81,17 @@ class Block:
             raise ir.UnsupportedError("a gradient passes through ctx.every")
         inputs = [ir.placeholder(x.shape, x.dtype) for x in self.inputs]
         cells = [ir.placeholder(cell.shape, cell.dtype) for cell in stage.cells]
-        arguments, (rates,), draws, counts = self.grouped(inputs)
+        arguments, (rates,), keys, counts = self.grouped(inputs)
+        draws = [
+            node_of(randomness.draws(traced(keys[0]), traced(counts[0])[None], place, *draw)[0])
+            for place, draw in enumerate(stage.draws)
+        ]
         ticks = [
             ops.cast(ops.narrow(rates, 0, x.span.start, x.width), x.clock.dtype)
             for x in stage.ticks
         ]
-        given = dict(
-            zip(stage.placeholders, [*arguments, *ticks, *draws, *counts, *cells], strict=True)
-        )
+        nodes = [*arguments, *ticks, *draws, *counts[: stage.uses_count], *cells]
+        given = dict(zip(stage.placeholders, nodes, strict=True))
         checked = CheckedGraph(stage.traced.graph)
         program = reading.read(stage.traced, inputs + cells, given, checked)
         return program, checked.messages if len(program.outputs) > len(stage.traced.outputs) else []

@@ -33,6 +33,9 @@ class Guards:
         snapshots = ((name, read, _snapshot(read())) for (name, _), read in reads.items())
         self._watched = [each for each in snapshots if each[2] is not _ABSENT]
 
+    def __len__(self) -> int:
+        return len(self._watched)
+
     def changed(self) -> str | None:
         """The name of one that has changed since."""
         for name, read, before in self._watched:

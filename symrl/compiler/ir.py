@@ -29,6 +29,8 @@ class Node:
     - matmul(a, b): `(..., m, k)` by `(..., k, n)`, with equal leading axes
     - take(x, index): elements of the flattened `x`; an index outside it is clamped
     - scatter(index, values): a vector with each value added at its index, if that is inside
+    - cumsum(x): running sums along `axes[0]`, added in order
+    - argsort(x): the indices that sort the last axis, with equal elements in their order
     - when(condition, a, b): for a scalar condition; the side not chosen need not be computed
 
     A reduction keeps its `axes`, with size 1. Operators broadcast, and take Python numbers.

@@ -145,6 +145,24 @@ def take(x: Node, index: Node) -> Node:
     return folded(Node("take", (x, index), index.shape, x.dtype))
 
 
+def rows(x: Node, index: Node) -> Node:
+    """`x[index]`. An index outside it gives some elements or other."""
+    inner = x.shape[1:]
+    firsts = reshape(index * math.prod(inner), index.shape + (1,) * len(inner))
+    return take(x, firsts + constant(np.arange(math.prod(inner)).reshape(inner), INDEX))
+
+
+def cumsum(x: Node, axis: int) -> Node:
+    axes = (axis % len(x.shape),)
+    return x if x.shape[axis] == 1 else folded(Node("cumsum", (x,), x.shape, x.dtype, axes=axes))
+
+
+def argsort(x: Node) -> Node:
+    if x.shape[-1] == 1:
+        return full(x.shape, 0, INDEX)
+    return folded(Node("argsort", (x,), x.shape, INDEX))
+
+
 def scatter(index: Node, values: Node, shape: Sequence[int]) -> Node:
     """Zeros of `shape`, with each value added at its index into the flattened result."""
     flat = reshape(broadcast(index, values.shape), [-1]), reshape(values, [-1])

@@ -1,8 +1,6 @@
 """A function with effects, traced for one kind of arguments and ready to call."""
 
-import functools
 import itertools
-import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -10,17 +8,17 @@ import numpy as np
 import tensorflow as tf
 
 from symrl.basics import checks, nests
-from symrl.basics.randomness import Streams
-from symrl.compiler import backends, banks, conditions, devices
+from symrl.compiler import backends, banks, conditions, devices, recording
 from symrl.compiler.backends.calling import DirectCall
 from symrl.compiler.backends.native.steps import NativeSteps
 from symrl.compiler.backends.xla import XlaSteps
 from symrl.compiler.blocks import Block
-from symrl.compiler.staging import GraphTrace, Stage, as_tensors, draw_dtype, fill, present
+from symrl.compiler.ir import UnsupportedError
+from symrl.compiler.randomness import Streams, draw_dtype
+from symrl.compiler.recording import Buffer
+from symrl.compiler.staging import GraphTrace, Stage, as_tensors, fill, present
 from symrl.compiler.tracing import divergence
-from symrl.errors import InvalidInputError, SymrlError
-
-_count_of = operator.attrgetter("count")
+from symrl.errors import InvalidInputError
 
 
 class Plan:
@@ -30,25 +28,19 @@ class Plan:
         self._name, self._stage = name, stage
         self.template, self.written_cells = stage.outputs, stage.written_cells
         self._clocks = list(dict.fromkeys(tick.clock for tick in stage.ticks))
-        self._ticks = [
-            (x.clock.row, self._clocks.index(x.clock), x.period, [0.0] * x.width)
-            for x in stage.ticks
-        ]
 
-    def _rates(self, first: int, steps: int) -> tuple[list[float], list[int]]:
-        """The rows of all ticks for the steps from count `first` on, and the clocks after them."""
-        counts, rates = [*map(_count_of, self._clocks)], []
-        for step in range(first, first + steps):
-            for row, clock, period, blank in self._ticks:
-                if step % period:
-                    rates += blank
-                else:
-                    rates += row(counts[clock])
-                    counts[clock] += 1
-        return rates, counts
-
-    def _set_clocks(self, counts: Sequence[int]) -> None:
-        list(map(setattr, self._clocks, itertools.repeat("count"), counts))
+    def _rates(self, first: int, steps: int) -> list[list[float]]:
+        """The rows of all ticks, for each step from count `first` on or else for all alike."""
+        ticks = self._stage.ticks
+        if all(clock.is_steady() for clock in self._clocks):
+            return [[rate for tick in ticks for rate in tick.clock.row(0)]]
+        recording.on_host("a learning rate is a function")
+        counts = {clock: itertools.count(int(clock.count.array())) for clock in self._clocks}
+        rows: list[list[float]] = [[] for _ in range(steps)]
+        for (step, row), tick in itertools.product(enumerate(rows, first), ticks):
+            is_due = step % tick.period == 0
+            row += tick.clock.row(next(counts[tick.clock])) if is_due else [0.0] * tick.width
+        return rows
 
     def _diverged(self, results: Sequence[np.ndarray]) -> Exception:
         """`results` are the outputs, then the written cells."""
@@ -68,68 +60,89 @@ class BlockPlan(Plan):
         stage: Stage,
         has_rows: Sequence[bool],
         capacity: int,
-        backend: str,
+        backend: str | None,
         threads: int | None,
     ) -> None:
+        """Without a `backend` it is native, or else raises `UnsupportedError`."""
         super().__init__(name, stage)
         if not all(spec.shape.is_fully_defined() for spec in present(stage.outputs)):
-            raise InvalidInputError(
-                f"The outputs of {name} must have shapes that data cannot change."
-            )
-        block = Block(stage, has_rows, capacity)
-        size = sum(array.nbytes for array in block.inputs)
+            kind = InvalidInputError if backend else UnsupportedError
+            raise kind(f"The outputs of {name} must have shapes that data cannot change.")
+        own, fed = (
+            Block(stage, has_rows, capacity, draws_itself) for draws_itself in (True, False)
+        )
+        size = sum(array.nbytes for array in fed.inputs)
         checks.fits_in_memory(f"A call of {name}", 3 * size, "Pass fewer rows.")
         self.capacity, self._has_rows = capacity, has_rows
-        self.backend: backends.Steps
-        self.backend, self.reason = backends.choose(
-            name, backend, lambda: NativeSteps(block, threads), functools.partial(XlaSteps, block)
+
+        def native() -> backends.Steps:
+            return NativeSteps(own, threads, self._failure)
+
+        self.backend, self.reason = (
+            backends.choose(name, backend, native, lambda: XlaSteps(fed, self._failure))
+            if backend
+            else (native(), None)
         )
         stage.release()
-        self._arguments, (rates,), draws, self._counts = block.grouped(self.backend.inputs)
-        self._rates_slot = rates.reshape(-1)
-        self._draws = [(place, *stage.draws[place], slot) for place, slot in enumerate(draws)]
+        block = fed if self.reason else own
+        self._arguments, (self._rows,), self._draws, self._counts = block.grouped(
+            self.backend.inputs
+        )
 
-    def run(
-        self, arrays: Iterable[np.ndarray], steps: int, count: int, streams: Streams
-    ) -> list[np.ndarray]:
+    def run(self, arrays: Iterable[np.ndarray], steps: int, streams: Streams) -> list[np.ndarray]:
         """The outputs, each with a row for each step.
 
         An argument that is not finite raises `DivergenceError` too, since only the caller knows
         its name.
         """
-        backend, slots = self.backend, self._arguments
-        if steps < self.capacity:
-            slots = [
-                x[:steps] if rows else x for x, rows in zip(slots, self._has_rows, strict=True)
-            ]
-        with backend.lock:
-            rates, counts = self._rates(count, steps)
-            list(map(banks.assign, slots, itertools.repeat(...), arrays))
-            self._rates_slot[: len(rates)] = rates
-            for slot in self._counts:
-                slot[:steps] = range(count, count + steps)
-            for place, kind, shape, slot in self._draws:
-                slot[:steps] = streams.draw(place, kind, (steps, *shape))
-            try:
-                if (outputs := backend.run(steps)) is None:
-                    raise self._failure()
-            except SymrlError:
-                streams.put_back(len(self._draws))
-                for slot in self._arguments:  # a shorter block would not overwrite all of them
-                    slot.fill(0)
-                raise
-            backend.commit()
-            self._set_clocks(counts)
+        with self.backend.lock:
+            self._feed(arrays, steps, streams, banks.assign)
+            outputs = self.backend.run(steps)
+            if self._stage.counts_calls:
+                streams.count += steps
         return outputs
 
-    def _failure(self) -> Exception:
+    def record(
+        self, arrays: Iterable[np.ndarray], steps: int, streams: Streams
+    ) -> list[np.ndarray]:
+        """As `run`, as a part of the routine that is being recorded."""
+        routine = recording.current()
+        if routine is None or not isinstance(self.backend, NativeSteps):
+            raise UnsupportedError(f"{self._name} is not native: {self.reason}")
+        self._feed(arrays, steps, streams, lambda slot, part, x: Buffer(slot[part]).set(x))
+        routine.cut(*self.backend.commands(steps))
+        streams.count += steps
+        return [Buffer(output[:steps]).get() for output in self.backend.outputs]
+
+    def _feed(
+        self, arrays: Iterable[np.ndarray], steps: int, streams: Streams, put: Callable[..., None]
+    ) -> None:
+        used = slice(steps)
+        parts = [used if has_rows else ... for has_rows in self._has_rows]
+        list(map(put, self._arguments, parts, arrays))
+        count = streams.count
+        if self._clocks:
+            rates = self._rates(count, steps)
+            put(self._rows, used, rates if recording.current() is None else np.stack(rates[0]))
+        for slot in self._counts:
+            put(slot, used, count + np.arange(steps))
+        for place, slot in enumerate(self._draws):
+            if self.reason is None:
+                put(slot, ..., streams.key)
+            else:
+                put(slot, used, streams.at(count, steps, place, *self._stage.draws[place]))
+
+    def _failure(
+        self, messages: Sequence[str], statuses: np.ndarray, results: Sequence[np.ndarray]
+    ) -> Exception:
         """A failed condition comes first, since it may be the cause of a NaN."""
-        statuses, results = self.backend.statuses.copy(), self.backend.discard()
+        for slot in self._arguments:  # a shorter block would not overwrite all of them
+            slot.fill(0)
         if not statuses.any():
             return self._diverged(results)
         step = int(np.flatnonzero(statuses)[0])
         place = step if any(self._has_rows) else None
-        return conditions.failure(self._name, self.backend.messages, statuses[step], place)
+        return conditions.failure(self._name, messages, statuses[step], place)
 
 
 class GraphPlan(Plan):
@@ -137,7 +150,7 @@ class GraphPlan(Plan):
 
     def __init__(self, name: str, function: Callable[..., Any], arrays: Sequence[Any]) -> None:
         specs = [tf.TensorSpec([None, *a.shape[1:]][: a.ndim], a.dtype) for a in arrays]
-        stage = Stage(function, specs)
+        stage = Stage(function, specs, is_step=False)
         stage.release()
         super().__init__(name, stage)
         groups = [
@@ -160,12 +173,12 @@ class GraphPlan(Plan):
 
     def run(self, arrays: Sequence[np.ndarray], streams: Streams) -> Any:
         stage = self._stage
-        rates, counts = self._rates(0, 1)
+        (rates,), count = self._rates(0, 1), streams.count
         tensors = [tf.constant(array) for array in arrays] + [c.tensor() for c in stage.cells]
         tensors += [tf.constant(rates[tick.span], tick.clock.dtype) for tick in stage.ticks]
         for place, (kind, shape) in enumerate(stage.draws):
             shape = tuple(len(arrays[0]) if size is None else size for size in shape)
-            tensors.append(tf.constant(streams.draw(place, kind, shape)))
+            tensors.append(tf.constant(streams.at(count, 1, place, kind, shape)[0]))
         try:
             results = self._call(tensors)
         except tf.errors.InvalidArgumentError as error:
@@ -177,5 +190,5 @@ class GraphPlan(Plan):
             raise self._diverged(found)
         for cell, value in zip(stage.written_cells, values, strict=True):
             cell.store(value)
-        self._set_clocks(counts)
+        streams.count = count + stage.counts_calls
         return fill(stage.outputs, outputs)

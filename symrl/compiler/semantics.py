@@ -98,6 +98,8 @@ def evaluator(
         "matmul": np.dot if len(shape) == 2 else np.matmul,
         "take": lambda x, index: x.take(index, mode="clip"),
         "scatter": scatter,
+        "cumsum": lambda x: x.cumsum(axes[0], dtype),
+        "argsort": lambda x: np.argsort(x, kind="stable").astype(dtype),
         "when": lambda condition, a, b: a if condition else b,
     }
     return others[op]

@@ -13,6 +13,7 @@ from numpy.typing import DTypeLike
 from symrl.basics import nests
 from symrl.compiler.conditions.rewriting import only_if
 from symrl.compiler.devices import CPU
+from symrl.compiler.randomness import draw_dtype
 from symrl.compiler.tracing import Cell, Clock, T, Trace
 from symrl.errors import UsageError
 from symrl.graphs.concrete import concrete_function
@@ -45,6 +46,8 @@ class Stage(Trace):
         function: Callable[..., object],
         specs: Sequence[tf.TensorSpec],
         float_dtype: DTypeLike | None = None,
+        *,
+        is_step: bool = True,
     ) -> None:
         super().__init__(float_dtype)
         self.function, self.specs = function, specs
@@ -60,6 +63,9 @@ class Stage(Trace):
         ]
         """The names of the arguments, the ticks' rows, the draws, the count, and the cells."""
         self.uses_count = bool(self._counts)
+        self.is_checked = is_step or bool(self.written)
+        """Whether its results must be finite. A mere forward pass may give what it likes."""
+        self.counts_calls = is_step or bool(self.draws)
         # The gradient of a `Select` is another, and sends zeros through the side not taken.
         self.differentiates_every = any(len(x.consumers()) > n for x, n in self._selects)
 
@@ -94,11 +100,9 @@ class Stage(Trace):
         return self._first[cell]
 
     def tick(self, clock: Clock) -> tf.Tensor:
-        with tf.init_scope():  # a Keras schedule computes with tensors
-            width = len(clock.row(clock.count))
         start = self.ticks[-1].span.stop if self.ticks else 0
-        self.ticks.append(Tick(clock, self._period, slice(start, start + width)))
-        row = self._placeholder((width,), clock.dtype)
+        self.ticks.append(Tick(clock, self._period, slice(start, start + clock.width)))
+        row = self._placeholder((clock.width,), clock.dtype)
         self._rows.append(row.name)
         return row
 
@@ -175,10 +179,6 @@ class GraphTrace(Trace):
         new_values, results = tf.cond(self.count() % period == 0, run, skip)
         self.values = values | dict(zip(changed, new_values, strict=True))
         return fill(outputs[0], results)
-
-
-def draw_dtype(kind: str) -> np.dtype:
-    return np.dtype(np.int32 if kind == "permutation" else np.float32)
 
 
 def as_tensors(outputs: object) -> Any:

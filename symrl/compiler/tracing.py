@@ -6,11 +6,10 @@ stored back only when the whole call has succeeded. That is why a failed update 
 
 import contextlib
 import contextvars
-import itertools
-import os
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
@@ -18,36 +17,16 @@ import tensorflow as tf
 from numpy.typing import ArrayLike, DTypeLike
 
 from symrl.basics import checks, nests
-from symrl.basics.randomness import Streams
-from symrl.compiler import devices
+from symrl.compiler import devices, recording
 from symrl.compiler.banks import Banks
+from symrl.compiler.randomness import Streams
 from symrl.errors import DivergenceError, UsageError
 from symrl.graphs.concrete import concrete_function
 from symrl.graphs.scope import Shape
 
 _active: contextvars.ContextVar["Trace | None"] = contextvars.ContextVar("trace", default=None)
-_eager = contextvars.ContextVar(
-    "eager", default=os.environ.get("SYMRL_EAGER", "0") not in ("", "0")
-)
-
 _making_banks = threading.Lock()
-_versions = itertools.count(1)
 T = TypeVar("T")
-
-is_eager = _eager.get
-
-
-@contextlib.contextmanager
-def eager(enabled: bool = True) -> Iterator[None]:
-    """Runs every graph and compiled step as plain Python, so that print and breakpoints work.
-
-    The environment variable `SYMRL_EAGER=1` does the same for a whole program.
-    """
-    token = _eager.set(enabled)
-    try:
-        yield
-    finally:
-        _eager.reset(token)
 
 
 def current() -> "Trace | None":
@@ -65,16 +44,11 @@ class Cell:
     tensors that it hands out are copies of that, which never change.
     """
 
-    are_mirrored = False
-    """Whether any cell has ever had a mirror. Until then, steps need not look for them."""
-
     def __init__(self, name: str, value: np.ndarray, device: str = devices.CPU) -> None:
         self.name, self.device = name, device
         self.shape, self.dtype = value.shape, value.dtype
-        self._forms: dict[str, Any] = {}
-        """The present value's version, array and tensor, as far as they have been made.
-
-        Once there are banks it stays this very dict, whose `clear` steps hold on to."""
+        self._forms: dict[str, Any] = {"version": 0}
+        """A version, with its array and its tensor as far as they have been made."""
         self._mirror: tf.Variable | None = None
         self._banks: Banks | None = None
         self.store(value)
@@ -84,7 +58,7 @@ class Cell:
 
     @property
     def version(self) -> int:
-        return self._forms.setdefault("version", next(_versions))
+        return self._forms["version"] if self._banks is None else self._banks.version
 
     def get(self) -> np.ndarray | tf.Tensor:
         """The value: a tensor in a trace, otherwise a read-only array."""
@@ -93,8 +67,9 @@ class Cell:
 
     def set(self, value: ArrayLike | tf.Tensor) -> None:
         """Changes the value: at once, or in a trace when its call has succeeded."""
-        trace = current()
-        if trace is None:
+        if (routine := recording.current()) is not None:
+            routine.write(self.banks(), value)
+        elif (trace := current()) is None:
             self.store(np.asarray(value))
         else:
             # A tensor shared with another cell would share its gradients too.
@@ -104,26 +79,13 @@ class Cell:
         """Takes a tensor, or a copy of an array."""
         is_array = isinstance(value, np.ndarray)
         form = {"array": _read_only(np.array(value, self.dtype))} if is_array else {"tensor": value}
-        if self._banks is None:
-            self._forms = form
-        else:
-            with self._banks.lock:
+        with self._banks.lock if self._banks else contextlib.nullcontext():
+            version = self.version + 1
+            if self._banks is not None:
                 self._banks.back[...] = value if is_array else devices.view(value)
-                for action in self.renewal():
-                    action()
-                self._forms |= form
-        self.refresh_mirror()
-
-    def renewal(self) -> tuple[Callable[[], None], ...]:
-        """What to call, under the banks' lock, to make the back bank the value.
-
-        They are built-in methods, so a step commits all its cells without running any Python.
-        """
-        return self.banks().swap, self._forms.clear
-
-    def refresh_mirror(self) -> None:
-        if self._mirror is not None:
-            self._mirror.assign(self.array())
+                self._banks.swap()
+            self._forms = form | {"version": version}
+        self._refresh_mirror()
 
     def array(self) -> np.ndarray:
         def make(forms: dict[str, tf.Tensor]) -> np.ndarray:
@@ -136,24 +98,29 @@ class Cell:
         return self._form("tensor", lambda forms: tf.constant(self.array()))
 
     def _form(self, name: str, make: Callable[[dict[str, Any]], T]) -> T:
-        forms = self._forms
-        if (form := forms.get(name)) is None:
-            with self._banks.lock if self._banks else contextlib.nullcontext():
-                form = forms[name] = make(forms)
-        return form
+        if (forms := self._forms)["version"] == self.version and name in forms:
+            return forms[name]
+        with self._banks.lock if self._banks else contextlib.nullcontext():
+            if (forms := self._forms)["version"] != self.version:
+                forms = self._forms = {"version": self.version}
+            return forms.setdefault(name, make(forms))
 
     def banks(self) -> Banks:
         with _making_banks:
-            self._banks = self._banks or Banks(self.array())
+            self._banks = self._banks or Banks(self.array(), self.version)
         return self._banks
 
     def mirror(self) -> tf.Variable:
         """A variable that follows this cell, for the user's own `tf.function`s."""
         if self._mirror is None:
-            Cell.are_mirrored = True
             with tf.init_scope():
                 self._mirror = tf.Variable(self.array(), trainable=False)
+            Banks.are_followed, self.banks().follower = True, self._refresh_mirror
         return self._mirror
+
+    def _refresh_mirror(self) -> None:
+        if self._mirror is not None:
+            self._mirror.assign(self.array())
 
 
 def _read_only(array: np.ndarray) -> np.ndarray:
@@ -161,15 +128,18 @@ def _read_only(array: np.ndarray) -> np.ndarray:
     return array
 
 
+@dataclass(eq=False)
 class Clock:
-    """Counts updates, and computes in Python the numbers that each one needs.
+    """Gives each update its learning rates from outside, so no change of them recompiles it."""
 
-    Learning rates reach a compiled step this way, so no change of them ever recompiles it.
-    """
-
-    def __init__(self, row: Callable[[int], Sequence[float]], dtype: np.dtype) -> None:
-        self.row, self.dtype = row, dtype
-        self.count = 0
+    row: Callable[[int], Sequence[float]]
+    """The `width` rates of an update, given its number."""
+    is_steady: Callable[[], bool]
+    """Whether those are now the same for every number."""
+    width: int
+    dtype: np.dtype
+    count: Cell
+    """The updates so far, which each adds to."""
 
 
 class NeedsFloat64(BaseException):
@@ -215,7 +185,7 @@ class Trace(ABC):
 
     @abstractmethod
     def tick(self, clock: Clock) -> tf.Tensor:
-        """Advances the clock, and gives its row for this update."""
+        """The clock's row for the update that it is about to count."""
 
     @abstractmethod
     def draw(self, kind: str, shape: Shape) -> tf.Tensor: ...
@@ -231,30 +201,27 @@ class Trace(ABC):
 class EagerTrace(Trace):
     """Runs a function on real tensors. `commit` stores its changes."""
 
-    def __init__(
-        self, streams: Streams, count: int = 0, float_dtype: DTypeLike | None = None
-    ) -> None:
+    def __init__(self, streams: Streams, float_dtype: DTypeLike | None = None) -> None:
         super().__init__(float_dtype)
         devices.refuse_if_forked()
-        self._streams, self._count, self._draws = streams, count, 0
-        self._ticks: dict[Clock, int] = {}
+        self._streams, self._count, self.draws = streams, streams.count, 0
 
     def next_step(self) -> None:
         self._count += 1
-        self._draws = 0
+        self.draws = 0
         self.notes.clear()
 
     def _initial(self, cell: Cell) -> tf.Tensor:
         return tf.identity(cell.tensor())
 
     def tick(self, clock: Clock) -> tf.Tensor:
-        count = self._ticks.get(clock, clock.count)
-        self._ticks[clock] = count + 1
-        return tf.constant(clock.row(count), clock.dtype)
+        return tf.constant(
+            clock.row(int(tf.get_static_value(self.read(clock.count)) or 0)), clock.dtype
+        )
 
     def draw(self, kind: str, shape: Shape) -> tf.Tensor:
-        self._draws += 1
-        return tf.constant(self._streams.draw(self._draws - 1, kind, shape))
+        self.draws += 1
+        return tf.constant(self._streams.at(self._count, 1, self.draws - 1, kind, shape)[0])
 
     def count(self) -> tf.Tensor:
         return tf.constant(self._count, tf.int64)
@@ -264,15 +231,13 @@ class EagerTrace(Trace):
             return function()
         # Run it and forget it: that gives the zeros their shapes, and uses up the same draws
         # as the compiled step does.
-        kept = dict(self.values), dict(self.written), dict(self._ticks)
-        draws, streams = self._draws, self._streams.get_state()
+        kept, draws = (dict(self.values), dict(self.written)), self.draws
         try:
             outputs = function()
         except tf.errors.InvalidArgumentError:  # no error, as it is not due; tracing runs nothing
-            self._draws = draws
-            self._streams.set_state(streams)
+            (self.values, self.written), self.draws = map(dict, kept), draws
             outputs = concrete_function(function, []).structured_outputs
-        self.values, self.written, self._ticks = kept
+        self.values, self.written = kept
         return nests.apply(_zeros_like, outputs)
 
     def commit(self, name: str, outputs: object) -> None:
@@ -283,8 +248,6 @@ class EagerTrace(Trace):
                 raise divergence(name, what)
         for cell in self.written:
             cell.store(self.values[cell])
-        for clock, count in self._ticks.items():
-            clock.count = count
 
 
 def _zeros_like(x: "ArrayLike | tf.Tensor | None") -> tf.Tensor | None:

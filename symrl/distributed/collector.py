@@ -15,13 +15,16 @@ from numpy.typing import DTypeLike
 
 from symrl.basics.randomness import derive
 from symrl.basics.types import State
+from symrl.compiler.backends import Function
+from symrl.compiler.routines import Routine
 from symrl.distributed import cluster
-from symrl.distributed.worker import Assignment, Block, Order, Program, Worker
+from symrl.distributed.worker import Assignment, Block, Order, Worker
 from symrl.errors import InvalidInputError, SymrlError, WorkerError
-from symrl.experience.environments.collecting import Choose, Collector, Episode, Take
+from symrl.experience.environments.collecting import Collector, Episode
 from symrl.experience.environments.sources import EnvSource, registered_name
 from symrl.experience.exploration.explorers import Explorer
-from symrl.experience.transitions import Transitions
+from symrl.experience.slots import Wants
+from symrl.experience.transitions import ABSENT, Transitions
 
 _MAX_DEATHS_IN_A_ROW = 3
 _SECONDS_TO_START, _SECONDS_TO_CLOSE = 120, 5
@@ -35,7 +38,7 @@ class Learner:
     overlaps: bool
     """Whether workers may collect the next block while it learns from this one."""
     explorer: Explorer
-    program: Callable[[int], Program]
+    program: Callable[[int], Function]
     """The policy, for a number of rows."""
     order: Callable[[int], Order]
     """What to collect once the run has made a number of steps."""
@@ -70,27 +73,36 @@ class RemoteCollector(Collector):
         workers: int,
         seed: int,
         dtype: DTypeLike,
+        wants: Wants,
         learner: Learner,
     ) -> None:
-        super().__init__(source, [], count, seed, dtype)
+        super().__init__(source, [], count, seed, dtype, wants)
+        self.accept = Routine(self.slots.tally)  # the workers have checked the steps
         self._ray, self._learner, self._dtype = cluster.connect(), learner, np.dtype(dtype)
         ends = [count * number // workers for number in range(workers + 1)]
         self._posts = [_Post(i, range(ends[i], ends[i + 1])) for i in range(workers)]
-        self._waiting: collections.deque[_Round] = collections.deque()
+        self._rounds: collections.deque[_Round] = collections.deque()
+        self._finished: dict[int, Episode] = {}
         self._latest: list[list[State]] = [[] for _ in range(count)]
         """The statistics of each environment's wrappers, as of its last block."""
 
-    def collect(self, choose: Choose, take: Take, position: int) -> None:
+    def step(self) -> bool:
         """One step of each environment whose worker lives. The workers choose for themselves."""
-        self._position = position
-        while not self._waiting:
+        self.slots.is_pending.set(True)
+        while not self._rounds:
             self._fetch()
-        steps, episodes = self._waiting.popleft()
-        for env, is_last in zip(steps.worker, steps.is_last, strict=True):
-            progress = self._progress[env]
-            progress.episodes += progress.needs_reset
-            progress.needs_reset, progress.length = is_last, progress.length + 1
-        take(steps, episodes)
+        steps, self._finished = self._rounds.popleft()
+        self.slots.fill(steps)
+        self._waiting.update(self._finished)
+        return bool(self._waiting)
+
+    def take_episodes(self) -> dict[int, Episode]:
+        finished, self._finished = self._finished, {}
+        return finished
+
+    def _restart(self, ended: list[int]) -> None:
+        for env in ended:
+            self._count_episode(env)
 
     def abandon(self) -> None:
         super().abandon()
@@ -110,12 +122,13 @@ class RemoteCollector(Collector):
         if not any(post.calls for post in self._posts):
             self._order()
         blocks = [(post, self._receive(post)) for post in self._posts]
-        self._waiting.extend(_rounds([(p.envs, block) for p, block in blocks if block is not None]))
+        delivered = [(post.envs, block) for post, block in blocks if block is not None]
+        self._rounds.extend(_rounds(delivered, self.count) if delivered else ())
         if self._learner.overlaps:
             self._order()
 
     def _order(self) -> None:
-        position = self._position + sum(len(steps) for steps, _ in self._waiting)
+        position = self.slots.position + sum(int(steps.count) for steps, _ in self._rounds)
         order = self._ray.put(self._learner.order(position))
         for post in self._posts:
             if post.actor is None:
@@ -136,7 +149,7 @@ class RemoteCollector(Collector):
             dtype=self._dtype,
             explorer=self._learner.explorer,
             program=self._learner.program(count),
-            wants=self._wants,
+            wants=self.slots.wants,
         )
         try:
             pickled = self._ray.cloudpickle.dumps(assignment)
@@ -203,15 +216,15 @@ class RemoteCollector(Collector):
     def _vacate(self, post: _Post) -> None:
         post.actor, post.calls = None, []
         for env in post.envs:
-            self._progress[env].needs_reset = True
+            self._waiting.add(env)
             self._learner.end_episode(env)
 
     def close(self) -> None:
-        """Lets the workers close their environments, then ends them. `collect` hires new ones."""
+        """Lets the workers close their environments, then ends them. `step` hires new ones."""
         actors = [post.actor for post in self._posts if post.actor is not None]
         for post in self._posts:
             post.actor, post.calls = None, []
-        self._waiting.clear()
+        self._rounds.clear()
         if actors and self._ray.is_initialized():
             try:
                 closing = [actor.close.remote() for actor in actors]
@@ -221,20 +234,22 @@ class RemoteCollector(Collector):
                     self._ray.kill(actor)
 
 
-def _rounds(blocks: list[tuple[range, Block]]) -> Iterator[_Round]:
-    """The blocks of workers with the given environments, as one step of all at a time."""
-    if not blocks:
-        return
-    steps = Transitions.concatenate([block.steps for _, block in blocks])
-    steps.worker = [envs[env] for envs, block in blocks for env in block.steps.worker]
-    turns = np.concatenate([np.arange(len(block.steps)) // len(envs) for envs, block in blocks])
-    for turn in range(len(blocks[0][1].episodes)):
-        episodes = {
-            envs[env]: episode
-            for envs, block in blocks
-            for env, episode in block.episodes[turn].items()
-        }
-        yield steps.rows(np.flatnonzero(turns == turn).tolist()), episodes
+def _rounds(blocks: list[tuple[range, Block]], count: int) -> Iterator[_Round]:
+    """The blocks of workers with the given environments, as one step of all `count` at a time."""
+    turns, example = len(blocks[0][1].episodes), blocks[0][1].steps
+    whole = example.map(lambda x: np.zeros((turns, count, *x.shape[1:]), x.dtype))
+    infos, is_present = np.full((turns, count), {}), np.zeros(count, bool)
+    for envs, block in blocks:
+        for column, own in zip(whole.flat(), block.steps.flat(), strict=True):
+            column[:, envs] = own.reshape(turns, len(envs), *own.shape[1:])
+        if example.infos:
+            infos[:, envs] = np.reshape(np.array(block.steps.infos), (turns, -1))
+        is_present[envs] = True
+    whole.worker[:] = np.where(is_present, np.arange(count), ABSENT)
+    for turn, columns in enumerate(zip(*whole.flat(), strict=True)):
+        steps = whole.like(columns)
+        steps.infos = infos[turn].tolist() if example.infos else []
+        yield steps, {envs[i]: x for envs, block in blocks for i, x in block.episodes[turn].items()}
 
 
 def _registration(env_id: str | None) -> gym.envs.registration.EnvSpec | None:

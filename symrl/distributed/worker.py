@@ -1,10 +1,8 @@
 """What runs inside a Ray actor: some environments, an explorer and a copy of the policy."""
 
-import functools
 import pickle
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
 
 import gymnasium as gym
 import numpy as np
@@ -13,19 +11,17 @@ from symrl.basics.generators import reseed_within
 from symrl.basics.randomness import derive
 from symrl.basics.spaces import EnvSpec
 from symrl.basics.types import State
+from symrl.compiler import recording
+from symrl.compiler.backends import Function
+from symrl.compiler.recording import Buffer
 from symrl.experience.environments.collecting import Episode
 from symrl.experience.environments.local import open_collector
 from symrl.experience.environments.sources import Environment, EnvSource
 from symrl.experience.environments.wrappers import Wrapper
+from symrl.experience.exploration.actor import Actor
 from symrl.experience.exploration.explorers import Explorer
-from symrl.experience.transitions import Transitions, Wants
-
-
-class Program(Protocol):
-    """A policy without its parameters, in a form that pickles."""
-
-    @property
-    def bind(self) -> Callable[..., Callable[..., Sequence[np.ndarray]]]: ...
+from symrl.experience.slots import Wants
+from symrl.experience.transitions import Transitions, concatenated
 
 
 @dataclass(frozen=True)
@@ -42,7 +38,7 @@ class Assignment:
     seed: int
     dtype: np.dtype
     explorer: Explorer
-    program: Program
+    program: Function
     wants: Wants
     statistics: list[list[State]]
     """Those with which the wrappers of each environment begin."""
@@ -78,50 +74,61 @@ class Worker:
             assignment.env, assignment.env_kwargs, assignment.wrappers, spec=assignment.spec
         )
         self._collector = open_collector(
-            source, assignment.count, assignment.seed, assignment.dtype
+            source, assignment.count, assignment.seed, assignment.dtype, assignment.wants
         )
         for own, states in zip(self._collector.statistics, assignment.statistics, strict=True):
             own.set(states)
-        self._collector.provide(assignment.wants)
-        self._steps = 0
-        self._program, self._explorer = assignment.program, assignment.explorer
+        self._policy, self._explorer = _Policy(assignment.program), assignment.explorer
+        self._actor = Actor(
+            self._collector.slots,
+            self._explorer,
+            lambda *_: self._policy,
+            lambda: self._explorer.steps,
+        )
         reseed_within(self._explorer, assignment.seed)  # or all workers would explore alike
         self._explorer.reseed(derive(assignment.seed, "explore"))
         self._explorer.reset()
         self._settings = self._explorer.get_settings()
 
     def collect(self, order: Order) -> Block:
-        actor = _Actor(self._program, order.values)
+        self._policy.load(order.values)
         # Only what the learner changed, so that a noise may anneal itself.
         wanted, had = order.exploration, self._settings
         self._explorer.set_settings({k: v for k, v in wanted.items() if np.any(v != had[k])})
         self._settings = wanted
 
-        parts: list[Transitions] = []
-        episodes: list[dict[int, Episode]] = []
-
-        def take(steps: Transitions, ended: dict[int, Episode]) -> None:
-            self._steps += len(steps)
-            parts.append(steps)
-            episodes.append(ended)
-            self._explorer.note(steps.worker, steps.is_last)
-
+        collector, parts, episodes = self._collector, [], []
         for _ in range(order.steps):
-            self._collector.collect(functools.partial(self._explorer, actor), take, self._steps)
-        statistics = [own.get() for own in self._collector.statistics]
-        return Block(Transitions.concatenate(parts), episodes, statistics)
+            collector.restart(collector.slots.position)
+            self._actor.act()
+            collector.step()
+            collector.accept()
+            self._actor.note()
+            parts.append(collector.slots.steps())
+            episodes.append(collector.take_episodes())
+        return Block(concatenated(parts), episodes, [own.get() for own in collector.statistics])
 
     def close(self) -> None:
         self._collector.close()
 
 
-class _Actor:
-    def __init__(self, program: Program, values: list[np.ndarray]) -> None:
-        self.bind, self._values = program.bind, values
-        self._run = self.bind(*values)
+class _Policy:
+    """The learner's function, on the values that it sent last."""
+
+    def __init__(self, function: Function) -> None:
+        self._function, self.bind, self._state = function, function.bind, list[Buffer]()
+
+    def load(self, values: list[np.ndarray]) -> None:
+        self._state = self._state or [Buffer.zeros(x.shape, x.dtype) for x in values]
+        for buffer, value in zip(self._state, values, strict=True):
+            buffer.set(value)
+        self._run: Callable[..., Sequence[np.ndarray]] | None = None
 
     def __call__(self, *inputs: np.ndarray) -> Sequence[np.ndarray]:
+        if recording.current() is not None:
+            return self._function.record(*map(Buffer.get, self._state), *inputs)
+        self._run = self._run or self.bind(*self.values())
         return self._run(*inputs)
 
     def values(self) -> list[np.ndarray]:
-        return self._values
+        return [buffer.array for buffer in self._state]

@@ -8,10 +8,10 @@ import tensorflow as tf
 from numpy.typing import ArrayLike
 
 from symrl.basics import checks, nests
-from symrl.basics.randomness import Streams, check_seed, derive
+from symrl.basics.randomness import check_seed, derive
 from symrl.basics.types import State
 from symrl.compiler import tracing
-from symrl.compiler.plans import GraphPlan
+from symrl.compiler.randomness import Streams
 from symrl.compiler.tracing import Cell
 from symrl.errors import InvalidInputError, UsageError
 from symrl.executors.methods import Array, Operand, active_trace, graph_method, operand, same_rows
@@ -54,7 +54,7 @@ class Executor:
             params = Parameters(graph, seed=seed, init=init, device=device)
         self.params = params
         self.streams = Streams(derive(seed, "draws"))
-        self._plans: dict[Hashable, GraphPlan] = {}
+        self._plans: dict[Hashable, object] = {}
         self._notes: dict[Hashable, Any] = {}
         self._sums = {
             name: Cell(f"the gradient of {name}", np.zeros(d.shape, d.dtype), self.params.device)

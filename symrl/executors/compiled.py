@@ -11,15 +11,17 @@ import tensorflow as tf
 from numpy.typing import DTypeLike
 
 from symrl.basics import checks, nests
-from symrl.basics.randomness import Streams
 from symrl.basics.types import State
-from symrl.compiler import conditions, tracing
+from symrl.compiler import conditions, recording, tracing
+from symrl.compiler.arrays import is_traced
 from symrl.compiler.guards import Guards
 from symrl.compiler.plans import BlockPlan
+from symrl.compiler.randomness import Streams
+from symrl.compiler.recording import is_eager
 from symrl.compiler.staging import Stage, as_tensors, fill, present
 from symrl.compiler.tracing import T
 from symrl.configs import AgentConfig
-from symrl.errors import DivergenceError, InvalidInputError, SymrlError, UsageError
+from symrl.errors import DivergenceError, InvalidInputError, UsageError
 from symrl.executors.methods import active_trace
 from symrl.graphs.scope import static_shape
 
@@ -120,19 +122,22 @@ class Compiled:
         """The form of the last call's arguments, with its plan and its number of steps."""
         self._guards: Guards | None = None
         self._changes = 0
-        self.count = 0
+
+    @property
+    def count(self) -> int:
+        return self.streams.count
 
     @property
     def backend(self) -> str | None:
         """Where the latest shapes run: "native", "xla" or "eager". None before any are known."""
-        if tracing.is_eager():
+        if is_eager():
             return "eager"
         return None if self._latest is None else self._latest.backend.name
 
     @property
     def backend_reason(self) -> str | None:
         """Why that is not "native"."""
-        if tracing.is_eager():
+        if is_eager():
             return "symrl.eager is on"
         return None if self._latest is None else self._latest.reason
 
@@ -142,10 +147,12 @@ class Compiled:
         return {cell for plan in self._plans.values() for cell in plan.written_cells}
 
     def __call__(self, *args: object, **kwargs: object) -> Any:
-        if tracing.is_eager() or tracing.current() is not None:  # `_bind` refuses the second
+        if recording.current() is not None:
+            return self._record(self._bind(args, kwargs))
+        if is_eager() or tracing.current() is not None:  # `_bind` refuses the second
             call = self._bind(args, kwargs)
             outputs = self._with_float_type(lambda: self._run_eagerly(call))
-            self.count += call.steps
+            self.streams.count += call.steps
             return outputs
         self._forget_if_stale()
         # Looking closely at the arguments takes as long as a small update, so repeats skip it.
@@ -157,28 +164,35 @@ class Compiled:
             self._repeat_of = None if kwargs else form, plan, steps
         self._latest = plan
         try:
-            stacked = plan.run(arrays, steps, self.count, self.streams)
+            stacked = plan.run(arrays, steps, self.streams)
         except DivergenceError as error:
             failure = error
         else:
-            self.count += steps
             return fill(plan.template, stacked if self._repeat else [row[0] for row in stacked])
         self._bind(args, kwargs).check_finite(self._float)
         raise failure
 
     def prepare(self, *args: object, **kwargs: object) -> None:
         """Compiles now for arguments shaped like these, or with fewer blocks. Changes nothing."""
-        if not tracing.is_eager():
+        if not is_eager():
             self._forget_if_stale()
             self._latest = self._plan(self._bind(args, kwargs))
 
     def get_state(self) -> State:
-        return {"count": self.count, "streams": self.streams.get_state()}
+        return self.streams.get_state()
 
     def set_state(self, state: State) -> None:
-        count = checks.integer("count", state["count"], at_least=0)
-        self.streams.set_state(state["streams"])
-        self.count = count
+        self.streams.set_state(state)
+
+    def _record(self, call: "_Call") -> object:
+        with recording.into(None):
+            self._forget_if_stale()
+            self._latest = plan = self._plan(call)
+        if self._guards:
+            recording.fixed(self, "_changes")
+            recording.watch(self._guards, self._guards.changed)
+        stacked = plan.record(call.arrays, call.steps, self.streams)
+        return fill(plan.template, stacked if self._repeat else [row[0] for row in stacked])
 
     def _forget_if_stale(self) -> None:
         """What was compiled holds the Python values that the function read as constants."""
@@ -216,16 +230,11 @@ class Compiled:
             raise conditions.refusal(self.__name__, error.message, step) from error
 
     def _with_float_type(self, attempt: Callable[[], T]) -> T:
-        streams = self.streams.get_state()
         try:
             return attempt()
         except tracing.NeedsFloat64:
             self._float = np.float64
-            self.streams.set_state(streams)
-            return self._with_float_type(attempt)
-        except SymrlError:
-            self.streams.set_state(streams)
-            raise
+            return attempt()
 
     def _plan(self, call: "_Call") -> BlockPlan:
         found = self._plans.get(call.kind)
@@ -244,7 +253,7 @@ class Compiled:
 
     def _run_eagerly(self, call: "_Call") -> object:
         call.check_finite(self._float)
-        trace = tracing.EagerTrace(self.streams, self.count, self._float)
+        trace = tracing.EagerTrace(self.streams, self._float)
         columns = list(zip(call.arrays, call.blocked, call.specs(self._float), strict=True))
         rows = []
         with trace.activated():
@@ -285,7 +294,7 @@ class _Call:
         for path, leaf in nests.leaves(arguments):
             if leaf is None:
                 continue
-            if type(leaf) is not np.ndarray or leaf.dtype.kind not in "biuf":
+            if not is_traced(leaf):
                 leaf = checks.array(nests.label(path), leaf)
             blocked = repeat and path[0] not in shared
             if blocked:

@@ -1,18 +1,24 @@
 """Methods that are written once, on tensors, and also work on arrays."""
 
+import contextlib
+import contextvars
 import functools
 import math
-from collections.abc import Callable, Hashable, Sequence
-from typing import Protocol, TypeAlias
+import operator
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Protocol, TypeAlias, cast
 
 import numpy as np
 import tensorflow as tf
 from numpy.typing import ArrayLike, DTypeLike
 
 from symrl.basics import checks, nests
-from symrl.basics.randomness import Streams
 from symrl.compiler import tracing
-from symrl.compiler.plans import GraphPlan
+from symrl.compiler.ir import UnsupportedError
+from symrl.compiler.plans import BlockPlan, GraphPlan
+from symrl.compiler.randomness import Streams
+from symrl.compiler.recording import is_eager
+from symrl.compiler.staging import Stage, fill
 from symrl.compiler.tracing import T
 from symrl.errors import InvalidInputError
 
@@ -21,38 +27,95 @@ Array: TypeAlias = "np.ndarray | tf.Tensor"
 Operand: TypeAlias = "ArrayLike | tf.Tensor"
 
 
+# Each native shape costs a compilation. Other batches share one graph that TensorFlow runs.
+_NATIVE_SHAPES, _NATIVE_NUMBERS = 8, 2**22
+_is_native = contextvars.ContextVar("is_native", default=True)
+_shape_and_dtype = operator.attrgetter("shape", "dtype")
+
+
 class _Owner(Protocol):
-    _plans: dict[Hashable, GraphPlan]
+    _plans: dict[Hashable, object]
     streams: Streams
 
 
 def graph_method(method: Callable[..., T]) -> Callable[..., T]:
     """Makes `method(self, *tensors, **constants)` callable from anywhere.
 
-    Inside a trace it adds to that trace. On arrays it runs a graph that is traced once for all
-    batch sizes, and returns arrays. On eager tensors it runs eagerly and returns tensors, so a
-    gradient tape sees it. `self` has `_plans`, a dict, and `streams` for its random draws.
+    Inside a trace it adds to that trace. On arrays it runs compiled code, and returns arrays. On
+    eager tensors it runs eagerly and returns tensors, so a gradient tape sees it. `self` has
+    `_plans`, a dict, and `streams` for its random draws.
     """
 
     @functools.wraps(method)
     def call(self: _Owner, *arguments: object, **constants: Hashable) -> T:
-        leaves = [leaf for _, leaf in nests.leaves(arguments)]
+        leaves = nests.flatten(arguments)
 
         def function(*values: Operand) -> T:
             tensors = nests.rebuild(arguments, map(tf.convert_to_tensor, values))
             return method(self, *tensors, **constants)
 
-        name = f"{type(self).__name__}.{method.__name__.lstrip('_')}"
-        on_tensors = any(map(tf.is_tensor, leaves))
-        if on_tensors or tracing.is_eager() or tracing.current() is not None:
+        on_tensors = {*map(type, leaves)} != {np.ndarray} and any(map(tf.is_tensor, leaves))
+        if on_tensors or is_eager() or tracing.current() is not None:
+            name = _name_of(self, method)
             return run_now(name, lambda: function(*leaves), self.streams, as_arrays=not on_tensors)
-        kinds = tuple((leaf.ndim, leaf.shape[1:], leaf.dtype) for leaf in leaves)
-        key = (method, kinds, *constants.items())
-        if key not in self._plans:
-            self._plans[key] = GraphPlan(name, function, leaves)
-        return self._plans[key].run(leaves, self.streams)
+        key = (method, *constants.items())
+        if not isinstance(plans := self._plans.get(key), _Plans):
+            plans = self._plans[key] = _Plans(_name_of(self, method))
+        return cast(T, plans.run(function, leaves, self.streams))
 
     return call
+
+
+def _name_of(owner: object, method: Callable[..., object]) -> str:
+    return f"{type(owner).__name__}.{method.__name__.lstrip('_')}"
+
+
+@contextlib.contextmanager
+def any_rows() -> Iterator[None]:
+    """Graph methods run in TensorFlow, so their rounding does not depend on earlier batch sizes."""
+    token = _is_native.set(False)
+    try:
+        yield
+    finally:
+        _is_native.reset(token)
+
+
+class _Plans:
+    """Those of one method: native ones for its first shapes, and graphs for all others."""
+
+    def __init__(self, name: str) -> None:
+        self._name, self._room = name, _NATIVE_SHAPES
+        self._native: dict[Hashable, BlockPlan] = {}
+        self._graphs: dict[Hashable, GraphPlan] = {}
+
+    def run(
+        self, function: Callable[..., object], leaves: list[np.ndarray], streams: Streams
+    ) -> object:
+        shapes = (*map(_shape_and_dtype, leaves),)
+        if _is_native.get() and (
+            plan := self._native.get(shapes) or self._compile(function, leaves, shapes)
+        ):
+            return fill(plan.template, [rows[0] for rows in plan.run(leaves, 1, streams)])
+        kinds = tuple((leaf.ndim, leaf.shape[1:], leaf.dtype) for leaf in leaves)
+        if kinds not in self._graphs:
+            self._graphs[kinds] = GraphPlan(self._name, function, leaves)
+        return self._graphs[kinds].run(leaves, streams)
+
+    def _compile(
+        self, function: Callable[..., object], leaves: list[np.ndarray], shapes: Hashable
+    ) -> BlockPlan | None:
+        if not self._room or sum(leaf.size for leaf in leaves) > _NATIVE_NUMBERS:
+            return None
+        stage = Stage(function, [tf.TensorSpec(x.shape, x.dtype) for x in leaves], is_step=False)
+        try:
+            self._native[shapes] = BlockPlan(
+                self._name, stage, [False] * len(leaves), 1, None, None
+            )
+        except UnsupportedError:
+            self._room = 0
+            return None
+        self._room -= 1
+        return self._native[shapes]
 
 
 def run_now(name: str, function: Callable[[], T], streams: Streams, *, as_arrays: bool) -> T:
@@ -65,6 +128,7 @@ def run_now(name: str, function: Callable[[], T], streams: Streams, *, as_arrays
         outputs = function()
     if trace.written:
         trace.commit(name, outputs)
+    streams.count += bool(trace.draws)
     if as_arrays:
         return nests.apply(lambda x: x.numpy() if tf.is_tensor(x) else x, outputs)
     return outputs

@@ -1,5 +1,6 @@
 """`SingleExecutor`: one example at a time, without entering TensorFlow."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ import tensorflow as tf
 from numpy.typing import ArrayLike
 
 from symrl.basics import checks, nests
-from symrl.compiler import acting, tracing
+from symrl.compiler import acting, recording, tracing
 from symrl.errors import InvalidInputError
 from symrl.executors.parameters import Parameters
 from symrl.graphs import Graph
@@ -45,18 +46,26 @@ class HostFunction:
             function, [*specs, *extra], len(self.cells), backend
         )
         self.route = f"tensorflow: {self.reason}" if self.backend.name == "tensorflow" else "numpy"
-        self._run = self.backend.follow(self.cells)
 
-    def __setstate__(self, state: dict[str, object]) -> None:
+    def __getstate__(self) -> dict[str, object]:
         """A copy follows its own cells."""
-        vars(self).update(state)
-        self._run = self.backend.follow(self.cells)
+        return {name: value for name, value in vars(self).items() if name != "_run"}
+
+    @functools.cached_property
+    def _run(self) -> Callable[..., Sequence[np.ndarray]]:
+        return self.backend.follow(self.cells)
 
     def __call__(self, *inputs: np.ndarray) -> Sequence[np.ndarray]:
-        if tracing.is_eager():
+        if (routine := recording.current()) is not None:
+            return self.backend.record(*(routine.read(x.banks()) for x in self.cells), *inputs)
+        if recording.is_eager():
             tensors = [cell.tensor() for cell in self.cells] + [tf.constant(x) for x in inputs]
             return [output.numpy() for output in self._function(*tensors)]
         return self._run(*inputs)
+
+    def prepare(self) -> None:
+        """Compiles now what the first call would."""
+        self._run  # noqa: B018
 
     def values(self) -> list[np.ndarray]:
         """The flat parameters, then each piece of state."""

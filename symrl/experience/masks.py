@@ -45,10 +45,11 @@ class Mask(Field):
         places = actions.reshape(len(masks), -1) - self.action.start + self._firsts
         return np.take_along_axis(masks, places, axis=1).min(axis=1) > 0
 
-    def draw(self, generator: np.random.Generator, masks: np.ndarray) -> np.ndarray:
-        """For each row, an action that is uniform over those allowed."""
-        action, scores = self.action, (1 + generator.random(masks.shape)) * masks
-        best = [part.argmax(axis=1) for part in np.split(scores, self._firsts[1:], axis=1)]
+    def best(self, scores: np.ndarray, masks: np.ndarray) -> np.ndarray:
+        """For each row, the allowed action with the highest scores, which must not be negative."""
+        action, scores = self.action, (1 + scores) * masks
+        spans = zip(self._firsts.tolist(), action.counts.tolist(), strict=True)
+        best = [scores[:, first : first + count].argmax(1) for first, count in spans]
         return (np.stack(best, 1) + action.start).reshape(-1, *action.shape).astype(action.dtype)
 
     def _converted(self, value: np.ndarray, copy: bool) -> np.ndarray:

@@ -4,6 +4,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from symrl.basics import checks
+from symrl.experience.sequences import chained
 from symrl.experience.steps import flags, length, series
 
 
@@ -33,23 +34,30 @@ def generalized_advantages(
     reward = checks.finite("reward", series("reward", reward, count))
     value = checks.finite("value", series("value", value, count))
     next_value = np.where(terminated, 0, series("next_value", next_value, count))
-    errors = reward + gamma * checks.finite("next_value", next_value, np.float64) - value
-
-    order: slice | np.ndarray = slice(None)
+    next_value = checks.finite("next_value", next_value)
     if worker is not None:
         worker = checks.finite("worker", series("worker", worker, count))
-        order = np.argsort(worker, kind="stable")
-        worker, errors, ends = worker[order], errors[order], ends[order]
-        ends[:-1] |= worker[1:] != worker[:-1]
-    decays = np.where(ends, 0.0, gamma * gae_lambda)
+    return advantages(reward, value, next_value, ends, gamma, gae_lambda, worker)
+
+
+def advantages(
+    reward: np.ndarray,
+    value: np.ndarray,
+    next_value: np.ndarray,
+    ends: np.ndarray,
+    gamma: float,
+    gae_lambda: float,
+    worker: np.ndarray | None,
+) -> np.ndarray:
+    """The same without checks, so that it can be traced. `next_value` is 0 after termination."""
+    errors = reward + gamma * next_value.astype(np.float64) - value
+    lineup, goes_on = chained(worker, ends)
+    errors, decays = errors[lineup], np.where(goes_on, gamma * gae_lambda, 0.0)
 
     # After the pass with stride s, each entry sums the 2s errors from it onwards. That takes
-    # log T array operations in place of a Python loop over T.
-    stride = 1
-    while stride < count:
-        errors[:-stride] += decays[:-stride] * errors[stride:]
-        decays[:-stride] *= decays[stride:]
-        stride *= 2
-    advantages = np.empty(count, np.float32 if value.dtype == np.float32 else np.float64)
-    advantages[order] = errors
-    return advantages
+    # log T array operations in place of a loop over T.
+    for stride in (1 << n for n in range(max(len(errors) - 1, 0).bit_length())):
+        errors = errors + decays * np.concatenate([errors[stride:], np.zeros(stride)])
+        decays = decays * np.concatenate([decays[stride:], np.zeros(stride)])
+    in_time = errors[np.argsort(lineup, kind="stable")]
+    return in_time.astype(np.float32 if value.dtype == np.float32 else np.float64)

@@ -5,54 +5,88 @@ import math
 
 import numpy as np
 
-from symrl.basics.spaces import ObservationFormat
+from symrl.basics import checks
 from symrl.basics.types import Observation, State
-from symrl.experience.transitions import Transitions
+from symrl.compiler import recording
+from symrl.compiler.recording import Buffer, Held, traceable
+from symrl.errors import InvalidInputError
+from symrl.experience.slots import Slots
+from symrl.experience.transitions import ABSENT, Transitions, numbered
 
 _NEGLIGIBLE = 1e-4  # as the discount of a reward
+_SCALARS = ("action", "reward", "terminated", "is_last", "worker")
 
 
 class Rollout:
-    """Checked steps in the order in which they came, from any number of environments."""
+    """The newest `capacity` steps in the order in which they came, from any environments."""
 
-    def __init__(self, format: ObservationFormat) -> None:
-        self._format = format
-        self._parts: list[Transitions] = []
-        self._size = 0
+    count = Held[int](np.int64)
+    """The steps since the last update."""
+
+    def __init__(self, like: Slots, capacity: int) -> None:
+        self._format, self._example, self.count = like.format, like.steps(), 0
+        self._allocate(capacity)
 
     def __len__(self) -> int:
-        return self._size
+        return self.count
 
+    @traceable
     def add(self, steps: Transitions) -> None:
-        self._parts.append(steps)
-        self._size += len(steps.worker)
+        if steps.action.shape[1:] != (shape := self._example.action.shape[1:]):
+            raise InvalidInputError(
+                f"action must have shape {shape}, got {steps.action.shape[1:]}."
+            )
+        numbers, self.count = numbered(steps.worker, self.count)
+        slots = np.where(numbers == ABSENT, ABSENT, numbers % self._capacity)
+        for column, values in zip(self._columns.flat(), steps.flat(), strict=True):
+            column.put(slots, values)
 
     def end_episode(self, worker: int | None) -> None:
         """Marks the newest step of one worker, or of each, as truncated."""
-        newest = {env: (part, row) for part in self._parts for row, env in enumerate(part.worker)}
-        for env, (part, row) in newest.items():
-            if worker in (None, env):
-                part.is_last[row] = True
+        slots = self._newest(min(self.count, self._capacity))
+        newest = dict(zip(self._columns.worker.rows(slots).tolist(), slots.tolist(), strict=True))
+        self._columns.is_last.put([x for env, x in newest.items() if worker in (None, env)], True)
 
+    @traceable
     def take(self, size: int) -> dict[str, Observation]:
         """The newest `size` steps, stacked. All are removed: after an update they are stale."""
-        steps = Transitions.concatenate(self._parts)
-        self._parts, self._size = [], 0
-        if len(steps) > size:
-            steps = steps.rows(range(len(steps) - size, len(steps)))
+        steps, self.count = self._steps(size), 0
         return self._stacked(steps)
 
     def get_state(self) -> State | None:
-        return Transitions.concatenate(self._parts).get_state() if self._parts else None
+        steps = self._steps(self.count)
+        return (
+            {key: getattr(steps, key) for key in ("obs", "next_obs", "extras", *_SCALARS)}
+            if self.count
+            else None
+        )
 
     def set_state(self, state: State | None) -> None:
-        self._parts = [] if state is None else [Transitions.from_state(self._format, state)]
-        self._size = sum(map(len, self._parts))
+        self.count = 0
+        if state is not None:
+            extras = {name: state["extras"][name] for name in self._example.extras}
+            fields: State = state | {"extras": extras}
+            steps = Transitions(**fields)
+            shapes = ([x.shape[1:] for x in one.flat()] for one in (steps, self._example))
+            if len({*map(len, steps.flat())}) > 1 or next(shapes) != next(shapes):
+                raise ValueError("the columns of the rollout do not fit each other or the spaces.")
+            self.add(steps.map(lambda column: checks.finite("The rollout", column)))
+
+    def _allocate(self, capacity: int) -> None:
+        self._capacity = capacity
+        self._columns = self._example.map(lambda x: Buffer.zeros((capacity, *x.shape[1:]), x.dtype))
+
+    def _newest(self, size: int) -> np.ndarray:
+        return (self.count - size + np.arange(size)) % self._capacity
+
+    def _steps(self, size: int) -> Transitions:
+        slots = self._newest(size if recording.current() else min(size, self.count, self._capacity))
+        return self._columns.map(lambda column: column.rows(slots))
 
     def _stacked(self, steps: Transitions) -> dict[str, Observation]:
-        join, columns = self._format.join, steps.get_state()
-        extras = columns.pop("extras")
-        return columns | extras | {"obs": join(steps.obs), "next_obs": join(steps.next_obs)}
+        obs, next_obs = map(self._format.join, (steps.obs, steps.next_obs))
+        scalars = {key: getattr(steps, key) for key in _SCALARS}
+        return {"obs": obs, "next_obs": next_obs} | scalars | steps.extras
 
 
 class EpisodeRollout(Rollout):
@@ -61,8 +95,8 @@ class EpisodeRollout(Rollout):
     That is when its episode has ended, or has gone on until the discount leaves nothing.
     """
 
-    def __init__(self, format: ObservationFormat, gamma: float) -> None:
-        super().__init__(format)
+    def __init__(self, like: Slots, capacity: int, gamma: float) -> None:
+        super().__init__(like, capacity)
         self._gamma = gamma
         self._horizon = math.log(_NEGLIGIBLE, max(gamma, _NEGLIGIBLE)) if gamma < 1 else math.inf
         self._waiting: collections.Counter[int] = collections.Counter()
@@ -74,8 +108,16 @@ class EpisodeRollout(Rollout):
         return len(self) - self._waiting.total()
 
     def add(self, steps: Transitions) -> None:
-        super().add(steps)
-        for worker, is_last in zip(steps.worker, steps.is_last, strict=True):
+        steps, start = steps.present(), self.count
+        if start + len(steps) > self._capacity:
+            kept = self._columns
+            self._allocate(2 * (start + len(steps)))
+            for column, old in zip(self._columns.flat(), kept.flat(), strict=True):
+                column.array[:start] = old.array[:start]
+        for column, values in zip(self._columns.flat(), steps.flat(), strict=True):
+            column.array[start : start + len(steps)] = values
+        self.count = start + len(steps)
+        for worker, is_last in zip(steps.worker.tolist(), steps.is_last.tolist(), strict=True):
             if is_last:
                 del self._waiting[worker]
             elif self._waiting[worker] < self._horizon:
@@ -88,20 +130,18 @@ class EpisodeRollout(Rollout):
 
     def take_complete(self) -> dict[str, Observation]:
         """Removes those steps. Where an episode goes on, its last reward includes the rest."""
-        steps = Transitions.concatenate(self._parts)
-        workers, waits = np.array(steps.worker), np.zeros(len(steps), bool)
+        steps = self._steps(self.count)
+        waits = np.zeros(len(steps), bool)
         for worker, count in self._waiting.items():
-            own = np.flatnonzero(workers == worker)
+            own = np.flatnonzero(steps.worker == worker)
             waits[own[-count:]] = True
             if len(own) > count and not steps.is_last[last := own[-count - 1]]:
-                later = [steps.reward[row] for row in own[-count:]]
-                steps.reward[last] += float(self._gamma ** np.arange(1, count + 1) @ later)
-        rest = steps.rows(np.flatnonzero(waits).tolist())
-        self._parts, self._size = [rest] if len(rest) else [], len(rest)
-        return self._stacked(steps.rows(np.flatnonzero(~waits).tolist()))
+                later = steps.reward[own[-count:]]
+                steps.reward[last] += self._gamma ** np.arange(1, count + 1) @ later
+        self.set_state(None)
+        self.add(steps.rows(np.flatnonzero(waits)))
+        return self._stacked(steps.rows(np.flatnonzero(~waits)))
 
     def set_state(self, state: State | None) -> None:
-        super().set_state(None)
         self._waiting.clear()
-        if state is not None:
-            self.add(Transitions.from_state(self._format, state))
+        super().set_state(state)

@@ -10,6 +10,8 @@ from symrl.errors import InvalidInputError
 
 Step = Mapping[str, Any]
 Worker = int | str
+LARGEST_REWARD = 3e38
+_REALS = (float, int, np.floating)
 # Keys that steps, batches or `learn` use for their own ends.
 _TAKEN = (
     *("obs", "action", "reward", "next_obs", "terminated", "truncated", "is_first", "is_last"),
@@ -53,6 +55,27 @@ def flag(name: str, value: object) -> bool:
     if array.size != 1 or array.item() not in (0, 1):
         raise InvalidInputError(f"{name} must be True or False, got {value!r:.80}.")
     return bool(array.item())
+
+
+def checked_outcome(
+    reward: object, terminated: object, truncated: object
+) -> tuple[float, bool, bool]:
+    """`reward`, `terminated` and `is_last`, from what an environment returned."""
+    terminated, truncated = flag("terminated", terminated), flag("truncated", truncated)
+    return checked_reward(reward), terminated, terminated or truncated
+
+
+def checked_reward(value: object) -> float:
+    if not isinstance(value, _REALS):
+        value = checks.array("reward", value)
+        if value.size != 1:
+            raise InvalidInputError(f"reward must be one number, got shape {value.shape}.")
+        value = value.item()
+    if not abs(value := float(value)) < LARGEST_REWARD:
+        raise InvalidInputError(
+            f"reward must be finite in float32, not NaN or infinity; got {value}."
+        )
+    return value
 
 
 def flags(name: str, value: object, count: int) -> np.ndarray:

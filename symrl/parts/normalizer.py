@@ -1,8 +1,5 @@
 """Running statistics of observations."""
 
-from collections.abc import Sequence
-from typing import Any
-
 import numpy as np
 import tensorflow as tf
 
@@ -10,6 +7,10 @@ from symrl.basics import checks
 from symrl.basics.images import image_leaves
 from symrl.basics.spaces import EnvSpec, ObservationFormat, as_spec
 from symrl.basics.types import Observation, State
+from symrl.compiler import recording
+from symrl.compiler.arrays import as_array
+from symrl.compiler.recording import Held
+from symrl.compiler.routines import ArrayRoutine
 from symrl.compiler.tracing import Cell
 from symrl.errors import CheckpointError, InvalidInputError
 from symrl.executors.methods import same_rows
@@ -17,7 +18,7 @@ from symrl.graphs import Scope
 
 STATE_NAME = "normalizer"
 _CLIP = 10.0
-_LARGEST_GROUP = 64
+_GROUP = 64
 _FARTHEST = 30
 
 
@@ -29,6 +30,13 @@ class ObservationNormalizer:
     feature has varied, all are only clipped. It leaves out the images that `encoder` finds.
     A stray value counts as 30 deviations at most, or one would flatten its feature for good.
     """
+
+    count = Held[int](np.int64)
+    mean, variance = Held[np.ndarray](np.float64), Held[np.ndarray](np.float64)
+    _strays = Held[np.ndarray](np.float64)
+    """For each feature, the share of the latest values that lay too far out."""
+    _applied = Held[np.ndarray](np.float64)
+    """The mean and the variance that networks use."""
 
     def __init__(self, spec: EnvSpec, *, encoder: str = "flat") -> None:
         self.observation_space = as_spec(spec).observation_space
@@ -44,36 +52,31 @@ class ObservationNormalizer:
         fields = [self._format.fields[i] for i in self.leaves]
         self._is_box = np.repeat([f.counts is None for f in fields], [f.flat_dim for f in fields])
         self.cell = Cell("the normaliser", np.zeros((2, self._is_box.size), np.float32))
+        self.observe_rows = ArrayRoutine(self._observe_rows)
+        """Takes which rows count, and then the checked leaves of a batch."""
         self.reset()
 
     def reset(self) -> None:
         """Forgets all observations."""
         size = int(self._is_box.sum())
         self.count, self.mean, self.variance = 0, np.zeros(size), np.ones(size)
-        self._waiting: list[np.ndarray] = []
-        self._first = np.zeros((0, size))
-        """All rows so far, while they are too few to tell a stray one."""
+        self._strays, self._first, self._is_young = np.zeros(size), np.zeros((0, size)), True
+        """It is young, and keeps all rows so far, while they are too few to tell a stray one."""
         self._publish()
+
+    @property
+    def is_empty(self) -> bool:
+        return self._is_reviewing() and not self.count
 
     def update(self, obs: Observation) -> None:
         """Takes a batch of observations into the statistics."""
-        leaves = tuple(self._format.split(self._format.batch(obs)))
+        leaves = tuple(self._format.split(obs if recording.current() else self._format.batch(obs)))
         same_rows(obs=leaves)
-        self._merge(self._features(leaves, len(leaves[0])))
+        self._observe_rows(np.ones(len(leaves[0]), bool), *leaves)
 
     def observe(self, obs: Observation) -> None:
-        """Takes one observation. For speed they enter the statistics in groups of up to 64."""
-        self.observe_checked(self._format.one(obs))
-
-    def observe_checked(self, obs: Any) -> None:
-        """As `observe`, for an observation that is checked already and that nobody will change."""
-        is_plain = not self._format.is_nested and self._is_box[0]
-        self._waiting.append(
-            obs.ravel() if is_plain else self._features(self._format.row(obs), 1)[0]
-        )
-        if len(self._waiting) >= min(self.count, _LARGEST_GROUP):
-            self._merge(np.array(self._waiting, np.float64))
-            self._waiting = []
+        """Takes one observation."""
+        self.observe_rows(np.ones(1, bool), *self._format.row(obs))
 
     def apply(self, params: Scope, features: tf.Tensor) -> tf.Tensor:
         """Normalises its leaves, flat and side by side, inside a network."""
@@ -82,56 +85,74 @@ class ObservationNormalizer:
         return tf.clip_by_value((features - statistics[:1]) * statistics[1:], -_CLIP, _CLIP)
 
     def get_state(self) -> State:
-        waiting = np.array(self._waiting, np.float64).reshape(len(self._waiting), self.mean.size)
         statistics = {"count": self.count, "mean": self.mean, "variance": self.variance}
-        return {**statistics, "waiting": waiting, "first": self._first}
+        return statistics | {"strays": self._strays, "first": self._first, "applied": self._applied}
 
     def set_state(self, state: State) -> None:
-        mean, variance, waiting = (
-            np.array(checks.finite(key, state[key]), float)
-            for key in ("mean", "variance", "waiting")
+        mean, variance, strays, first = (
+            checks.finite(key, state[key], float) for key in ("mean", "variance", "strays", "first")
         )
-        if not mean.shape == variance.shape == waiting.shape[1:] == self.mean.shape:
+        if not mean.shape == variance.shape == strays.shape == first.shape[1:] == self.mean.shape:
             raise CheckpointError(
                 f"The saved normaliser has {mean.size} features, but this one {self.mean.size}."
             )
         self.count = checks.integer("count", state["count"], at_least=0)
-        self.mean, self.variance, self._waiting = mean, variance, list(waiting)
-        self._first = np.array(state.get("first", waiting[:0]))
-        self._publish()
+        self.mean, self.variance, self._strays, self._first = mean, variance, strays, first.copy()
+        self._is_young = self.count == len(first)
+        self._publish(checks.finite("applied", state["applied"]))
 
-    def _features(self, leaves: Sequence[np.ndarray], rows: int) -> np.ndarray:
+    def _is_reviewing(self) -> bool:
+        recording.fixed(self, "_is_young")
+        if self._is_young:
+            recording.on_host("the normaliser reviews its first observations")
+        return self._is_young
+
+    def _observe_rows(self, is_present: np.ndarray, *leaves: np.ndarray) -> None:
         pairs = ((self._format.fields[i], leaves[i]) for i in self.leaves)
-        boxes = [leaf.reshape(rows, -1) for field, leaf in pairs if field.counts is None]
-        return np.concatenate(boxes or [np.zeros((rows, 0))], axis=1, dtype=np.float64)
-
-    def _merge(self, rows: np.ndarray) -> None:
-        """Chan's formula for the variance of two groups."""
-        if self.count == len(self._first):
-            rows, self.count = np.concatenate([self._first, rows]), 0
-            self._first = rows[: len(rows) * (len(rows) < _LARGEST_GROUP)]
-        rows = self._tamed(rows)
-        self.count += len(rows)
-        share, shift = len(rows) / self.count, rows.mean(axis=0) - self.mean
-        self.mean = self.mean + share * shift
-        self.variance = (1 - share) * (self.variance + share * shift**2) + share * rows.var(axis=0)
+        boxes = [leaf.reshape(len(leaf), -1) for field, leaf in pairs if field.counts is None]
+        if not boxes:
+            self.count += is_present.sum()
+            return
+        rows = as_array(np.concatenate(boxes, axis=1), np.float64)
+        if self._is_reviewing() and self.count == len(self._first):
+            self._start_anew(np.concatenate([self._first, rows[is_present]]))
+        else:
+            self._is_young = False
+            self._merge(self._tamed(rows - self.mean, is_present[:, None]), is_present.sum())
         self._publish()
 
-    def _tamed(self, rows: np.ndarray) -> np.ndarray:
-        """Values are not stray if a tenth of their group lies as far out."""
-        center = self.mean if self.count else np.median(rows, axis=0)
-        spread, distance = np.sqrt(self.variance) * bool(self.count), abs(rows - center)
-        if (distance <= _FARTHEST * spread).all():
-            return rows
-        if len(rows) >= _LARGEST_GROUP // 2:
-            spread = np.maximum(spread, np.quantile(distance, 0.9, axis=0, method="lower"))
-        limit = np.where(spread > 0, _FARTHEST * spread, np.inf)
-        return np.clip(rows, center - limit, center + limit)
+    def _start_anew(self, rows: np.ndarray) -> None:
+        """The median and a quantile stand in for statistics that a stray value would spoil."""
+        self._is_young = len(rows) < _GROUP
+        self._first, self.count = rows[: len(rows) * self._is_young], 0
+        if len(rows):
+            self.mean = np.median(rows, axis=0)
+            spread = np.quantile(abs(rows - self.mean), 0.9, axis=0, method="lower")
+            limit = np.where(spread * (len(rows) >= _GROUP // 2) > 0, _FARTHEST * spread, np.inf)
+            self._merge(np.clip(rows - self.mean, -limit, limit), len(rows))
 
-    def _publish(self) -> None:
-        statistics = np.zeros(self.cell.shape)
-        statistics[1] = 1
+    def _tamed(self, shifts: np.ndarray, is_present: np.ndarray) -> np.ndarray:
+        """Values are not stray if a tenth of the latest ones lie as far out."""
+        shifts, limit = np.where(is_present, shifts, 0), _FARTHEST * np.sqrt(self.variance)
+        span = np.maximum(new := is_present.sum(), _GROUP)
+        self._strays += ((abs(shifts) > limit).sum(0) - new * self._strays) / span
+        limit = np.where((limit > 0) & (self._strays < 0.1), limit, np.inf)
+        return np.minimum(np.maximum(shifts, -limit), limit)
+
+    def _merge(self, shifts: np.ndarray, new: int) -> None:
+        """Chan's formula, for `new` rows that lie `shifts` from the mean. Other rows are zeros."""
+        squares, self.count = self.count * self.variance, self.count + new
+        move = shifts.sum(0) / (count := np.maximum(self.count, 1))
+        self.mean += move
+        self.variance = np.maximum(squares + (shifts * (shifts - move)).sum(0), 0) / count
+
+    def _publish(self, applied: np.ndarray | None = None) -> None:
+        self._applied = np.stack([self.mean, self.variance]) if applied is None else applied
+        mean, variance = self._applied
         # An observation that never varies would become all zeros, on which ReLUs cannot learn.
-        if self.variance.any():
-            statistics[:, self._is_box] = self.mean, 1 / np.sqrt(self.variance + 1e-8)
-        self.cell.set(statistics)
+        is_used, places = self._is_box & variance.any(), self._is_box.cumsum() * self._is_box
+        rows = [
+            np.where(is_used, np.concatenate([[neutral], x])[places], neutral)
+            for x, neutral in ((mean, 0.0), (1 / np.sqrt(variance + 1e-8), 1.0))
+        ]
+        self.cell.set(np.stack(rows))

@@ -7,10 +7,11 @@ from typing import ClassVar, Self, TypeVar
 import numpy as np
 import tensorflow as tf
 
-from symrl.basics.randomness import Streams, check_seed, derive
+from symrl.basics.randomness import check_seed, derive
 from symrl.basics.recipes import HasRecipe
 from symrl.basics.types import State
 from symrl.compiler import devices
+from symrl.compiler.randomness import Streams
 from symrl.errors import InvalidInputError, UsageError
 from symrl.executors import Executor, Parameters
 from symrl.executors.methods import Array, Operand, active_trace, run_now

@@ -77,7 +77,7 @@ class StochasticPolicy(Policy):
             return super().get_action(obs, mask=mask)
         self._require_no_memory()
         row = self.inputs(obs, mask, False)
-        noise = self.streams.draw(0, self.noise_kind, (1, self.noise_size))
+        noise = self.streams.draw(self.noise_kind, (1, self.noise_size))
         return self.actor(1, sampling=True)(*row, noise)[0][0]
 
     def distribution(
@@ -237,7 +237,7 @@ class StochasticPolicy(Policy):
 
     def _draw(self, kind: str, shape: Shape) -> Array:
         trace = tracing.current()
-        return self.streams.draw(0, kind, shape) if trace is None else trace.draw(kind, shape)
+        return self.streams.draw(kind, shape) if trace is None else trace.draw(kind, shape)
 
     def _surrogate_kind(self, surrogate: str | None) -> str:
         return checks.choice("surrogate", surrogate or self.surrogate, SURROGATES)

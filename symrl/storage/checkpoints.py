@@ -30,8 +30,9 @@ from symrl.errors import (
     StorageError,
 )
 from symrl.storage import files
+from symrl.storage.migrations import VERSION, upgraded
 
-FORMAT, VERSION = "symrl-checkpoint", 1
+FORMAT = "symrl-checkpoint"
 MANIFEST = "checkpoint.json"
 _ARRAYS = re.compile(r"arrays-[0-9a-f]{12}")
 _RESERVED = {"$array", "$dict"}
@@ -148,7 +149,8 @@ def _read(
             raise CheckpointError(f"{manifest['folder']!r} is no name for a folder of arrays.")
         folder, records, state = path / manifest["folder"], manifest["arrays"], manifest["state"]
         wanted = state if pick is None else pick(state)
-        return _decode(wanted, lambda i: _read_array(folder / f"{i}.npy", records[i]))
+        decoded = _decode(wanted, lambda i: _read_array(folder / f"{i}.npy", records[i]))
+        return upgraded(decoded, manifest["version"])
 
 
 def exists(path: Path) -> bool:
@@ -204,14 +206,14 @@ def _checked_manifest(path: Path, content: bytes) -> State:
         raise CheckpointError(
             f"{path} is not a symrl checkpoint: another program wrote {MANIFEST}."
         )
-    if (version := manifest.pop("version", None)) != VERSION:
+    if (version := manifest.pop("version", None)) not in range(1, VERSION + 1):
         raise CheckpointError(
-            f"{path} has format version {version!r:.20}, and this symrl reads version {VERSION}. "
+            f"{path} has format version {version!r:.20}, and this symrl reads up to {VERSION}. "
             "If it comes from a newer symrl, upgrade."
         )
     if manifest.pop("sha256", None) != _digest(manifest):
         raise DamagedCheckpointError(f"{file} was altered or damaged: its checksum does not match.")
-    return manifest
+    return manifest | {"version": int(version)}
 
 
 def _digest(body: object) -> str:

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import dataclasses
 import operator
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -16,9 +17,9 @@ from symrl.errors import UsageError
 from symrl.experience.environments.collecting import Collector, Episode
 from symrl.experience.environments.local import open_collector
 from symrl.experience.environments.sources import Environment, EnvSource, is_makeable
-from symrl.experience.exploration.explorers import Choice
 from symrl.experience.masks import NEXT_MASK, Mask
-from symrl.experience.transitions import Transitions, Wants
+from symrl.experience.slots import Wants
+from symrl.experience.transitions import Transitions, concatenated
 from symrl.training.players import player_of
 
 MAX_EPISODE_STEPS = 200_000
@@ -53,22 +54,18 @@ def evaluate(
     """Plays `episodes` greedily. The same seed gives the same starting states."""
     episodes, seed = checks.integer("episodes", episodes), check_seed(seed)
     wrappers = getattr(agent, "wrappers", None) if is_makeable(env) else None
-    collector = open_evaluation(EnvSource(env, None, wrappers), seed)
     mask = getattr(getattr(agent, "policy", agent), "mask_field", None)
+    collector = open_evaluation(EnvSource(env, None, wrappers), seed, mask, is_kept=False)
     try:
-        collector.provide(wants(mask, is_kept=False))
         return play(agent, collector, episodes, getattr(agent, "wrapper_statistics", []))
     finally:
         collector.close()
 
 
-def open_evaluation(source: EnvSource, seed: int) -> Collector:
-    return open_collector(source, 1, derive(seed, "evaluation"), np.float64, reseed=True)
-
-
-def wants(mask: Mask | None, *, is_kept: bool) -> Wants:
+def open_evaluation(source: EnvSource, seed: int, mask: Mask | None, *, is_kept: bool) -> Collector:
     """A recording also has the masks after its steps, which Q-learning needs, and the infos."""
-    return Wants([mask, *[Mask(mask.action.space, NEXT_MASK)] * is_kept] if mask else [], is_kept)
+    wants = Wants([mask, *[Mask(mask.action.space, NEXT_MASK)] * is_kept] if mask else [], is_kept)
+    return open_collector(source, 1, derive(seed, "evaluation"), np.float64, wants, reseed=True)
 
 
 def play(
@@ -98,33 +95,33 @@ def _play(
     quota = collections.Counter(i % collector.count for i in range(episodes))
     finished: list[Episode] = []
     running: dict[int, list[Transitions]] = collections.defaultdict(list)
-    waited = position = 0
+    slots, waited = collector.slots, 0
     players = [player_of(agent) for _ in range(collector.count)]
-
-    def choose(leaves: list[np.ndarray]) -> Choice:
-        rows, masks = collector.format.rows(leaves), leaves[len(collector.format.fields) :]
-        for env in filter(collector.is_at_start, range(collector.count)):
-            players[env].reset()
-        actions = np.array([*map(operator.call, players, rows, *masks)])
-        return actions, actions, {}
-
-    def take(steps: Transitions, ended: dict[int, Episode]) -> None:
-        nonlocal waited, position
-        position += len(steps)
-        for row, env in enumerate(steps.worker if kept is not None else ()):
-            running[env].append(steps.rows([row]))
-        for env, episode in ended.items():
-            played = running.pop(env, [])
-            if quota[env]:
-                if kept is not None:
-                    kept.append(Transitions.concatenate(played))
-                quota[env] -= 1
-                finished.append(episode)
-                waited = 0
 
     while len(finished) < episodes:
         waited += 1
-        collector.collect(choose, take, position)
+        collector.restart(slots.position)
+        slots.look()
+        leaves = slots.seen()
+        rows, masks = slots.format.rows(leaves), leaves[len(slots.latest) :]
+        for player, length in zip(players, slots.lengths.array.tolist(), strict=True):
+            if not length:
+                player.reset()
+        slots.choose(*[np.array([*map(operator.call, players, rows, *masks)])] * 2)
+        collector.step()
+        collector.accept()
+        if kept is not None:
+            steps = dataclasses.replace(slots.steps(), action=slots.action.get()).present()
+            for row, env in enumerate(steps.worker.tolist()):
+                running[env].append(steps.rows([row]))
+        for env, episode in collector.take_episodes().items():
+            played = running.pop(env, [])
+            if quota[env]:
+                if kept is not None:
+                    kept.append(concatenated(played))
+                quota[env] -= 1
+                finished.append(episode)
+                waited = 0
         if waited == MAX_EPISODE_STEPS:
             raise UsageError(
                 f"An evaluation episode has not ended after {waited:,} steps. "

@@ -5,38 +5,36 @@ from collections.abc import Callable
 
 from symrl.basics import checks
 from symrl.basics.types import Metrics
-from symrl.training.loop import Loop
 from symrl.training.progress import Progress
-from symrl.training.protocol import Trainee
 from symrl.training.reporting import Request
+from symrl.training.trainer import Trainer
 
 ROUND = 256
 """The most updates at once, which Ctrl-C waits for. Schedules move only between whole rounds."""
 
 
 def run_offline(
-    loop: Loop,
-    trainee: Trainee,
+    trainer: Trainer,
     learn: Callable[[int], Metrics],
     updates: int,
     request: Request,
     data: str | None,
 ) -> None:
     """`learn(n)` makes n updates. `data` names what they are made on, for a resume."""
-    counts = loop.offline
+    counts = trainer.offline
     target = counts.steps + checks.integer("updates", updates, at_least=0)
-    with loop.reporting(trainee, counts, target, request, data=data or False) as (
+    with trainer.reporting(counts, target, request, data=data or False) as (
         reporter,
         goes_on,
     ):
-        title = f"{type(trainee.agent).__name__} on recorded data"
+        title = f"{type(trainer.agent).__name__} on recorded data"
         progress = Progress(title, counts.steps, target, request.settings.progress, "updates")
         try:
             while goes_on():
                 end = min(target, reporter.due, (counts.steps // ROUND + 1) * ROUND)
                 reporter.metrics = learn(end - counts.steps)
                 counts.steps = end
-                with loop.resting():
+                with trainer.resting():
                     reporter.report()
                 if time.monotonic() >= progress.due:
                     progress.show(counts.steps, reporter.scores)

@@ -17,9 +17,10 @@ from symrl.errors import InvalidInputError, StorageError
 from symrl.experience.environments.collecting import Episode
 from symrl.experience.environments.sources import Environment
 from symrl.storage import checkpoints, files
+from symrl.training.counts import Counts
+from symrl.training.driver import Driver
 from symrl.training.evaluation import Evaluation, mean_info, success_rate
 from symrl.training.logs import CsvLog, TensorBoardLog
-from symrl.training.protocol import Counts, Trainee
 from symrl.training.runs import RunDirectory
 from symrl.training.watchers import Watcher, Watchers, says_stop
 
@@ -65,7 +66,7 @@ class Reporter:
 
     def __init__(
         self,
-        trainee: Trainee,
+        driver: Driver,
         counts: Counts,
         request: Request,
         evaluate: Callable[[], Evaluation],
@@ -74,7 +75,7 @@ class Reporter:
     ) -> None:
         """`task` describes the environment that `evaluate` plays in."""
         options, run_dir, self._callbacks = request.settings, request.run_dir, request.callbacks
-        self._trainee, self._counts, self.watchers = trainee, counts, request.watchers
+        self._driver, self._counts, self.watchers = driver, counts, request.watchers
         self.options, self._evaluate, self._task = options, evaluate, task
         self._run = None if run_dir is None else RunDirectory(run_dir)
         self._eval_env, self._target = request.eval_env, target
@@ -128,7 +129,7 @@ class Reporter:
 
     def report(self) -> None:
         if self.watchers is not None:
-            self.wants_stop |= self.watchers.tell(self._trainee.agent)
+            self.wants_stop |= self.watchers.tell(self._driver.agent)
         due = {task for task, steps in self._next.items() if self._counts.steps >= steps}
         self._schedule()
         if "evaluate" in due:
@@ -182,8 +183,8 @@ class Reporter:
         self.evaluation = result = self._evaluate()
         run, goal = self._run, self.options.target_return
         if run is not None and result.mean > self._score_to_beat(run):
-            if self._trainee.save is not None:
-                self._trainee.save(run.best, False)
+            if self._driver.can_save:
+                self._driver.save(run.best, False)
             run.update(best_return=result.mean, best_steps=self._counts.steps, best_task=self._task)
         self.wants_stop |= goal is not None and result.mean >= goal
         info = self._columns("eval_info", result.info)
@@ -246,21 +247,21 @@ class Reporter:
             log.write(row)
         self._owes_evaluation = False
         for callback in self._callbacks:
-            self.wants_stop |= says_stop(callback(self._trainee.agent, dict(row)))
+            self.wants_stop |= says_stop(callback(self._driver.agent, dict(row)))
 
     def _save(self) -> None:
         assert self._run is not None
         self._tick()
         steps = self._counts.steps
         path = self._run.checkpoint_path(steps)
-        if self._trainee.save is not None:
-            self._trainee.save(path, self.options.save_replay)
+        if self._driver.can_save:
+            self._driver.save(path, self.options.save_replay)
             self._saved_at = steps
             self._run.prune(self.options.keep_checkpoints)
 
     def _say_how_to_resume(self) -> None:
         if self._run is not None and self._saved_at is not None:
-            advice = self._trainee.advise(
+            advice = self._driver.advise(
                 str(self._run.path), max(0, self._target - self._saved_at), self._eval_env
             )
             print(f"Stopped and saved at step {self._saved_at:,}. {advice}", file=sys.stderr)

@@ -1,49 +1,93 @@
-"""`Trainer`: the training loop for any object with four methods."""
+"""`Trainer`: the loop between an agent and its environments."""
 
-from typing import Any
+import collections
+import contextlib
+import secrets
+import threading
+import time
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
 from symrl.basics import checks
-from symrl.basics.spaces import ObservationFormat
-from symrl.errors import InvalidInputError
-from symrl.experience.environments.local import open_collector
-from symrl.experience.environments.sources import Environment, EnvSource
-from symrl.experience.exploration.explorers import Choice
+from symrl.basics.randomness import check_seed
+from symrl.basics.types import State
+from symrl.errors import DivergenceError, InvalidInputError, UsageError
+from symrl.experience.environments.collecting import Collector
+from symrl.experience.environments.memory import Tripwire
+from symrl.experience.environments.sources import Environment, EnvSource, require_spec
+from symrl.experience.environments.statistics import Statistics, set_statistics
 from symrl.experience.transitions import Transitions
-from symrl.storage.files import PathLike
-from symrl.training.evaluation import Evaluation
-from symrl.training.loop import Loop
-from symrl.training.protocol import AgentProtocol, Trainee
-from symrl.training.reporting import Callbacks, Request
+from symrl.storage import files
+from symrl.training import evaluation
+from symrl.training.counts import Counts
+from symrl.training.driver import AgentProtocol, Driver
+from symrl.training.filming import filmed
+from symrl.training.interrupts import Interrupts
+from symrl.training.progress import Progress
+from symrl.training.recordings import Recording
+from symrl.training.reporting import Callbacks, Reporter, Request
+from symrl.training.turns import Turns
 from symrl.training.watchers import Watcher
 
 
-class Trainer(Loop):
+class Trainer(Counts):
     """Trains any object that fits `AgentProtocol`. `steps` counts its environment steps.
 
     `env` is an id, an Env, a VectorEnv, or a function that makes an Env.
     """
 
     def __init__(
-        self, agent: AgentProtocol, env: Environment, *, n_envs: int = 1, seed: int | None = 0
+        self,
+        agent: AgentProtocol,
+        env: Environment | EnvSource,
+        *,
+        n_envs: int = 1,
+        seed: int | None = 0,
     ) -> None:
         if not isinstance(agent, AgentProtocol):
             raise InvalidInputError(
                 f"An agent needs sample, observe, learn and predict; got {agent!r:.80}."
             )
-        super().__init__(EnvSource(env), seed)
-        self.agent: Any = agent
+        super().__init__()
+        self.agent, self.driver, self._seed = agent, Driver(agent, self), check_seed(seed)
+        self.source = env if isinstance(env, EnvSource) else EnvSource(env)
         self._n_envs = checks.integer("n_envs", n_envs, at_most=4096)
         if self._n_envs != 1 and self.source.fixed_count not in (None, self._n_envs):
             raise InvalidInputError(f"n_envs is {n_envs}, but env holds {self.source.fixed_count}.")
-        self._format = ObservationFormat(self.source.spec.observation_space)
+        self.offline = Counts()
+        """Of learning from recorded data, whose steps are updates."""
+        self._collector: Collector | None = None
+        self._paused: list[State] | None = None
+        """Where the environments stood, until they are opened again."""
+        self._saved_statistics: list[State] = []
+        self._overshoot = 0
+        """Steps of the last vector step that lay beyond the target, and count towards the next."""
+        self._identity = secrets.token_hex(8)
+        self._recent: collections.deque[float] = collections.deque(maxlen=20)
+        self.turns, self._running = Turns(), threading.Lock()
+        self._tripwires: list[Tripwire] = []
+
+    @property
+    def statistics(self) -> list[State]:
+        """Those of the normalising wrappers round the first environment."""
+        with self.turns:
+            if self._collector is not None:
+                return self._collector.statistics_of(0)
+            if self.source.instance is not None:  # the user may be stepping it
+                return Statistics(self.source.instance).get() or self._saved_statistics
+            return self._saved_statistics
+
+    @property
+    def credited_steps(self) -> int:
+        """Where the next run counts from."""
+        return self.steps - self._overshoot
 
     def train(
         self,
         steps: int,
         *,
-        run_dir: PathLike | None = None,
+        run_dir: files.PathLike | None = None,
         eval_env: Environment | None = None,
         callbacks: Callbacks = (),
         on_step: Watcher | None = None,
@@ -52,39 +96,259 @@ class Trainer(Loop):
     ) -> None:
         """Runs `steps` more environment steps. `options` are the fields of `RunOptions`."""
         request = Request(run_dir, eval_env, callbacks, options, on_step, on_episode)
-        self.run(self._trainee(), steps, request)
+        steps = checks.integer("steps", steps, at_least=0)
+        with self.alone():
+            target, collector = self.credited_steps + steps, self._open()
+            with self.reporting(self, target, request) as (reporter, goes_on):
+                self._overshoot = max(0, self.steps - target)
+                self._loop(collector, target, reporter, goes_on)
 
     def evaluate(
         self, episodes: int = 10, *, seed: int | None = 0, env: Environment | None = None
-    ) -> Evaluation:
+    ) -> evaluation.Evaluation:
         """Plays greedy episodes in `env`, or in a new copy of the training environment."""
-        return self.assess(self._trainee(), episodes, seed, env)
+        return self._play(episodes, seed, env)
 
-    def _trainee(self) -> Trainee:
-        agent = self.agent
-        end_episode = getattr(agent, "end_episode", lambda *env: None)
-        return Trainee(
-            agent,
-            lambda: open_collector(self.source, self._n_envs, self._seed, np.float32),
-            self._choose,
-            self._record,
-            agent.learn,
-            lambda env: end_episode() if env is None else end_episode(env),
-            (lambda path, replay: agent.save(path)) if hasattr(agent, "save") else None,
-            lambda run, *_: f"Restore the agent from the newest checkpoint in {run} to go on.",
+    @contextlib.contextmanager
+    def alone(self) -> Iterator[None]:
+        """Goes round all of a run."""
+        if not self._running.acquire(blocking=False):
+            raise UsageError(
+                "This agent is training already, in another thread or round this callback. Wait "
+                "until that call has returned, or train a copy.deepcopy of the agent."
+            )
+        try:
+            yield
+        finally:
+            self._running.release()
+
+    @contextlib.contextmanager
+    def resting(self) -> Iterator[None]:
+        """Lets callbacks and other threads at the agent and its environments."""
+        self._let_go()
+        with self.turns.resting():
+            yield
+        for tripwire in self._tripwires:
+            tripwire.clear()
+
+    @contextlib.contextmanager
+    def reporting(
+        self, counts: Counts, target: int, request: Request, **record: object
+    ) -> Iterator[tuple[Reporter, Callable[[], bool]]]:
+        """Goes round a loop. Gives its reporter, and a function that says whether to go on."""
+        settings, collector = request.settings, self._collector
+        source = self._evaluation_source(request.eval_env) if settings.eval_every else None
+        if source and source.instance is not None and collector and collector.uses(source.instance):
+            raise InvalidInputError(
+                "eval_env must be another environment than the one that trains."
+            )
+
+        def evaluate() -> evaluation.Evaluation:
+            return self._play(settings.eval_episodes, self._seed, source)
+
+        def goes_on() -> bool:
+            return counts.steps < target and interrupts.received is None and not reporter.wants_stop
+
+        task = None if source is None else source.description
+        reporter = Reporter(self.driver, counts, request, evaluate, task, target)
+        with Interrupts(self.turns) as interrupts:
+            self._interrupts = interrupts
+            try:
+                # A directory's steps are of one kind.
+                reporter.begin(self._identity + "-offline" * (counts is self.offline), **record)
+                with self.turns:
+                    yield reporter, goes_on
+                is_cut = interrupts.received is not None and counts.steps < target
+                reporter.finish(interrupted=is_cut)
+            except (DivergenceError, KeyboardInterrupt, SystemExit):
+                raise  # diverged weights or half a step must not displace a good checkpoint
+            except Exception:
+                reporter.rescue()
+                raise
+            finally:
+                reporter.close()
+                if source is not None and source is not self.source:
+                    source.close()
+
+    def _play(
+        self,
+        episodes: int,
+        seed: int | None,
+        env: Environment | EnvSource | None,
+        kept: list[Transitions] | None = None,
+    ) -> evaluation.Evaluation:
+        """`kept` receives the steps of each episode."""
+        episodes, seed = checks.integer("episodes", episodes), check_seed(seed)
+        source = self._evaluation_source(env)
+        collector = evaluation.open_evaluation(
+            source, seed, self.driver.mask, is_kept=kept is not None
         )
+        is_shared = self._collector is not None and self._collector.uses(collector.envs[0])
+        try:
+            return evaluation.play(self.agent, collector, episodes, self.statistics, kept)
+        finally:
+            if not is_shared:
+                collector.close()
 
-    def _choose(self, leaves: list[np.ndarray]) -> Choice:
-        batch = self._format.join([leaf.copy() for leaf in leaves])
-        actions = checks.finite("The agent's actions", self.agent.sample(batch))
-        shape = (len(leaves[0]), *(self.source.spec.action_space.shape or ()))
-        if actions.shape != shape:
-            raise InvalidInputError(f"sample must return shape {shape}, got {actions.shape}.")
-        return actions, actions, {}
+    def record(
+        self,
+        episodes: int,
+        seed: int | None,
+        env: Environment | None,
+        video: files.PathLike | None,
+    ) -> Recording:
+        played: list[Transitions] = []
+        with contextlib.ExitStack() as stack:
+            if video is not None:
+                source = self._evaluation_source(env)
+                if source is not self.source:
+                    stack.callback(source.close)
+                env = stack.enter_context(filmed(source, video))
+            result = self._play(episodes, seed, env, played)
+        return Recording.of(played, self.source.spec, result, video)
 
-    def _record(self, steps: Transitions) -> None:
-        for env, step in steps.each(self._format):
-            truncated = step["is_last"] and not step["terminated"]
-            values = (step[key] for key in ("obs", "action", "reward", "next_obs", "terminated"))
-            self.agent.observe(*values, truncated, worker=env)
-            self.steps += 1
+    def abandon_episodes(self) -> None:
+        """Ends the episodes under way, so that no return spans the gap."""
+        if self._collector is not None:
+            self._collector.abandon()
+        elif self._paused is not None:
+            self._paused = [saved | {"obs": None, "is_abandoned": True} for saved in self._paused]
+        self.driver.end_episode(None)
+
+    def leave_run(self) -> None:
+        """From now on, the directory that it came from refuses it."""
+        self._identity = secrets.token_hex(8)
+
+    def close(self) -> None:
+        """Closes the environments that symrl made. Training on would open new ones."""
+        if self._collector is not None:
+            self._paused, self._saved_statistics = self._collector.get_state(), self.statistics
+            for tripwire in self._tripwires:
+                tripwire.clear()
+            self._collector.close()
+            self._collector, self._tripwires = None, []
+        self.source.close()
+
+    def get_state(self) -> State:
+        return super().get_state() | {
+            "identity": self._identity,
+            "overshoot": self._overshoot,
+            "offline": self.offline.get_state(),
+            "recent_returns": list(self._recent),
+            "statistics": self.statistics,
+            "environments": self._paused
+            if self._collector is None
+            else self._collector.get_state(),
+        }
+
+    def set_state(self, state: State) -> None:
+        overshoot = checks.integer("overshoot", state["overshoot"], at_least=0)
+        self.close()
+        super().set_state(state)
+        self.offline.set_state(state.get("offline") or Counts().get_state())
+        self._identity, self._overshoot = str(state["identity"]), overshoot
+        self._recent = collections.deque(map(float, state["recent_returns"]), self._recent.maxlen)
+        self._paused = state["environments"]
+        self.start_wrappers_from(state.get("statistics", []))
+
+    def start_wrappers_from(self, statistics: list[State]) -> None:
+        self._saved_statistics = statistics
+        if self.source.instance is not None:
+            set_statistics(self.source.instance, statistics)
+
+    def _let_go(self) -> None:
+        for tripwire in self._tripwires:
+            tripwire.set()
+
+    def _on_foreign_use(self) -> None:
+        with self.turns:
+            self.abandon_episodes()
+
+    def _loop(
+        self, collector: Collector, target: int, reporter: Reporter, goes_on: Callable[[], bool]
+    ) -> None:
+        name, driver = type(self.agent).__name__, self.driver
+        title = f"{name} on {self.source.id}" if self.source.id else name
+        progress = Progress(title, self.steps, target, reporter.options.progress)
+        if not self.steps and target:
+            progress.say(driver.describe())
+        for tripwire in self._tripwires:
+            tripwire.clear()
+        try:
+            driver.catch_up()
+            while goes_on():
+                end = self.steps + 1 if reporter.watchers else min(target, reporter.due)
+                try:
+                    self._collect(collector, reporter, end, progress.due)
+                    driver.learn()
+                finally:
+                    reporter.metrics = driver.take_metrics() or reporter.metrics
+                    self._overshoot = max(0, self.steps - target)
+                if self.steps >= reporter.due or self.turns.is_awaited() or reporter.watchers:
+                    with self.resting():
+                        reporter.report()
+                    driver.catch_up()
+                if time.monotonic() >= progress.due:
+                    progress.show(self.steps, self._scores(reporter))
+        finally:
+            self._let_go()
+            progress.close(self.steps, self._scores(reporter))
+
+    def _collect(self, collector: Collector, reporter: Reporter, end: int, deadline: float) -> None:
+        """Steps until `end`, or until anything needs Python, and learns from all but the last."""
+        driver, slots, interrupts = self.driver, collector.slots, self._interrupts
+        step, advance, is_awaited = collector.step, driver.advance, self.turns.is_awaited
+        rounds = -((self.steps - end) // collector.count)
+        try:
+            collector.restart(self.steps)
+            driver.act()
+            while not step() and (rounds := rounds - 1):
+                if interrupts.received or is_awaited() or time.monotonic() >= deadline:
+                    break
+                advance()
+            self._observe(collector, reporter)
+        except BaseException:
+            try:
+                if slots.is_cut:
+                    self._observe(collector, reporter)
+            finally:
+                if slots.is_cut or slots.is_pending.get():
+                    self.abandon_episodes()
+            raise
+
+    def _observe(self, collector: Collector, reporter: Reporter) -> None:
+        self.driver.observe()
+        episodes = collector.take_episodes()
+        for episode in episodes.values():
+            self.episodes += 1
+            self._recent.append(episode.total_reward)
+            reporter.note_episode(episode)
+        if reporter.watchers is not None:
+            steps = collector.slots.steps().present()
+            reporter.watchers.note(steps, episodes, self.driver.taken, collector.format)
+
+    def _scores(self, reporter: Reporter) -> dict[str, float]:
+        scores = {"return": float(np.mean(self._recent))} if self._recent else {}
+        return scores | reporter.scores
+
+    def _open(self) -> Collector:
+        if self._collector is None:
+            collector = self.driver.open(self.source, self._n_envs, self._seed)
+            for env in collector.resume(self._paused or [], self._saved_statistics):
+                self.driver.end_episode(env)
+            self._collector, self._paused = collector, None
+            if self.source.id is None and len(collector.envs) == 1:  # the user may hold it too
+                self._tripwires = [Tripwire(collector.envs[0], self._on_foreign_use)]
+        return self._collector
+
+    def _evaluation_source(self, env: Environment | EnvSource | None) -> EnvSource:
+        if env is None and self.source.instance is not None:
+            raise UsageError(
+                "symrl was handed an environment and cannot make a second one to evaluate in. "
+                "Pass one, as env= to evaluate or eval_env= to train."
+            )
+        if env is None or isinstance(env, EnvSource):
+            return env or self.source
+        source = self.source.like(env)
+        require_spec(source.spec, self.source.spec, "The evaluation environment")
+        return source

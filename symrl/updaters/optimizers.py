@@ -1,16 +1,19 @@
 """Optimisers. They hold settings and no state, and follow Keras's formulas."""
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass, fields
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from symrl.basics import checks
 from symrl.basics.recipes import HasRecipe
 from symrl.basics.schedules import Schedule
+from symrl.compiler import recording
+from symrl.compiler.arrays import is_traced
+from symrl.compiler.recording import Buffer
 from symrl.errors import InvalidInputError, UsageError
 
 LearningRate = float | Callable[[int], float]
@@ -48,26 +51,44 @@ class Optimizer(HasRecipe, ABC):
             )
         if name not in _LIMITS:
             value = checks.flag(name, value)
-        elif name != "learning_rate" or not callable(value):
+        elif name != "learning_rate" or not (callable(value) or is_traced(value)):
             value = checks.number(name, value, **_LIMITS[name])
+        if name == "learning_rate" and not callable(
+            value
+        ):  # compiled code reads it, and may set it
+            held = vars(self).get(name)
+            held = held if isinstance(held, Buffer) else Buffer.zeros((), np.float64)
+            held.set(value)
+            value = held
         super().__setattr__(name, value)
+
+    def __getattribute__(self, name: str) -> Any:
+        value = object.__getattribute__(self, name)
+        return value.get() if type(value) is Buffer else value
+
+    @property
+    def is_steady(self) -> bool:
+        """Whether the learning rate is a number."""
+        recording.fixed(self, "learning_rate")
+        return type(vars(self)["learning_rate"]) is Buffer
 
     @property
     @abstractmethod
     def slots(self) -> tuple[str, ...]:
         """The names of the arrays that it keeps for each parameter."""
 
-    def rates(self, count: int) -> tuple[float, float]:
-        """The learning rate of update number `count`, and the step size that follows from it."""
+    def rate_at(self, count: int) -> float:
+        """The learning rate of update number `count`."""
         rate = self.learning_rate
         if callable(rate):
             rate = checks.number(
                 f"The learning rate at update {count}", float(rate(count)), at_least=0
             )
-        return rate, rate * self._correction(count)
+        return rate
 
-    def _correction(self, count: int) -> float:
-        return 1.0
+    def step_size(self, rate: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
+        """What `step` takes in update number `count`."""
+        return rate
 
     @abstractmethod
     def step(
@@ -78,7 +99,7 @@ class Optimizer(HasRecipe, ABC):
     def _recipe(self) -> dict[str, Any]:
         # A schedule may be code, so it travels in the updater's state and only its start here.
         settings = {field.name: getattr(self, field.name) for field in fields(self)}
-        return settings | {"learning_rate": self.rates(0)[0]}
+        return settings | {"learning_rate": self.rate_at(0)}
 
 
 @dataclass(eq=False)
@@ -134,8 +155,11 @@ class Adam(Optimizer):
     def slots(self) -> tuple[str, ...]:
         return ("mean", "square")
 
-    def _correction(self, count: int) -> float:
-        return math.sqrt(1 - self.beta_2 ** (count + 1)) / (1 - self.beta_1 ** (count + 1))
+    def step_size(self, rate: tf.Tensor, count: tf.Tensor) -> tf.Tensor:
+        # 1 - beta ** (count + 1), without the cancellation that float32 could not afford.
+        logs = np.log(np.maximum([self.beta_1, self.beta_2], 1e-30)).astype(rate.dtype.name)
+        first, second = tf.unstack(-tf.math.expm1(tf.cast(count + 1, rate.dtype) * logs))
+        return rate * tf.sqrt(second) / first
 
     def step(
         self, grad: tf.Tensor, slots: Sequence[tf.Tensor], step_size: tf.Tensor

@@ -9,8 +9,8 @@ import numpy as np
 import tensorflow as tf
 
 from symrl.basics import checks, recipes
-from symrl.basics.randomness import Streams
 from symrl.basics.types import State
+from symrl.compiler.randomness import Streams
 from symrl.compiler.tracing import Cell, Clock
 from symrl.errors import CheckpointError, InvalidInputError, MissingCodeError, UsageError
 from symrl.executors.methods import Operand, active_trace, concatenate, graph_method, operand
@@ -82,8 +82,8 @@ class Updater(recipes.HasRecipe):
         self.clip_norm = _limit("clip_norm", clip_norm)
         self._params: Parameters | None = None
         self._runs: list[_Run] = []
-        is_single = len(self._optimizers) == 1  # the usual case, without a call in between
-        self._clock = Clock(self._optimizers[0].rates if is_single else self._rates, np.dtype("f4"))
+        self._count, width = Cell("the count", np.zeros((), np.int64)), len(self._optimizers)
+        self._clock = Clock(self._rates, self._is_steady, width, np.dtype(np.float32), self._count)
         self._early_slots: State = {}
         self._plans: dict[object, object] = {}
         self.streams = Streams(0)
@@ -101,7 +101,7 @@ class Updater(recipes.HasRecipe):
     @property
     def count(self) -> int:
         """The number of updates so far, which is what schedules receive."""
-        return self._clock.count
+        return int(self._count.array())
 
     def optimizer_of(self, name: str) -> Optimizer | None:
         """The optimiser that the rules give to the parameter `name`; None if it is frozen."""
@@ -189,7 +189,8 @@ class Updater(recipes.HasRecipe):
 
     def reset(self) -> None:
         """Forgets the optimisers' state and the count."""
-        self._clock.count, self._early_slots = 0, {}
+        self._early_slots = {}
+        self._count.set(0)
         for cell in (cell for run in self._runs for cell in run.slots.values()):
             cell.set(np.zeros(cell.shape))
 
@@ -202,14 +203,14 @@ class Updater(recipes.HasRecipe):
         return {"count": self.count, "learning_rates": rates, "slots": slots}
 
     def set_state(self, state: State) -> None:
-        count = checks.integer("count", state["count"], at_least=0)
+        count = checks.integer("count", state["count"], at_least=0, at_most=2**62)
         if self._params is None:
             self._early_slots = {
                 k: {s: np.array(x) for s, x in v.items()} for k, v in state["slots"].items()
             }
         else:
             self._set_slots(state["slots"], is_partial=state.get("is_partial", False))
-        self._clock.count = count
+        self._count.set(count)
         for optimizer, rate in zip(self._optimizers, state["learning_rates"], strict=False):
             if rate is not None:
                 optimizer.learning_rate = recipes.build(rate)
@@ -244,7 +245,10 @@ class Updater(recipes.HasRecipe):
         return places
 
     def _rates(self, count: int) -> list[float]:
-        return [rate for optimizer in self._optimizers for rate in optimizer.rates(count)]
+        return [optimizer.rate_at(count) for optimizer in self._optimizers]
+
+    def _is_steady(self) -> bool:
+        return all(optimizer.is_steady for optimizer in self._optimizers)
 
     @graph_method
     def _apply(self, grad: tf.Tensor, *, absent: frozenset[str]) -> None:
@@ -256,12 +260,13 @@ class Updater(recipes.HasRecipe):
             grad = tf.clip_by_value(grad, -self._clip_gradient, self._clip_gradient) + (grad - grad)
         if self.clip_norm is not None:
             grad *= self.clip_norm / tf.maximum(tf.norm(grad), self.clip_norm)
-        rates, flat = active_trace().tick(self._clock), flat_cell.get()
+        flat, rates = flat_cell.get(), active_trace().tick(self._clock)
         pieces = []
         for run in self._runs:
             own = (flat[run.span], grad[run.span]) if len(self._runs) > 1 else (flat, grad)
             pieces.append(self._step(run, *own, rates, absent))
         flat_cell.set(self.constrained(tf.concat(pieces, axis=0), absent))
+        self._count.set(self._count.get() + 1)
 
     def _step(
         self,
@@ -275,15 +280,15 @@ class Updater(recipes.HasRecipe):
         optimizer = run.optimizer
         if optimizer is None:
             return values
-        position = 2 * self._optimizers.index(optimizer)
+        rate = rates[self._optimizers.index(optimizer)]
         slots = [cell.get() for cell in run.slots.values()]
-        change, new_slots = optimizer.step(grad, slots, rates[position + 1])
+        change, new_slots = optimizer.step(
+            grad, slots, optimizer.step_size(rate, self._count.get())
+        )
         if optimizer.weight_decay:
             spared = () if optimizer.decay_biases else ("_bias", "_gamma", "_beta")
             decays = self._mask(run, [not name.endswith(spared) for name in run.names])
-            change -= (
-                rates[position] * optimizer.weight_decay * tf.cast(decays, grad.dtype) * values
-            )
+            change -= rate * optimizer.weight_decay * tf.cast(decays, grad.dtype) * values
         if absent.intersection(run.names):
             moves = self._mask(run, [name not in absent for name in run.names])
             change = tf.where(moves, change, tf.zeros_like(change))

@@ -10,6 +10,7 @@ from gymnasium import spaces
 
 import symrl
 from symrl import graphs
+from symrl.agents.saving import content
 from symrl.basics import nests
 from symrl.basics.images import image_leaves, sides
 from tests.envs import UNIT, AnySpaces, small, weights
@@ -113,7 +114,7 @@ def test_ppos_critic_shares_and_trains_the_convolutions(monkeypatch):
 
 def test_a_checkpoint_from_before_the_encoder_keeps_its_flat_network(tmp_path):
     agent = small("DQN", "Spot-v0", encoder="flat")
-    state = agent._content(replay=True)
+    state = content(agent, agent._blueprint, replay=True)
     del state["config"]["encoder"]
     symrl.storage.checkpoints.write(tmp_path, "agent", state)
     assert symrl.load(tmp_path).policy.params["fc1_weight"].shape == (432, 8)

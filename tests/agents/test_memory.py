@@ -11,7 +11,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 import symrl
 from symrl import graphs
-from symrl.basics.randomness import Streams
+from symrl.compiler.randomness import Streams
 from symrl.experience import sequences
 from tests.envs import Choosy, Counter, small, weights
 from tests.runtimes import FORMATS, run_export

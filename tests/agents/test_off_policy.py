@@ -7,7 +7,8 @@ from gymnasium import spaces
 
 import symrl
 from symrl import SGD, ContinuousMLPQ, DeterministicMLPPolicy, EnvSpec, Updater
-from symrl.basics.randomness import Streams, derive
+from symrl.basics.randomness import derive
+from symrl.compiler.randomness import Streams
 from symrl.graphs.initializers import constant, normal
 from tests.envs import SPEC, UNIT, AnySpaces, Constant, Counter, small, weights
 
@@ -98,7 +99,7 @@ def test_one_sac_update_equals_plain_numpy():
     pi, *critics = (dict(part.params) for part in networks)
     obs, action, reward, next_obs, terminated = BATCH.values()
     streams = Streams(derive(0, "update"))
-    next_noise, noise = (streams.draw(place, "normal", (8, 2)).astype(float) for place in (0, 1))
+    next_noise, noise = (streams.at(0, 1, place, "normal", (8, 2))[0].astype(float) for place in (0, 1))
 
     def draw(obs, noise):
         mean, raw = np.split(forward(pi, obs)[0], 2, axis=1)

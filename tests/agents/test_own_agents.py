@@ -253,7 +253,7 @@ def test_state_that_the_builder_was_not_told_of_is_saved_too(tmp_path):
     agent.save(tmp_path)
     loaded = symrl.load(tmp_path, gamma=0.5).train(1, progress=False)
     assert loaded.calls == agent.train(1, progress=False).calls
-    assert (loaded.scale, loaded.horizon, loaded.box.sum, loaded._explorer.rate) == (
+    assert (loaded.scale, loaded.horizon, loaded.box.sum, loaded._inventory.explorer.rate) == (
         7,
         2,
         4,
@@ -308,13 +308,7 @@ def test_updates_that_would_go_wrong_in_silence_are_named():
         def update(self, ctx, batch):
             return batch["reward"]
 
-    class Outdated(symrl.DDPG):
-        def _update(self, ctx, batch):
-            return None
-
     with pytest.raises(symrl.UsageError, match="critic never learns"):
         Idle(Counter, **ON_POLICY).train(16, progress=False)
     with pytest.raises(symrl.InvalidInputError, match="dict of metrics"):
         Bare(Counter, **OFF_POLICY).train(16, progress=False)
-    with pytest.raises(symrl.UsageError, match="override update"):
-        Outdated(SPEC)

@@ -64,10 +64,9 @@ def is_gone(pid):
 
 
 def next_episodes(agent):
-    ended = []
-    collector = agent._loop._collector or agent._loop._open(agent._trainee())
-    collector.collect(None, lambda steps, episodes: ended.extend(episodes.values()), agent.steps)
-    return ended
+    (collector := agent._trainer._open()).restart(agent.steps)
+    collector.step()
+    return [*collector.take_episodes().values()]
 
 
 @pytest.mark.parametrize("name", SMALL)
@@ -130,7 +129,7 @@ def test_ppo_learns_and_only_from_its_present_policy(cluster, monkeypatch):
     with symrl.PPO("acrobot-v1", **options) as agent:
         for iteration in range(1, 7):
             agent.train(210, progress=False)
-            assert agent.updates == iteration and not agent._loop._collector._waiting
+            assert agent.updates == iteration and not agent._trainer._collector._rounds
         assert agent.policy([1], 3) > 0.8
 
 
@@ -207,7 +206,7 @@ def test_runs_repeat_and_a_checkpoint_goes_on_without_workers(cluster, tmp_path)
     assert symrl.load(tmp_path / "agent", workers=3).config.n_envs == 3
     assert symrl.load(tmp_path / "agent", env=gym.make("Pendulum-v1")).config.workers == 0
     # The workers' episodes were cut, so no return spans the gap.
-    assert local.replay._ring.rows["link"][86:90].tolist() == [2, 2, 0, 0]
+    assert local.replay._ring.link.array[86:90].tolist() == [2, 2, 0, 0]
 
 
 def test_pgpe_workers_follow_the_search_and_a_noise_may_anneal_itself(cluster):

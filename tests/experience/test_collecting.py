@@ -6,25 +6,33 @@ import pytest
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 import symrl
-from symrl.experience.environments.local import open_collector
-from symrl.experience.environments.sources import EnvSource
 from tests.envs import Counter
 
 
+class Listener:
+    def __init__(self, transitions):
+        self.transitions = transitions
+
+    def sample(self, obs):
+        return np.zeros((len(obs), 1), np.float32)
+
+    def observe(self, obs, action, reward, next_obs, terminated, truncated, *, worker):
+        step = {"obs": obs, "next_obs": next_obs, "terminated": terminated}
+        self.transitions.append([worker, step | {"is_last": terminated or truncated}, None])
+
+    def note(self, episode):
+        next(x for x in self.transitions[::-1] if x[0] == episode["env"])[2] = episode
+
+    learn = predict = lambda self: None
+
+
 def collect(env, rounds, count=1, transitions=None):
-    collector = open_collector(EnvSource(env), count, 0, np.float32)
-
-    transitions = [] if transitions is None else transitions
-
-    def choose(leaves):
-        return *(np.zeros((len(leaves[0]), 1), np.float32),) * 2, {}
-
-    def take(steps, episodes):
-        transitions.extend((i, step, episodes.get(i)) for i, step in steps.each(collector.format))
-
-    for _ in range(rounds):
-        collector.collect(choose, take, len(transitions))
-    return transitions
+    listener = Listener([] if transitions is None else transitions)
+    steps = rounds * getattr(env, "num_envs", count)
+    symrl.Trainer(listener, env, n_envs=count).train(
+        steps, on_episode=Listener.note, progress=False
+    )
+    return listener.transitions
 
 
 def moves(transitions, env):
@@ -56,7 +64,7 @@ def test_every_autoreset_mode_gives_the_same_experience(kind, mode):
     envs.close()
     assert moves(transitions, 0)[:6] == moves(collect(Counter(2, True), 6), 0)
     assert moves(transitions, 1)[:6] == moves(collect(Counter(3), 6), 0)
-    episodes = {(i, e.total_reward, e.length, *e.info.items()) for i, _, e in transitions if e}
+    episodes = {(i, e["return"], e["length"], *e["info"].items()) for i, _, e in transitions if e}
     assert episodes == {(0, 2, 2, ("is_success", 1)), (1, 3, 3, ("is_success", 0))}
 
 
@@ -86,6 +94,8 @@ def fail(result):
         (lambda result: result.update(obs=np.zeros(2)), r"Environment 2 .* step 7 .*shape \(1,\)"),
         (lambda result: result.update(obs="near"), "Environment 2 .* step 7 .*observation"),
         (lambda result: result.update(reward=None), "Environment 2 .* step 7 .*reward"),
+        (lambda result: result.update(reward=np.inf), "Environment 2 .* step 7 .*reward"),
+        (lambda result: result["obs"].fill(np.nan), "Environment 2 .* step 7 .*observation"),
     ],
 )
 def test_the_steps_before_a_failing_environment_are_kept(fault, message):

@@ -1,5 +1,3 @@
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 
@@ -52,11 +50,11 @@ def test_new_steps_get_the_highest_priority_also_where_they_overwrite():
 @pytest.mark.parametrize("count", [1, 17, 257, 1000])
 def test_extreme_draws_never_reach_an_empty_slot(count, fraction):
     class Extreme:
-        def random(self, shape):
+        def draw(self, kind, shape, calls):
             return np.full(shape, fraction)
 
     replay, rng = filled(count, 100_000), np.random.default_rng(0)
-    replay._stock = SimpleNamespace(generator=Extreme())
+    replay._streams = Extreme()
     for _ in range(20):
         replay.update_priorities(np.arange(count), 10 ** rng.uniform(-60, 60, count))
         batch = replay.sample(1)

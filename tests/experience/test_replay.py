@@ -413,13 +413,13 @@ def test_recency_favours_new_steps_wherever_they_lie_in_the_ring(recency, count,
 @pytest.mark.parametrize("recency", [1e-300, 1, 1e300])
 def test_the_extreme_draws_stay_among_the_stored_steps(recency):
     class Extremes:
-        def take(self, kind, shape):
+        def draw(self, kind, shape, calls):
             return np.array([0, np.nextafter(1, 0)])
 
     replay = ReplayBuffer(9, recency=recency)
     for t in (1, 2, 3):
         replay.add(step(t))
-    replay._stock = Extremes()
+    replay._streams = Extremes()
     assert replay.sample(2)["reward"].tolist() == [3, 3 if recency > 1 else 1]
 
 

@@ -15,6 +15,9 @@ from symrl.errors import InvalidInputError
 
 Run = Callable[..., Sequence[np.ndarray]]
 """From a function's other inputs to its outputs, in arrays that the caller may keep."""
+Explain = Callable[[Sequence[str], np.ndarray, Sequence[np.ndarray]], Exception]
+"""The error for a block that failed, given the messages of its conditions; for each step, 0 or the
+number of the first that failed; and its outputs, and then its written cells."""
 
 
 class State(Protocol):
@@ -40,6 +43,9 @@ class Function(Protocol):
     def follow(self, cells: Sequence[State]) -> Run:
         """The function for whatever values the cells have at each call."""
 
+    def record(self, *values: np.ndarray) -> Sequence[np.ndarray]:
+        """Makes it part of a routine, given tracers of its state and of its other inputs."""
+
 
 class Steps(Protocol):
     """A back end for a `Block` of learning steps."""
@@ -53,24 +59,13 @@ class Steps(Protocol):
 
     @property
     def lock(self) -> AbstractContextManager[object]:
-        """To hold from writing the inputs until the call is committed or discarded."""
+        """To hold from writing the inputs until the call has returned."""
 
-    @property
-    def messages(self) -> Sequence[str]:
-        """For the conditions that can fail."""
+    def run(self, steps: int) -> list[np.ndarray]:
+        """Renews the written cells, and gives the outputs with a row for each step.
 
-    @property
-    def statuses(self) -> np.ndarray:
-        """For each step of the last run, 0 or the number of the first condition that failed."""
-
-    def run(self, steps: int) -> list[np.ndarray] | None:
-        """The outputs, a row for each step; None if a condition fails or a value is not finite."""
-
-    def commit(self) -> None:
-        """Gives the written cells the values of the last run."""
-
-    def discard(self) -> list[np.ndarray]:
-        """Forgets a run that failed. Returns its outputs, and then its written cells."""
+        If a condition fails or a value is not finite, it changes nothing and raises.
+        """
 
 
 Built = TypeVar("Built")

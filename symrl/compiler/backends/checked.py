@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from symrl.compiler import conditions
+from symrl.compiler import conditions, recording
 from symrl.compiler.backends import Function, Run, State
 
 
@@ -20,11 +20,16 @@ class CheckedFunction:
     def follow(self, cells: Sequence[State]) -> Run:
         return self._checked(self._function.follow(cells))
 
+    def record(self, *values: np.ndarray) -> Sequence[np.ndarray]:
+        return self._checked(self._function.record)(*values)
+
     def _checked(self, run: Run) -> Run:
         def checked(*inputs: np.ndarray) -> Sequence[np.ndarray]:
             *outputs, status = run(*inputs)
-            if status:
-                raise conditions.failure("The network", self._messages, int(status), None)
+            recording.fail_on(status, self._failure)
             return outputs
 
         return checked
+
+    def _failure(self, status: int) -> Exception:
+        return conditions.failure("The network", self._messages, status, None)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import numpy as np
 import tensorflow as tf
@@ -10,6 +10,7 @@ import tensorflow as tf
 from symrl.compiler import conditions
 from symrl.compiler.backends import Run, State, rebinding
 from symrl.compiler.backends.calling import DirectCall
+from symrl.compiler.ir import UnsupportedError
 from symrl.errors import InvalidInputError
 
 
@@ -37,6 +38,9 @@ class GraphFunction:
 
     def follow(self, cells: Sequence[State]) -> Run:
         return rebinding(self, cells)
+
+    def record(self, *values: np.ndarray) -> NoReturn:
+        raise UnsupportedError("the policy acts in TensorFlow")
 
 
 @dataclass(frozen=True)

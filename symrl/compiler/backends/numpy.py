@@ -2,11 +2,12 @@
 
 import operator
 from collections.abc import Sequence
+from typing import NoReturn
 
 import numpy as np
 
 from symrl.compiler.backends import Run, State, rebinding
-from symrl.compiler.ir import Node, Program
+from symrl.compiler.ir import Node, Program, UnsupportedError
 
 # NumPy is twice as quick on equal strides, so small broadcasts of the weights are written out.
 _MAX_TILED = 4096
@@ -58,6 +59,9 @@ class NumpyFunction:
 
     def follow(self, cells: Sequence[State]) -> Run:
         return rebinding(self, cells)
+
+    def record(self, *values: np.ndarray) -> NoReturn:
+        raise UnsupportedError("the policy acts in NumPy")
 
 
 class _Call:

@@ -8,6 +8,7 @@ import tensorflow as tf
 
 from symrl.basics import checks
 from symrl.compiler import banks, conditions
+from symrl.compiler.backends import Explain
 from symrl.compiler.backends.calling import DirectCall
 from symrl.compiler.backends.packing import Packing
 from symrl.compiler.blocks import Block
@@ -22,8 +23,8 @@ class XlaSteps:
 
     name = "xla"
 
-    def __init__(self, block: Block) -> None:
-        self._block, self._stage = block, block.stage
+    def __init__(self, block: Block, explain: Explain) -> None:
+        self._block, self._stage, self._explain = block, block.stage, explain
         # The number of steps travels as a float, which saves a tensor where count is unused.
         self._inputs = Packing(
             [*((x.whole_shape, x.dtype) for x in block.inputs), ((), np.float32)]
@@ -40,15 +41,11 @@ class XlaSteps:
                 self._checked = CheckedCall(self._step, rows + cells)
         except UnsupportedError:
             self.name = "tensorflow"  # which raises by itself
-        self.messages = self._checked.messages if self._checked else []
-        self.statuses = np.zeros(block.capacity, np.int32)
         # The statuses travel as floats too. One more output holds a checksum of the written cells.
         self._rows = [(x.shape, x.dtype) for x in block.outputs]
         self._rows += [((), np.dtype(np.float32))] * bool(self._checked)
         outputs = [((block.capacity, *shape), dtype) for shape, dtype in self._rows]
         self._outputs = Packing([*outputs, ((), np.float32)])
-        self._values: Sequence[tf.Tensor] = []
-        self._results: list[np.ndarray] = []
 
         specs = [tf.TensorSpec(x.shape, x.dtype) for x in self._buffers] + cells
         if self.name == "xla":
@@ -60,29 +57,26 @@ class XlaSteps:
         if self.name != "xla":
             self._call = DirectCall(self._pure, specs, jit=False, device=self._stage.device)
 
-    def run(self, steps: int) -> list[np.ndarray] | None:
+    def run(self, steps: int) -> list[np.ndarray]:
         if not all(map(checks.all_finite, self._buffers)):  # XLA's ReLU would swallow a NaN
-            return None
-        self._steps[...] = steps
+            raise self._explain([], np.zeros(1), [])
+        self._steps[...], written = steps, self._stage.written_cells
         try:
-            results, count = self._execute(), len(self._stage.written_cells)
+            results = self._execute()
         except tf.errors.InvalidArgumentError as error:
             raise conditions.refusal("A compiled step", error.message) from error
-        packed = [view(tensor).copy() for tensor in results[count:]]
-        self._values, self._results = results[:count], self._outputs.views(packed)[:-1]
-        is_sound = all(map(checks.all_finite, packed))
-        if self._checked:
-            self.statuses[:steps] = self._results.pop()[:steps]
-            is_sound = is_sound and not self.statuses.any()
-        return [output[:steps] for output in self._results] if is_sound else None
-
-    def commit(self) -> None:
-        for cell, value in zip(self._stage.written_cells, self._values, strict=True):
+        packed = [view(tensor).copy() for tensor in results[len(written) :]]
+        values, outputs = (
+            results[: len(written)],
+            [x[:steps] for x in self._outputs.views(packed)[:-1]],
+        )
+        statuses = outputs.pop().astype(int) if self._checked else np.zeros(1, int)
+        if statuses.any() or not all(map(checks.all_finite, packed)):
+            messages = self._checked.messages if self._checked else []
+            raise self._explain(messages, statuses, [*outputs, *map(view, values)])
+        for cell, value in zip(written, values, strict=True):
             cell.store(value)
-
-    def discard(self) -> list[np.ndarray]:
-        self.statuses.fill(0)
-        return [*self._results, *map(view, self._values)]
+        return outputs
 
     def _execute(self) -> Sequence[tf.Tensor]:
         return self._call(self._tensors() + [cell.tensor() for cell in self._stage.cells])

@@ -1,16 +1,13 @@
-"""Steps environments, and turns what they return into checked transitions."""
+"""Steps environments, and writes what they return into slots."""
 
-import math
-import operator
 import warnings
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import SupportsFloat
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from symrl.basics.spaces import ObservationFormat
 from symrl.basics.types import Observation, State
 from symrl.errors import InvalidInputError
 from symrl.experience.environments import infos
@@ -18,18 +15,12 @@ from symrl.experience.environments.layers import Env
 from symrl.experience.environments.scores import score_of
 from symrl.experience.environments.sources import EnvSource, core
 from symrl.experience.environments.statistics import Statistics
-from symrl.experience.exploration.explorers import Choice
 from symrl.experience.masks import MASK, NEXT_MASK, Mask, mask_within
-from symrl.experience.steps import require
-from symrl.experience.transitions import (
-    LARGEST_REWARD,
-    Transitions,
-    Wants,
-    checked_outcome,
-    chosen_extras,
-)
+from symrl.experience.slots import Slots, Wants
+from symrl.experience.steps import checked_outcome, require
+from symrl.experience.transitions import ABSENT
 
-_needs_reset = operator.attrgetter("needs_reset")
+_REWARDS, _FLAGS = {float, np.float64, np.float32, int}, {bool, np.bool_}
 
 
 @dataclass(frozen=True)
@@ -41,31 +32,24 @@ class Episode:
     info: dict[str, float]
 
 
-Choose = Callable[[list[np.ndarray]], Choice]
-"""Turns the leaves of a batch, with a row for each environment, and any masks into actions."""
-Take = Callable[[Transitions, dict[int, Episode]], None]
-"""Receives one step of several environments, and the episodes that ended, by environment."""
 Outcome = tuple[Observation, SupportsFloat, bool, bool, State]
-
-
-@dataclass(slots=True)
-class Progress:
-    """Where one environment stands."""
-
-    episodes: int = 0
-    needs_reset: bool = True
-    total_reward: float = 0.0
-    length: int = 0
 
 
 class Collector:
     """Steps all environments together. Subclasses say how to reset and step them.
 
-    Their steps are handed on together, as columns, which an on-policy agent keeps as they are.
+    A round is `restart`, a choice of actions in `slots`, `step`, `accept` and `take_episodes`.
+    The first and the last may be left out for as long as `step` returns False.
     """
 
     def __init__(
-        self, source: EnvSource, envs: Sequence[Env], count: int, seed: int, dtype: DTypeLike
+        self,
+        source: EnvSource,
+        envs: Sequence[Env],
+        count: int,
+        seed: int,
+        dtype: DTypeLike,
+        wants: Wants,
     ) -> None:
         self.envs, self.count = envs, count
         self.statistics: list[Statistics] = []
@@ -73,90 +57,115 @@ class Collector:
         self._source, self._seed = source, seed
         members = [(env, i) for env in envs for i in range(count // len(envs))]
         self._scores = [score_of(env, member, source.example) for env, member in members]
-        self.format = ObservationFormat(source.spec.observation_space, dtype, "observation")
-        self._obs = [np.zeros((count, *leaf.shape), leaf.dtype) for leaf in self.format.fields]
-        self._progress = [Progress() for _ in range(count)]
-        self._indices = list(range(count))
-        self._position = 0
-        self.provide(Wants())
-
-    def provide(self, wants: Wants) -> None:
-        """Says, before the first step, what to keep with each."""
-        self._wants, self._is_plain = wants, not (wants.extras or wants.infos)
+        self.slots = slots = Slots(source.spec, dtype, count, wants)
+        self.format, self.accept = slots.format, slots.accept
+        self._obs, self._lengths = [leaf.array for leaf in slots.latest], slots.lengths.array
+        self._columns = slots.columns.map(lambda buffer: buffer.array)
         self._mask_fields = {x.name: x for x in wants.extras if isinstance(x, Mask)}
-        mask = self._mask_fields.get(MASK)
-        self._masks = None if mask is None else np.ones((self.count, mask.size), mask.dtype)
+        self._is_plain = not (wants.extras or wants.infos)
+        is_array = not self.format.is_nested and self.format.fields[0].counts is None
+        self._usual = self._obs[0].dtype, self._obs[0].shape[1:] if is_array else None
+        self._episodes = [0] * count
+        """How many each environment has begun."""
+        self._waiting = set(range(count))
+        """Those that need a reset."""
+        self._ended: dict[int, State] = {}
 
-    def collect(self, choose: Choose, take: Take, position: int) -> None:
-        """One step of each environment, after the run's first `position` steps.
+    def restart(self, position: int) -> None:
+        """Resets the environments that need it, after the run's first `position` steps."""
+        self.slots.position, self.slots.is_pending.array[()] = position, True
+        self.slots.is_cut, columns = False, self._columns
+        columns.terminated[:] = columns.is_last[:] = False
+        columns.worker[:] = range(self.count)
+        if self._waiting:
+            self._restart(sorted(self._waiting))
 
-        If one fails, `take` still gets the steps before it.
-        """
-        self._position = position
-        # Transitions keep the arrays of observations, so every change is made in a copy.
-        if any(map(_needs_reset, self._progress)):
-            self._obs = [leaf.copy() for leaf in self._obs]
-            self._restart([env for env, one in enumerate(self._progress) if one.needs_reset])
-        obs, count = self._obs, self.count
-        if self._masks is None:
-            actions, stored, extras = choose(obs)
-        else:
-            actions, stored, extras = choose([*obs, self._masks.copy()])
-            extras = {**extras, MASK: self._masks}
-        self._obs = [*map(np.ndarray.copy, obs)]
-        steps = Transitions(
-            obs, stored, self._obs, [0.0] * count, [False] * count, [False] * count, self._indices
-        )
-        episodes: dict[int, Episode] = {}
-        done: list[int] = []
-        outcomes = self._step(actions)
-        if extras or not self._is_plain:
-            steps.extras = chosen_extras(self._wants.extras, extras, count)
-            steps.infos = [{}] * count if self._wants.infos else []
-            outcomes = self._noting_infos(steps, extras, outcomes)
+    def step(self) -> bool:
+        """Whether any environment needs a reset. If one fails, the steps before it remain."""
+        latest, rewards, (dtype, shape) = self._obs[0], self._columns.reward, self._usual
+        self.slots.is_pending.array[()], done = True, -1
         try:
-            self._fill(steps, episodes, done, outcomes)
-        finally:
-            if done:
-                take(steps if len(done) == count else steps.rows(done), episodes)
+            for env, (obs, reward, terminated, truncated, info) in self._step():
+                if not self._is_plain:
+                    self._note_info(env, obs, terminated, truncated, info)
+                if (
+                    type(obs) is np.ndarray
+                    and obs.dtype is dtype
+                    and obs.shape == shape
+                    and type(reward) in _REWARDS
+                    and (terminated is truncated is False or _goes_on(terminated, truncated))
+                ):
+                    latest[env], rewards[env] = obs, reward
+                else:
+                    self._put(env, obs, reward, terminated, truncated, info)
+                done = env
+        except BaseException:
+            self.slots.cut(done + 1)
+            raise
+        return bool(self._waiting)
 
-    def _noting_infos(
-        self, steps: Transitions, chosen: Container[str], outcomes: Iterable[tuple[int, Outcome]]
-    ) -> Iterable[tuple[int, Outcome]]:
-        for env, outcome in outcomes:
-            if steps.infos:
-                steps.infos[env] = infos.storable(outcome[-1])
-            if self._masks is not None:
-                self._note_next_mask(steps, env, outcome)
-            for column in self._wants.extras:
-                if column.name in chosen or column.name in self._mask_fields:
-                    continue
-                try:
-                    require(outcome[-1], column.name)
-                    steps.extras[column.name][env] = column.one(outcome[-1][column.name])
-                except InvalidInputError as error:
-                    raise InvalidInputError(
-                        f"The info of environment {env} after step {self._position:,} does not "
-                        f"give the extra {column.name!r}: {error}"
-                    ) from None
-            yield env, outcome
+    def take_episodes(self) -> dict[int, Episode]:
+        """Those that the accepted step has ended, by environment."""
+        ended, self._ended, found = self._ended, {}, {}
+        for env in (env for env in ended if self._columns.worker[env] != ABSENT):
+            numbers, score = infos.numbers(ended[env]), self._scores[env]
+            total = None if score is None else score(numbers)
+            total = self.slots.returns.array.item(env) if total is None else total
+            found[env] = Episode(total, self._lengths.item(env), numbers)
+        return found
 
-    def _note_next_mask(self, steps: Transitions, env: int, outcome: Outcome) -> None:
-        obs, _, terminated, truncated, info = outcome
-        kept, where = steps.extras.get(NEXT_MASK), f"at step {self._position + env + 1:,}"
-        mask: np.ndarray | int = 1
-        if not (terminated or truncated):
-            mask = self._read_mask(env, obs, info, where)
-        elif kept is not None and not terminated:
-            mask = self._read_mask(env, obs, info, where, NEXT_MASK)
-        if kept is not None:
-            kept[env] = mask
+    def _put(
+        self,
+        env: int,
+        obs: object,
+        reward: object,
+        terminated: object,
+        truncated: object,
+        info: State,
+    ) -> None:
+        columns = self._columns
+        try:
+            self.format.put(self._obs, env, obs)
+            outcome = checked_outcome(reward, terminated, truncated)
+        except InvalidInputError as error:
+            raise self.slots.refusal(env, error) from None
+        columns.reward[env], columns.terminated[env], columns.is_last[env] = outcome
+        if outcome[-1]:
+            self._ended[env] = info
+            self._waiting.add(env)
+
+    def _note_info(
+        self, env: int, obs: Observation, terminated: bool, truncated: bool, info: State
+    ) -> None:
+        slots, extras = self.slots, self._columns.extras
+        if slots.wants.infos:
+            slots.infos[env] = infos.storable(info)
+        if slots.mask is not None:
+            kept, where = extras.get(NEXT_MASK), f"at step {slots.position + env + 1:,}"
+            mask: np.ndarray | int = 1
+            if not (terminated or truncated):
+                mask = self._read_mask(env, obs, info, where)
+            elif kept is not None and not terminated:
+                mask = self._read_mask(env, obs, info, where, NEXT_MASK)
+            if kept is not None:
+                kept[env] = mask
+        for column in slots.wants.extras:
+            if column.name in slots.chosen or column.name in self._mask_fields:
+                continue
+            try:
+                require(info, column.name)
+                extras[column.name][env] = column.one(info[column.name])
+            except InvalidInputError as error:
+                raise InvalidInputError(
+                    f"The info of environment {env} after step {slots.position:,} does not "
+                    f"give the extra {column.name!r}: {error}"
+                ) from None
 
     def _read_mask(
         self, env: int, obs: Observation, info: State, where: str, name: str = MASK
     ) -> np.ndarray:
         """From the observation, or else from `action_masks()`, or else from `info`."""
-        assert self._masks is not None
+        assert self.slots.mask is not None
         found = mask_within(obs)
         found = self._asked_mask(env) if found is None else found
         found = mask_within(info) if found is None else found
@@ -166,7 +175,7 @@ class Collector:
                 f"action_masks(), or {MASK!r} in its info or in its Dict observation."
             )
         try:
-            self._masks[env] = mask = self._mask_fields[name].one(found)
+            self.slots.mask.array[env] = mask = self._mask_fields[name].one(found)
         except InvalidInputError as error:
             raise InvalidInputError(f"Environment {env} gave a bad mask {where}: {error}") from None
         return mask
@@ -175,61 +184,9 @@ class Collector:
         """What the environment's `action_masks()` gives, if it has that method."""
         raise NotImplementedError
 
-    def _fill(
-        self,
-        steps: Transitions,
-        episodes: dict[int, Episode],
-        done: list[int],
-        outcomes: Iterable[tuple[int, Outcome]],
-    ) -> None:
-        """Checks each outcome into its row, and adds the row to `done`."""
-        batch, rewards = steps.next_obs[0], steps.reward
-        dtype = batch.dtype
-        shape = None if self.format.is_nested else self.format.fields[0].short_shape
-        for env, (obs, reward, terminated, truncated, info) in outcomes:
-            progress = self._progress[env]
-            # The usual step passes one test, since the calls of the full checks slow PPO.
-            if (
-                terminated is truncated is False
-                and type(obs) is np.ndarray
-                and obs.dtype is dtype
-                and obs.shape == shape
-                and isinstance(reward, float)
-                and -LARGEST_REWARD < (reward := float(reward)) < LARGEST_REWARD
-                and math.isfinite(sum(obs.tolist()))
-            ):
-                batch[env], is_last = obs, False
-            else:
-                try:
-                    self.format.put(steps.next_obs, env, obs)
-                    reward, terminated, is_last = checked_outcome(reward, terminated, truncated)
-                except InvalidInputError as error:
-                    total = self._position + len(done) + 1
-                    where = f"at step {total:,} (step {progress.length + 1:,} of its episode)"
-                    raise InvalidInputError(
-                        f"Environment {env} gave a bad value {where}: {error}"
-                    ) from None
-            rewards[env] = reward
-            progress.total_reward += reward
-            progress.length += 1
-            if is_last:
-                steps.terminated[env], steps.is_last[env] = terminated, True
-                episodes[env] = self._ended(env, infos.numbers(info))
-                progress.needs_reset = True
-            done.append(env)
-
-    def _ended(self, env: int, numbers: dict[str, float]) -> Episode:
-        progress, score = self._progress[env], self._scores[env]
-        total = None if score is None else score(numbers)
-        return Episode(progress.total_reward if total is None else total, progress.length, numbers)
-
     def abandon(self) -> None:
         """Gives up the episodes under way: every environment is reset before its next step."""
-        self._progress = [Progress(progress.episodes) for progress in self._progress]
-
-    def is_at_start(self, env: int) -> bool:
-        """Whether the action being chosen is the first of the environment's episode."""
-        return not self._progress[env].length
+        self._waiting, self._ended, self._lengths[:] = set(range(self.count)), {}, 0
 
     def uses(self, env: object) -> bool:
         return any(core(env) is core(mine) for mine in self.envs)
@@ -243,14 +200,18 @@ class Collector:
     def get_state(self) -> list[State]:
         return [
             {
-                "episodes": p.episodes,
+                "episodes": self._episodes[env],
                 "actions": None,
-                "obs": None if p.needs_reset else [leaf[env, ...] for leaf in self._obs],
+                "obs": self._observation(env),
                 "statistics": self.statistics_of(env),
-                "is_abandoned": not p.length,
+                "is_abandoned": not self._lengths[env],
             }
-            for env, p in enumerate(self._progress)
+            for env in range(self.count)
         ]
+
+    def _observation(self, env: int) -> list[np.ndarray] | None:
+        pairs = zip(self._obs, self.format.fields, strict=True)
+        return None if env in self._waiting else [x[env, ...].astype(f.dtype) for x, f in pairs]
 
     def statistics_of(self, env: int) -> list[State]:
         return self.statistics[env].get()
@@ -262,10 +223,10 @@ class Collector:
         """
         lost, obstacles = [], []
         for env, saved in enumerate(state[: self.count]):
-            self._progress[env] = Progress(saved["episodes"])
+            self._episodes[env] = saved["episodes"]
             if saved["obs"] is not None or not saved.get("is_abandoned", True):
                 obstacles.append(self._rebuild(env, saved))
-            if saved["obs"] is not None and self._progress[env].needs_reset:
+            if saved["obs"] is not None and env in self._waiting:
                 lost.append(env)
         for env in range(self.count):
             own = state[env % len(state)].get("statistics", []) if state else statistics
@@ -286,21 +247,32 @@ class Collector:
         self.statistics[env].set(states)
 
     def _begin(self, env: int, obs: Observation, info: State) -> None:
-        if self._masks is not None:
-            self._read_mask(env, obs, info, f"on reset after step {self._position:,}")
+        where = f"on reset after step {self.slots.position:,}"
+        if self.slots.mask is not None:
+            self._read_mask(env, obs, info, where)
         try:
             self.format.put(self._obs, env, obs)
         except InvalidInputError as error:
             raise InvalidInputError(
-                f"Environment {env} gave a bad value on reset after step {self._position:,}: "
-                f"{error}"
+                f"Environment {env} gave a bad value {where}: {error}"
             ) from None
         if score := self._scores[env]:
             score({})  # drops what a reset or an abandoned episode has paid
-        self._progress[env] = Progress(self._progress[env].episodes + 1, needs_reset=False)
+        self._count_episode(env)
+
+    def _count_episode(self, env: int) -> None:
+        self._episodes[env] += 1
+        self._waiting.discard(env)
+        self._lengths[env] = self.slots.returns.array[env] = 0
 
     def _restart(self, ended: list[int]) -> None:
         raise NotImplementedError
 
-    def _step(self, actions: np.ndarray) -> Iterable[tuple[int, Outcome]]:
+    def _step(self) -> Iterable[tuple[int, Outcome]]:
         raise NotImplementedError
+
+
+def _goes_on(terminated: object, truncated: object) -> bool:
+    return (
+        type(terminated) in _FLAGS and type(truncated) in _FLAGS and not (terminated or truncated)
+    )

@@ -18,7 +18,8 @@ from symrl.experience.environments.collecting import Collector, Outcome
 from symrl.experience.environments.sources import EnvSource, core, method_of
 from symrl.experience.environments.statistics import Statistics
 from symrl.experience.masks import NEXT_MASK
-from symrl.experience.transitions import Wants
+from symrl.experience.slots import Wants
+from symrl.experience.transitions import ABSENT
 
 # What Gymnasium, its releases before 1.0, and Stable-Baselines3 call an episode's last observation.
 _FINAL = ("final_obs", "final_observation", "terminal_observation")
@@ -27,8 +28,10 @@ _FINAL = ("final_obs", "final_observation", "terminal_observation")
 class VectorCollector(Collector):
     """A Gymnasium vector environment, in any autoreset mode."""
 
-    def __init__(self, source: EnvSource, envs: VectorEnv, seed: int, dtype: DTypeLike) -> None:
-        super().__init__(source, [envs], envs.num_envs, seed, dtype)
+    def __init__(
+        self, source: EnvSource, envs: VectorEnv, seed: int, dtype: DTypeLike, wants: Wants
+    ) -> None:
+        super().__init__(source, [envs], envs.num_envs, seed, dtype, wants)
         if getattr(core(envs), "batch_size", self.count) in range(1, self.count):
             raise InvalidInputError(
                 "symrl steps all members of a vector environment together: make it without a "
@@ -41,16 +44,14 @@ class VectorCollector(Collector):
         self._resetting: set[int] = set()
         self._told: State = {}
         self._asked: Sequence[object] | None = None
-
-    def provide(self, wants: Wants) -> None:
-        super().provide(wants)
         self._ask: Callable[[], object] | None = None
-        if self._masks is None:
-            return
-        vector = self.envs[0]
+        if self.slots.mask is not None:
+            self._find_masks(envs)
+
+    def _find_masks(self, vector: VectorEnv) -> None:
         self._ask = method_of(vector, "action_masks")
         if self._ask is None and method_of(self._source.example(), "action_masks"):
-            self._ask = functools.partial(vector.unwrapped.call, "action_masks")  # type: ignore[union-attr]
+            self._ask = functools.partial(vector.unwrapped.call, "action_masks")  # type: ignore[attr-defined]
         if self._mode is AutoresetMode.SAME_STEP:
             self._require_last_masks()
 
@@ -76,22 +77,23 @@ class VectorCollector(Collector):
 
     def _restart(self, ended: list[int]) -> None:
         if (latest := self._latest) is None:
-            seed = derive(self._seed, "episode", sum(p.episodes for p in self._progress))
+            seed = derive(self._seed, "episode", sum(self._episodes))
             latest, self._resetting = self._note(*self._vector.reset(seed=seed)), set()
             self._told_on_reset = {*self._info_of(0)}
         elif self._mode is AutoresetMode.DISABLED:
-            mask = np.array([progress.needs_reset for progress in self._progress])
+            mask = np.isin(range(self.count), ended)
             latest = self._note(*self._vector.reset(options={"reset_mask": mask}))
         for env in ended:
             if env not in self._resetting:  # else its next step resets it, whatever the action
                 self._begin(env, latest[env], self._info_of(env))
 
-    def _step(self, actions: np.ndarray) -> Iterable[tuple[int, Outcome]]:
-        batch, rewards, terminated, truncated, told = self._vector.step(actions.copy())
+    def _step(self) -> Iterable[tuple[int, Outcome]]:
+        batch, rewards, terminated, truncated, told = self._vector.step(self.slots.action.get())
         for env, obs in enumerate(self._note(batch, told)):
             is_last = terminated[env] or truncated[env]
             if env in self._resetting:
                 self._resetting.remove(env)
+                self._columns.worker[env] = ABSENT
                 if self._mode is None and (is_last or rewards[env]):  # a reset has neither
                     raise _lacks_final_obs(env)
                 continue

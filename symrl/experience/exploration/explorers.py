@@ -1,26 +1,27 @@
 """The ways in which agents turn a policy into exploring actions."""
 
-import itertools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, cast
 
 import gymnasium as gym
 import numpy as np
 from numpy.typing import ArrayLike
 
 from symrl.basics.fields import Field
-from symrl.basics.randomness import Stock, derive, generator_from
-from symrl.basics.schedules import Schedule, Scheduled
+from symrl.basics.randomness import derive, generator_from
+from symrl.basics.schedules import CosineSchedule, LinearSchedule, Schedule, Scheduled
 from symrl.basics.types import State
+from symrl.compiler import recording
+from symrl.compiler.arrays import as_array, is_traced
+from symrl.compiler.randomness import Streams
+from symrl.compiler.recording import Held, traceable
 from symrl.errors import UsageError
 from symrl.experience.masks import Mask
+from symrl.experience.transitions import ABSENT
 from symrl.search import SearchDistribution
 
-Choice = tuple[np.ndarray, Any, Mapping[str, ArrayLike]]
-"""The actions for the environments, what the learner stores for each of them, and extras."""
 
-
-class Actor(Protocol):
+class PolicyFunction(Protocol):
     """A policy on the host, for a fixed number of rows."""
 
     def __call__(self, *inputs: np.ndarray) -> Sequence[np.ndarray]: ...
@@ -44,68 +45,67 @@ class Explorer:
     """Whether its actor takes one row, however many environments there are."""
     mask: Mask | None = None
     """The form of the action masks, if there are any."""
-    is_primed = False
+    is_primed = Held[bool](bool)
     """Whether the policy has learned from recorded data, and so acts during warm-up too."""
+    steps = Held[int](np.int64)
+    """The run's environment steps so far; on a worker, those at the start of its block."""
 
     def __init__(self, space: gym.Space, seed: int = 0) -> None:
         self._action, self._dtype = Field("action", space), space.dtype
-        self._stock = Stock(np.random.default_rng(seed))
-        self.random_steps = 0
-        """Until this step the actions are uniform, and `choose` is not asked."""
-        self.steps = 0
-        """The run's environment steps so far; on a worker, those at the start of its block."""
+        self.generator, self._streams = np.random.default_rng(seed), Streams(seed)
+        """The first is for yours to draw from: seeded, different on each worker, and saved."""
+        self.steps, self.is_primed, self.random_steps = 0, False, 0
+        """Until the last of these the actions are uniform, and `choose` is not asked."""
 
-    def __call__(self, actor: Actor, leaves: list[np.ndarray]) -> Choice:
-        stored: ArrayLike
-        if self.steps < self.random_steps and not self.is_primed:
-            actions = stored = self.allowed(leaves)
-        else:
-            actions, stored = self.choose(actor, leaves)
-        return actions.astype(self._dtype, copy=False), stored, self.extras(leaves)
-
-    @property
-    def generator(self) -> np.random.Generator:
-        """Seeded by the agent, different on each worker, and saved."""
-        return self._stock.generator
-
-    def choose(self, actor: Actor, leaves: list[np.ndarray]) -> tuple[np.ndarray, ArrayLike]:
+    def choose(
+        self, actor: PolicyFunction, leaves: list[np.ndarray]
+    ) -> tuple[np.ndarray, ArrayLike]:
         """The actions, and what to store as each. `actor(*leaves)[0]` are the greedy ones."""
         raise UsageError("This policy has no way to explore; an agent gives one in its build.")
 
+    @traceable
     def extras(self, leaves: list[np.ndarray]) -> Mapping[str, ArrayLike]:
         """Named values to keep with the steps just chosen, each with a row for each environment."""
         return {}
 
+    @traceable
     def uniform(self, rows: int) -> np.ndarray:
         """Actions from all over the space."""
         field, shape = self._action, (rows, *self._action.shape)
+        fractions = self._streams.draw("fraction", shape)
         if field.counts is None:
-            return self.generator.uniform(field.space.low, field.space.high, shape)
-        choices = self.generator.integers(field.counts, size=(rows, field.size))
+            low, high = (x.astype(np.float64) for x in (field.space.low, field.space.high))
+            return low + (high - low) * fractions
+        choices = (fractions.reshape(rows, -1) * field.counts).astype(np.int64)
         return (field.start + choices).reshape(shape).astype(field.dtype)
 
+    @traceable
     def allowed(self, leaves: list[np.ndarray]) -> np.ndarray:
         """Uniform actions among those that any masks allow."""
         if self.mask is None:
             return self.uniform(len(leaves[0]))
-        return self.mask.draw(self.generator, leaves[-1])
+        return self.mask.best(self._streams.draw("fraction", leaves[-1].shape), leaves[-1])
 
     def taken(self, stored: ArrayLike) -> np.ndarray | None:
         """The action that the environment got, given what was stored; None if that cannot tell."""
         action, space = np.array(stored, self._dtype), self._action.space
         return action if self._action.counts is not None else action.clip(space.low, space.high)
 
-    def note(self, envs: Sequence[int], are_last: Sequence[bool]) -> None:
+    @traceable
+    def note(self, envs: ArrayLike, are_last: ArrayLike) -> None:
         """Hears that these environments have taken the actions chosen last."""
-        if True in are_last:
-            for env in itertools.compress(envs, are_last):
-                self.reset(env)
+        ended = np.where(are_last, envs, ABSENT)
+        # A traceable `reset` takes all rows at once, and passes over those that are absent.
+        for env in [cast(int, ended)] if is_traced(ended) else ended[ended != ABSENT].tolist():
+            self.reset(env)
 
+    @traceable
     def reset(self, env: int | None = None) -> None:
         """Begins an episode in one environment, or in all."""
 
     def reseed(self, seed: int) -> None:
-        self._stock = Stock(np.random.default_rng(seed))
+        self.generator = np.random.default_rng(seed)
+        self._streams.set_state({"seed": seed, "count": 0})
 
     def get_settings(self) -> State:
         """What learning or the user may change, and a remote copy has to follow."""
@@ -117,10 +117,12 @@ class Explorer:
         self.is_primed = settings.get("is_primed", self.is_primed)
 
     def get_state(self) -> State:
-        return {"generator": self.generator.bit_generator.state, "is_primed": self.is_primed}
+        generators = {**self.generator.bit_generator.state, **self._streams.get_state()}
+        return {"generator": generators, "is_primed": self.is_primed}
 
     def set_state(self, state: State) -> None:
-        self._stock = Stock(generator_from(state["generator"]))
+        self.generator = generator_from(state["generator"])
+        self._streams.set_state(state["generator"])
         self.is_primed = bool(state.get("is_primed"))
 
 
@@ -137,18 +139,28 @@ class NoisyExplorer(Explorer):
         if getattr(noise, "seed", None) is None:
             self.reseed(seed)
 
-    def choose(self, actor: Actor, leaves: list[np.ndarray]) -> tuple[np.ndarray, ArrayLike]:
+    @traceable
+    def choose(
+        self, actor: PolicyFunction, leaves: list[np.ndarray]
+    ) -> tuple[np.ndarray, ArrayLike]:
+        self._require_traceable_noise("sample")
         if self._schedule is not None:
             self.noise.sigma = self._schedule(self.steps)
         shape = (len(leaves[0]), *self._action.shape)
-        noise = np.asarray(self.noise.sample(shape), self._float)
+        noise = as_array(self.noise.sample(shape), self._float)
         (actions,) = actor(
             *leaves, noise if noise.shape == shape else np.broadcast_to(noise, shape)
         )
         return actions, actions
 
+    @traceable
     def reset(self, env: int | None = None) -> None:
+        self._require_traceable_noise("reset")
         self.noise.reset(env)
+
+    def _require_traceable_noise(self, method: str) -> None:
+        recording.fixed(self, "noise")
+        recording.require_traceable(self.noise, method)
 
     def reseed(self, seed: int) -> None:
         super().reseed(seed)
@@ -183,14 +195,19 @@ class EpsilonExplorer(Explorer):
         super().__init__(space)
         self._epsilon = epsilon
 
-    def choose(self, actor: Actor, leaves: list[np.ndarray]) -> tuple[np.ndarray, ArrayLike]:
-        epsilon = self._epsilon(self.steps) if callable(self._epsilon) else self._epsilon
-        if self.is_primed and isinstance(self._epsilon, Schedule) and self._epsilon.start == 1:
-            epsilon = self._epsilon.end
-        actions, draws = actor(*leaves)[0], self.generator.random(len(leaves[0]))
-        if min(draws.tolist()) < epsilon:
-            actions = actions.copy()
-            actions[draws < epsilon] = self.allowed(leaves)[draws < epsilon]
+    @traceable
+    def choose(
+        self, actor: PolicyFunction, leaves: list[np.ndarray]
+    ) -> tuple[np.ndarray, ArrayLike]:
+        schedule = self._epsilon
+        if callable(schedule) and type(schedule) not in (LinearSchedule, CosineSchedule):
+            recording.on_host("epsilon is a function")
+        epsilon: ArrayLike = schedule(self.steps) if callable(schedule) else schedule
+        if isinstance(schedule, Schedule) and schedule.start == 1:
+            epsilon = np.where(self.is_primed, schedule.end, epsilon)
+        greedy = actor(*leaves)[0]
+        draws = self._streams.draw("fraction", (len(greedy), *[1] * (greedy.ndim - 1)))
+        actions = np.where(draws < epsilon, self.allowed(leaves), greedy)
         return actions, actions
 
 
@@ -208,7 +225,9 @@ class ParameterExplorer(Explorer):
         self.search = search
         self._draws: dict[int, tuple[np.ndarray, np.ndarray]] = {}
 
-    def choose(self, actor: Actor, leaves: list[np.ndarray]) -> tuple[np.ndarray, ArrayLike]:
+    def choose(
+        self, actor: PolicyFunction, leaves: list[np.ndarray]
+    ) -> tuple[np.ndarray, ArrayLike]:
         flat, *state = actor.values()
         actions, scores = [], []
         for env in range(len(leaves[0])):

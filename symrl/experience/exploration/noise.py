@@ -5,34 +5,45 @@ from collections.abc import Sequence
 import numpy as np
 
 from symrl.basics import checks
-from symrl.basics.randomness import check_seed, generator_from
+from symrl.basics.randomness import check_seed
 from symrl.basics.recipes import HasRecipe
 from symrl.basics.types import State
+from symrl.compiler import recording
+from symrl.compiler.arrays import as_array
+from symrl.compiler.randomness import Streams
+from symrl.compiler.recording import Buffer, Held, traceable
 
 
 class Noise(HasRecipe):
     """Without a `seed` of its own, a noise takes one from its agent, or else uses 0."""
 
+    sigma = Held[float](np.float64)
+
     def __init__(self, sigma: float, seed: int | None) -> None:
         self.sigma = checks.number("sigma", sigma, at_least=0)
         self.seed = None if seed is None else check_seed(seed)
-        self.reseed(self.seed or 0)
+        self._streams = Streams(self.seed or 0)
 
     def reseed(self, seed: int) -> None:
-        self._generator = np.random.default_rng(seed)
+        self._streams.set_state({"seed": seed, "count": 0})
 
     def sample(self, shape: int | Sequence[int]) -> np.ndarray:
         """The next values, for one action or, as `(environments, *action_shape)`, for several."""
         raise NotImplementedError
 
+    @traceable
     def reset(self, worker: int | None = None) -> None:
         """Begins an episode in one environment, or in all."""
 
     def get_state(self) -> State:
-        return {"generator": self._generator.bit_generator.state}
+        return {"generator": self._streams.get_state()}
 
     def set_state(self, state: State) -> None:
-        self._generator = generator_from(state["generator"])
+        self._streams.set_state(state["generator"])
+
+    def _kick(self, shape: int | Sequence[int]) -> np.ndarray:
+        sizes = (shape,) if isinstance(shape, int | np.integer) else tuple(shape)
+        return self.sigma * as_array(self._streams.draw("normal", sizes), np.float64)
 
     def _recipe(self) -> dict[str, object]:
         return {"sigma": self.sigma, "seed": self.seed}
@@ -44,12 +55,15 @@ class GaussianNoise(Noise):
     def __init__(self, sigma: float = 0.1, *, seed: int | None = None) -> None:
         super().__init__(sigma, seed)
 
+    @traceable
     def sample(self, shape: int | Sequence[int]) -> np.ndarray:
-        return self._generator.normal(0.0, self.sigma, shape)
+        return self._kick(shape)
 
 
 class OrnsteinUhlenbeckNoise(Noise):
     """x += theta * (mu - x) + sigma * N(0, 1), which starts each episode at `mu`."""
+
+    theta, mu = Held[float](np.float64), Held[float](np.float64)
 
     def __init__(
         self, sigma: float = 0.3, *, theta: float = 0.15, mu: float = 0.0, seed: int | None = None
@@ -57,26 +71,32 @@ class OrnsteinUhlenbeckNoise(Noise):
         super().__init__(sigma, seed)
         self.theta = checks.number("theta", theta, at_least=0, at_most=1)
         self.mu = checks.number("mu", mu)
-        self._x: np.ndarray | None = None
+        self._x: Buffer | None = None
 
+    @traceable
     def sample(self, shape: int | Sequence[int]) -> np.ndarray:
-        kick = self._generator.normal(0.0, self.sigma, shape)
-        x = self.mu if self._x is None or self._x.shape != kick.shape else self._x
-        self._x = np.asarray(x + self.theta * (self.mu - x) + kick)
-        return self._x.copy()
+        kick = self._kick(shape)
+        if self._x is None or self._x.shape != kick.shape:
+            with recording.into(None):
+                self._x = Buffer(np.full(kick.shape, self.mu))
+        recording.fixed(self, "_x")
+        self._x.set((x := self._x.get()) + self.theta * (self.mu - x) + kick)
+        return as_array(self._x.get())
 
+    @traceable
     def reset(self, worker: int | None = None) -> None:
-        if worker is None:
-            self._x = None
+        recording.fixed(self, "_x")
+        if self._x is not None and worker is None:
+            self._x.set(self.mu)
         elif self._x is not None:
-            self._x[worker : worker + 1] = self.mu
+            self._x.put(worker, self.mu)  # type: ignore[arg-type]
 
     def get_state(self) -> State:
-        return super().get_state() | {"x": None if self._x is None else self._x.copy()}
+        return super().get_state() | {"x": self._x and self._x.array.copy()}
 
     def set_state(self, state: State) -> None:
         super().set_state(state)
-        self._x = None if state.get("x") is None else np.array(checks.finite("x", state["x"]))
+        self._x = None if state["x"] is None else Buffer(np.array(checks.finite("x", state["x"])))
 
     def _recipe(self) -> dict[str, object]:
         return super()._recipe() | {"theta": self.theta, "mu": self.mu}

@@ -1,6 +1,6 @@
 """Exploring by a stochastic policy's own samples."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 import gymnasium as gym
 import numpy as np
@@ -8,43 +8,55 @@ from numpy.typing import ArrayLike
 
 from symrl.basics.fields import Column
 from symrl.basics.types import State
-from symrl.experience.exploration.explorers import Actor, Explorer
+from symrl.compiler import recording
+from symrl.compiler.arrays import as_array
+from symrl.compiler.recording import Buffer, Held, traceable
+from symrl.experience.exploration.explorers import Explorer, PolicyFunction
 
 
 class SamplingExplorer(Explorer):
     """The environment gets the clipped action, the learner the raw. Draws last `period` steps."""
 
     samples = True
+    _age = Held[int](np.int64)
 
     def __init__(self, space: gym.Space, kind: str, size: int, period: int = 1) -> None:
         super().__init__(space)
         self._kind, self._size, self._period = kind, size, period
-        self._held, self._age = np.zeros((0, size), np.float32), 0
+        self._held, self._age = Buffer.zeros((0, size), np.float32), period
 
-    def choose(self, actor: Actor, leaves: list[np.ndarray]) -> tuple[np.ndarray, ArrayLike]:
+    @traceable
+    def choose(
+        self, actor: PolicyFunction, leaves: list[np.ndarray]
+    ) -> tuple[np.ndarray, ArrayLike]:
         actions, raw = actor(*leaves, self._draws(len(leaves[0])))
         return actions, raw
 
     def _draws(self, rows: int) -> np.ndarray:
+        fresh = self._streams.draw(self._kind, (rows, self._size))
         if self._period == 1:
-            return self._stock.take(self._kind, (rows, self._size))
-        if self._age >= self._period or len(self._held) != rows:
-            self._held, self._age = self._stock.take(self._kind, (rows, self._size)).copy(), 0
-        self._age += 1
-        return self._held
+            return fresh
+        if self._held.shape != fresh.shape:
+            with recording.into(None):
+                self._held, self._age = Buffer.zeros(fresh.shape, np.float32), self._period
+        recording.fixed(self, "_held")
+        is_over = self._age >= self._period
+        self._held.set(np.where(is_over, fresh, self._held.get()))
+        self._age = np.where(is_over, 0, self._age) + 1
+        return self._held.get()
 
     def reseed(self, seed: int) -> None:
         super().reseed(seed)
-        self._held = self._held[:0]
+        self._age = self._period
 
     def get_state(self) -> State:
-        held = {"held": self._held, "age": self._age} if self._period > 1 else {}
+        held = {"held": self._held.get(), "age": self._age} if self._period > 1 else {}
         return super().get_state() | held
 
     def set_state(self, state: State) -> None:
         super().set_state(state)
         if "held" in state and self._period > 1:
-            self._held, self._age = np.array(state["held"]), int(state["age"])
+            self._held, self._age = Buffer(np.array(state["held"])), int(state["age"])
 
 
 class RememberingExplorer(SamplingExplorer):
@@ -56,32 +68,44 @@ class RememberingExplorer(SamplingExplorer):
     def __init__(self, space: gym.Space, kind: str, size: int, period: int, state: Column) -> None:
         super().__init__(space, kind, size, period)
         self._name = state.name
-        self._states = self._next = np.zeros((0, state.size), state.dtype)
+        blank = np.zeros((1, state.size), state.dtype)
+        self._keep(blank, blank)
 
-    def choose(self, actor: Actor, leaves: list[np.ndarray]) -> tuple[np.ndarray, ArrayLike]:
-        rows = len(leaves[0])
-        if rows > len(self._states):
-            self._states = np.pad(self._states, [(0, rows - len(self._states)), (0, 0)])
-        actions, raw, self._next = actor(*leaves, self._states[:rows], self._draws(rows))
+    @traceable
+    def choose(
+        self, actor: PolicyFunction, leaves: list[np.ndarray]
+    ) -> tuple[np.ndarray, ArrayLike]:
+        if (rows := len(leaves[0])) > self._states.shape[0]:
+            self._keep(self._states.array, self._next.array, rows)
+        actions, raw, after = actor(*leaves, self._before(rows), self._draws(rows))
+        self._next.put(np.arange(rows), after)
         return actions, raw
 
+    @traceable
     def extras(self, leaves: list[np.ndarray]) -> Mapping[str, ArrayLike]:
-        return {self._name: self._states[: len(leaves[0])]}
+        return {self._name: self._before(len(leaves[0]))}
 
-    def note(self, envs: Sequence[int], are_last: Sequence[bool]) -> None:
-        if len(envs) == len(self._states) == len(self._next):
-            self._states = self._next.copy()
-        else:  # a learner with workers has chosen for none of them
-            chosen = [env for env in envs if env < len(self._next)]
-            self._states[chosen] = self._next[chosen]
-        super().note(envs, are_last)
+    @traceable
+    def note(self, envs: ArrayLike, are_last: ArrayLike) -> None:
+        recording.fixed(self, "_states")
+        after = self._next.rows(as_array(envs, np.int64))
+        self._states.put(envs, np.where(as_array(are_last)[:, None], 0, after))
 
+    @traceable
     def reset(self, env: int | None = None) -> None:
-        self._states[slice(None) if env is None else slice(env, env + 1)] = 0
+        self._states.array[slice(None) if env is None else slice(env, env + 1)] = 0
 
     def get_state(self) -> State:
-        return super().get_state() | {"states": self._states.copy(), "next": self._next.copy()}
+        return super().get_state() | {"states": self._states.get(), "next": self._next.get()}
 
     def set_state(self, state: State) -> None:
         super().set_state(state)
-        self._states, self._next = np.array(state["states"]), np.array(state["next"])
+        self._keep(state["states"], state["next"], max(len(state["states"]), 1))
+
+    def _before(self, rows: int) -> np.ndarray:
+        recording.fixed(self, "_states")
+        return self._states.get()[:rows]
+
+    def _keep(self, states: np.ndarray, after: np.ndarray, rows: int = 1) -> None:
+        padded = (np.pad(x, [(0, rows - len(x)), (0, 0)]) for x in (states, after))
+        self._states, self._next = map(Buffer, padded)

@@ -1,32 +1,41 @@
 """The replay buffer, with n-step returns that are summed when a batch is drawn."""
 
 import contextlib
+import functools
+import itertools
+import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 
 from symrl.basics import checks
-from symrl.basics.randomness import Stock
 from symrl.basics.recipes import HasRecipe
+from symrl.basics.spaces import ObservationFormat
 from symrl.basics.types import State
+from symrl.compiler import banks, recording
+from symrl.compiler.randomness import Streams
+from symrl.compiler.recording import Buffer, traceable
+from symrl.compiler.routines import ArrayRoutine, Routine
 from symrl.errors import InvalidInputError, UsageError
 from symrl.experience.replay import states
 from symrl.experience.replay.hindsight import Hindsight
 from symrl.experience.replay.layout import Layout
-from symrl.experience.replay.ring import OPEN, TERMINATED, Ring, check_capacity
+from symrl.experience.replay.ring import OPEN, Ring, check_capacity
 from symrl.experience.steps import (
     Step,
     Worker,
     boundaries,
     check_extra_names,
-    episode_ends,
-    flags,
     length,
     require,
     worker_key,
 )
+from symrl.experience.transitions import MAX_ENVS, Transitions
 
+PATIENCE = 50
+"""The calls that NumPy serves before compiling pays."""
+_adding = threading.Lock()
 # A one-byte observation and its successor, a one-byte action, a reward and a link.
 _SMALLEST_ROW = 11
 
@@ -51,10 +60,10 @@ class ReplayBuffer(HasRecipe):
         check_capacity(self._capacity, _SMALLEST_ROW)
         self._seed = None if seed is None else checks.integer("seed", seed, at_least=0)
         self._recency = checks.number("recency", recency, at_least=0)
-        self._stock = Stock(np.random.Generator(np.random.PCG64(self._seed)))
+        self._streams = Streams(self._seed)
         self._ring: Ring | None = None
-        # The number of the newest step of each worker whose episode goes on.
-        self._newest: dict[Worker, int] = {}
+        self._named: dict[Worker, int] = {}
+        """What the ring's `following` would hold for the workers that are no row of it."""
         self.added = 0
         """The steps that `add` and `extend` have given this object, kept or not."""
 
@@ -73,12 +82,20 @@ class ReplayBuffer(HasRecipe):
         """The bytes that the steps stored so far take, bookkeeping included."""
         return 0 if self._ring is None else self._ring.nbytes
 
+    @property
+    def size(self) -> int:
+        """Its length, in a form that can be traced."""
+        recording.fixed(self, "_ring")
+        return 0 if self._ring is None else np.minimum(self._ring.count, self._capacity)
+
+    @traceable
     def __len__(self) -> int:
         return 0 if self._ring is None else len(self._ring)
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} with {len(self):,} of {self._capacity:,} steps>"
 
+    @traceable
     def add(self, step: Step, worker: Worker = 0, load: bool = False) -> None:
         """Stores a copy of `step` as the next one of `worker`.
 
@@ -90,13 +107,35 @@ class ReplayBuffer(HasRecipe):
         if type(worker) is not int:
             worker = worker_key(worker)
         told = [] if self.hindsight is None else self.hindsight.examine(step)
-        previous = self._newest.pop(worker, None)
-        ring.append(values, TERMINATED if terminated else OPEN, None if first else previous)
-        self.added += 1
-        if not last:
-            self._newest[worker] = ring.count - 1
+        lane = worker if isinstance(worker, int) and 0 <= worker < MAX_ENVS else MAX_ENVS
+        following = ring.following.array
+        with _adding:
+            if first or lane == MAX_ENVS:
+                following[lane] = self._named.pop(worker, 0) * (not first)
+            list(
+                map(
+                    banks.assign,
+                    self._slots,
+                    itertools.repeat(0),
+                    (*values, terminated, last, lane),
+                )
+            )
+            self._add_row()
+            if lane == MAX_ENVS and not last:
+                self._named[worker] = ring.count
+            self.added += 1
         if self.hindsight is not None:
             self.hindsight.note(ring, told)
+
+    def append(self, steps: Transitions, format: ObservationFormat) -> bool:
+        """Takes the checked steps of an agent's environments at once, unless they need `add`."""
+        recording.fixed(self, "_ring", "hindsight")
+        ring = None if self.hindsight else self._ring
+        fitted = None if ring is None else ring.layout.fitted(steps, format)
+        if ring is None or fitted is None:
+            return False
+        self._entered(ring.append(fitted))
+        return True
 
     def extend(self, steps: Step) -> None:
         """Stores consecutive steps, given as a step whose arrays have a first axis of time.
@@ -110,19 +149,13 @@ class ReplayBuffer(HasRecipe):
             return
         if (ring := self._ring) is None:
             ring = Ring(Layout.like(steps, batched=True), self._capacity)
-        layout = ring.layout
-        require(steps, *(column.name for column in layout.extras))
-        link = np.where(episode_ends(steps, count), OPEN, 1)
-        link[flags("terminated", steps["terminated"], count)] = TERMINATED
-        leaves = {key: layout.observations(key, steps[key], count) for key in ("obs", "next_obs")}
+        checked = ring.layout.many(steps, count)
         told = [] if self.hindsight is None else self.hindsight.examine_columns(steps, count)
-        columns = (layout.action, layout.reward, *layout.extras)
-        arrays = {column.name: column.batch(steps[column.name], count) for column in columns}
-        ring.extend({**leaves, **arrays, "link": link})
+        self._adopt(ring)
+        self._entered(ring.extend(checked))
         self.added += count
         if self.hindsight is not None:
             self.hindsight.note(ring, told)
-        self._ring = ring
 
     def reserve(self, example_step: Step, *, extras: Sequence[str] = ()) -> None:
         """Sets the shapes and dtypes from an example's `obs` and `action`, and stores nothing.
@@ -140,23 +173,22 @@ class ReplayBuffer(HasRecipe):
             raise InvalidInputError(f"The replay was begun without the extras {sorted(missing)}.")
         ring.layout.one(step)
         boundaries(step)
-        self._ring = ring
+        self._adopt(ring)
 
     def end_episode(self, worker: Worker | None = None) -> None:
         """Cuts the episode of `worker`, or of all, so that no return spans the gap."""
-        if worker is None:
-            self._newest.clear()
-        else:
-            self._newest.pop(worker_key(worker), None)
+        workers = [*self._open_episodes()] if worker is None else [worker_key(worker)]
+        self._reopen(dict.fromkeys(workers, -1))
 
     def clear(self) -> None:
         """Drops every step and frees its memory. The shapes and the generator stay."""
         if self._ring is not None:
-            self._ring = Ring(self._ring.layout, self._capacity)
+            self._adopt(Ring(self._ring.layout, self._capacity))
         if self.hindsight is not None:
             self.hindsight.clear()
-        self._newest.clear()
+        self._named.clear()
 
+    @traceable
     def sample(
         self, batch_size: int, blocks: int | None = None, gamma: float = 0.99, n_step: int = 1
     ) -> dict[str, Any]:
@@ -175,8 +207,9 @@ class ReplayBuffer(HasRecipe):
             gamma = checks.number("gamma", gamma, at_least=0, at_most=1)
         if type(n_step) is not int or n_step < 1:
             n_step = checks.integer("n_step", n_step)
+        recording.fixed(self, "_ring")
         ring = self._ring
-        if ring is None or ring.count == 0:
+        if ring is None or not (recording.current() or ring.count):
             raise UsageError(
                 "The replay is empty: add steps before sampling. A smoothing wrapper may hold "
                 "them back until their episode ends."
@@ -185,11 +218,7 @@ class ReplayBuffer(HasRecipe):
         size = 3 * ring.row_bytes + sum(2 * frames.leaf.nbytes for frames in ring.frames.values())
         size = batch_size * (blocks or 1) * (size + self._BYTES_PER_DRAW)
         checks.fits_in_memory("This sample", size, "Choose a smaller batch_size or fewer blocks.")
-        slots, remarks = self._draw(ring, (batch_size,) if blocks is None else (blocks, batch_size))
-        if self.hindsight is not None:
-            open_episodes = self._newest.values()
-            return self.hindsight.relabel(ring, open_episodes, slots, gamma, n_step) | remarks
-        return ring.gather(slots, gamma, n_step) | remarks
+        return self._sample(rows=batch_size, blocks=blocks, gamma=gamma, n_step=n_step)
 
     def newest(self, count: int, rows: int) -> Iterator[dict[str, Any]]:
         """The newest `count` steps, one episode after another, in batches of at most `rows`."""
@@ -210,60 +239,104 @@ class ReplayBuffer(HasRecipe):
         finally:
             self._recency = recency
 
-    def _draw(self, ring: Ring, shape: tuple[int, ...]) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+    def _batch(self, rows: int, blocks: int | None, gamma: float, n_step: int) -> State:
+        recording.fixed(self, "_recency", "hindsight")
+        if self.hindsight is not None:
+            recording.on_host("hindsight calls compute_reward")
+        ring = self._ring
+        assert ring is not None
+        slots, remarks = self._draw(ring, rows, blocks)
+        if self.hindsight is None:
+            return ring.gather(slots, gamma, n_step) | remarks
+        newest = self._open_episodes().values()
+        return self.hindsight.relabel(ring, newest, slots, gamma, n_step) | remarks
+
+    def _draw(self, ring: Ring, rows: int, blocks: int | None) -> tuple[np.ndarray, State]:
         """Slots, and what a batch has to say about them."""
-        # Quicker than `integers`, and a block draws the same slots as single batches do.
-        fractions = self._stock.take("fraction", shape)
+        fractions = self._streams.draw("fraction", (rows,), blocks)
         if not self._recency:
-            return (fractions * float(len(ring))).astype(np.intp), {}
-        ages = (1 - (1 - fractions) ** (1 / (1 + self._recency))) * float(len(ring))
-        return (ring.count - 1 - ages.astype(np.intp)) % ring.capacity, {}
+            return (fractions * self.size).astype(np.int64), {}
+        # Unlike `power`, this one rounds alike in NumPy and in native code.
+        ages = (1 - np.float_power(1 - fractions, 1 / (1 + self._recency))) * self.size
+        return (ring.count - 1 - ages.astype(np.int64)) % ring.capacity, {}
+
+    def _entered(self, slots: np.ndarray) -> None:
+        """Hears where new steps lie."""
+
+    def _adopt(self, ring: Ring) -> None:
+        if ring is not self._ring:
+            self._ring, row = ring, ring.layout.blank()
+            self._slots = [*row.obs, *row.next_obs, row.action, row.reward, *row.extras.values()]
+            self._slots += [row.terminated, row.is_last, row.worker]
+            self._add_row = Routine(functools.partial(self._store, ring, row), PATIENCE)
+            self._sample = ArrayRoutine(self._batch, PATIENCE)
+
+    def _store(self, ring: Ring, row: Transitions) -> None:
+        self._entered(ring.append(row.map(lambda column: Buffer(column).get())))
+
+    def _open_episodes(self) -> dict[Worker, int]:
+        """The number of the newest step of each worker whose episode goes on."""
+        following = self._ring.following.array[:MAX_ENVS] if self._ring is not None else np.zeros(0)
+        lanes = {lane: int(following[lane]) for lane in np.flatnonzero(following).tolist()}
+        return {worker: number - 1 for worker, number in (lanes | self._named).items()}
+
+    def _reopen(self, newest: dict[Worker, int]) -> None:
+        """-1 ends an episode."""
+        for worker, number in newest.items():
+            self._named.pop(worker, None)
+            if self._ring is not None and isinstance(worker, int) and 0 <= worker < MAX_ENVS:
+                self._ring.following.array[worker] = number + 1
+            elif number >= 0:
+                self._named[worker] = number + 1
 
     def get_state(self) -> State:
         """The steps, open episodes and generator. Its arrays are views that `add` overwrites."""
         return {
             "steps": None if self._ring is None else states.save_ring(self._ring),
-            "open_episodes": [[worker, number] for worker, number in self._newest.items()],
-            "generator": self._stock.generator.bit_generator.state,
+            "open_episodes": [[worker, number] for worker, number in self._open_episodes().items()],
+            "generator": self._streams.get_state(),
         } | ({} if self.hindsight is None else {"hindsight": self.hindsight.get_state()})
 
     def set_state(self, state: State) -> None:
         """Restores a copy of what `get_state` gave. A smaller capacity keeps the newest steps."""
         with states.reading(self):
-            rng = np.random.Generator(np.random.PCG64(0))
-            rng.bit_generator.state = state["generator"]
+            Streams(0).set_state(state["generator"])
             layout = None if self._ring is None else self._ring.layout
             if state["steps"] is None:
                 ring, newest = None if layout is None else Ring(layout, self._capacity), {}
             else:
                 ring = states.load_ring(state["steps"], self._capacity, layout)
-                newest = _open_episodes(state, ring)
+                newest = _saved_episodes(state, ring)
             if self.hindsight is not None:
                 saved = state["steps"] or {"count": 0, "link": ()}
                 slots = states.moved_slots(int(saved["count"]), len(saved["link"]), self._capacity)
                 self.hindsight.set_state(state.get("hindsight"), slots)
-        self._stock, self._ring, self._newest = Stock(rng), ring, newest
+        self._streams.set_state(state["generator"])
+        self._named.clear()
+        if ring is not None:
+            self._adopt(ring)
+            self._reopen(newest)
 
     def _ring_for(self, step: Step) -> Ring:
         """Refuses what `add` would, and stores nothing. A first valid step sets the layout."""
         ring = self._ring if self._ring is not None else Ring(Layout.like(step), self._capacity)
         ring.layout.one(step)
         boundaries(step)
-        self._ring = ring
+        self._adopt(ring)
         return ring
 
     def _recipe(self) -> dict[str, object]:
         return {"capacity": self._capacity, "seed": self._seed, "recency": self._recency}
 
 
-def _open_episodes(state: State, ring: Ring) -> dict[Worker, int]:
+def _saved_episodes(state: State, ring: Ring) -> dict[Worker, int]:
     count = int(state["steps"]["count"])
     newest: dict[Worker, int] = {}
     for worker, saved in state["open_episodes"]:
         age = count - checks.integer("A step's number", saved, at_least=0, at_most=count - 1)
         if age <= len(ring):
             number = ring.count - age
-            if ring.rows["link"][number % ring.capacity] != OPEN or number in newest.values():
+            if ring.link.array[number % ring.capacity] != OPEN or number in newest.values():
                 raise ValueError(f"the episode of worker {worker!r} is not open.")
             newest[worker_key(worker)] = number
     return newest

@@ -32,9 +32,9 @@ class Frames:
     def nbytes(self) -> int:
         return len(self._frames) * (self._size + 300)  # with Python's bookkeeping
 
-    def pack(self, stack: bytes, step: int) -> bytes:
+    def pack(self, leaf: np.ndarray, step: int) -> list[int]:
         """The numbers of the frames, which are kept for as long as `step` is."""
-        numbers = []
+        stack, numbers = np.asarray(leaf, self.leaf.dtype).tobytes(), []
         for start in range(0, len(stack), self._size):
             frame = stack[start : start + self._size]
             number, _ = self._uses.get(frame, (self._next, None))
@@ -43,7 +43,7 @@ class Frames:
             self._uses.move_to_end(frame)
             self._frames.setdefault(number, frame)
             numbers.append(number)
-        return np.array(numbers, np.int64).tobytes()
+        return numbers
 
     def unpack(self, numbers: np.ndarray) -> np.ndarray:
         """`(..., frames)` to `(..., *leaf.shape)`."""

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from symrl.basics import nests
-from symrl.basics.randomness import Stock, generator_from
+from symrl.basics.randomness import generator_from
 from symrl.basics.types import State
 from symrl.experience.environments.infos import of_steps
 from symrl.experience.replay import states
@@ -21,7 +21,7 @@ class Hindsight:
 
     def __init__(self, ratio: int, task: Task, seed: int) -> None:
         self._share, self._task = ratio / (ratio + 1), task
-        self._stock = Stock(np.random.default_rng(seed))
+        self._generator = np.random.default_rng(seed)
         self.clear()
 
     def clear(self) -> None:
@@ -73,7 +73,7 @@ class Hindsight:
     ) -> State:
         """What `ring.gather` gives, with new goals. `newest` are the open episodes' last steps."""
         batch: State = ring.gather(slots.ravel(), gamma, n_step)
-        draws = self._stock.take("fraction", (slots.size, 2))
+        draws = self._generator.random((slots.size, 2))
         rows = np.flatnonzero(draws[:, 0] < self._share)
         if rows.size:
             self._futures.catch_up(ring, newest)
@@ -99,7 +99,7 @@ class Hindsight:
         batch["reward"][rows] = 0
         for k in range(n_step):
             step: State = ring.gather(slots, gamma, 1)
-            achieved, link = step["next_obs"][ACHIEVED], ring.rows["link"][slots]
+            achieved, link = step["next_obs"][ACHIEVED], ring.link.array[slots]
             told = [infos[slot] for slot in slots.tolist()]
             is_end = task.ends(achieved, goals, told, step["obs"][DESIRED], link == TERMINATED)
             batch["reward"][rows] += gamma**k * task.reward(achieved, goals, told)
@@ -117,7 +117,7 @@ class Hindsight:
         distinct = {id(info): info for info in self._infos}
         numbers = {key: number for number, key in enumerate(distinct)}
         return {
-            "generator": self._stock.generator.bit_generator.state,
+            "generator": self._generator.bit_generator.state,
             "infos": states.save_values([{}, *distinct.values()]),
             "which": np.array([numbers[id(info)] + 1 for info in self._infos], np.int32),
             "seen": sorted(self._task.seen),
@@ -127,7 +127,7 @@ class Hindsight:
         """`slots` says where each saved step now lies, or has -1."""
         self.clear()
         if state is not None:
-            self._stock, which = Stock(generator_from(state["generator"])), state["which"]
+            self._generator, which = generator_from(state["generator"]), state["which"]
             self._task.seen = frozenset(state.get("seen", ()))
             distinct = states.load_values(state["infos"], int(which.max(initial=0)) + 1)
             self._infos = [{}] * int((slots >= 0).sum())
@@ -151,7 +151,7 @@ class _Futures:
         self._counted = 0
 
     def catch_up(self, ring: Ring, newest: Iterable[int]) -> None:
-        links, capacity, oldest = ring.rows["link"], ring.capacity, ring.count - len(ring)
+        links, capacity, oldest = ring.link.array, ring.capacity, ring.count - len(ring)
         self._of += [array("i")] * (len(ring) - len(self._of))
         self._places.extend([0] * (len(ring) - len(self._places)))
         heirs = {

@@ -1,15 +1,19 @@
 """The shapes and dtypes in which a replay stores its steps."""
 
+import dataclasses
 import math
 from collections.abc import Mapping, Sequence
-from typing import TypeAlias
+from typing import TypeAlias, cast
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from symrl.basics import checks, nests
 from symrl.basics.fields import Column
+from symrl.basics.spaces import ObservationFormat
 from symrl.errors import InvalidInputError
-from symrl.experience.steps import Step, require
+from symrl.experience.steps import Step, episode_ends, flags, require
+from symrl.experience.transitions import Transitions
 
 _FLOATS = (float, np.float32)
 Template: TypeAlias = "dict[str | int, Template] | tuple[Template, ...] | None"
@@ -50,8 +54,8 @@ class Layout:
         action, *others = (_column_like(k, [step[k]], batched) for k in ("action", *extras))
         return cls(template, obs, action, others)
 
-    def one(self, step: Step) -> tuple[bytes, bytes, bytes, float]:
-        """The checked obs, next_obs, action with the extras, and reward of one step."""
+    def one(self, step: Step) -> list[ArrayLike]:
+        """The checked leaves of obs and of next_obs, the action, the reward and the extras."""
         try:
             obs, next_obs, action = step["obs"], step["next_obs"], step["action"]
             reward, _ = step["reward"], step["terminated"]
@@ -59,7 +63,7 @@ class Layout:
             require(step, "obs", "action", "reward", "next_obs", "terminated")
             raise
         if not (isinstance(reward, _FLOATS) and abs(float(reward)) <= self._largest_reward):
-            reward = self.reward.one(reward)[()]
+            reward = self.reward.one(reward)
         # The usual step, three short vectors as stored, is checked in one go.
         if (
             type(obs) is type(next_obs) is type(action) is np.ndarray
@@ -67,29 +71,55 @@ class Layout:
             == self._short_vectors
             and math.isfinite(sum(obs.tolist() + next_obs.tolist() + action.tolist()))
         ):
-            return obs.tobytes(), next_obs.tobytes(), action.tobytes(), reward
-        if self.extras:
-            require(step, *(column.name for column in self.extras))
-        return (
-            _packed(self.obs, _split("obs", obs, self.template)),
-            _packed(self.next_obs, _split("next_obs", next_obs, self.template)),
-            _packed([self.action, *self.extras], [action, *(step[c.name] for c in self.extras)]),
-            reward,
+            return [obs, next_obs, action, reward]
+        require(step, *(column.name for column in self.extras))
+        leaves = (*self.split("obs", obs), *self.split("next_obs", next_obs), action)
+        values = map(Column.one, (*self.obs, *self.next_obs, self.action), leaves)
+        return [*values, reward, *(column.one(step[column.name]) for column in self.extras)]
+
+    def many(self, steps: Step, count: int) -> Transitions:
+        """Consecutive steps, checked. The final one ends its episode."""
+        require(steps, *(column.name for column in self.extras))
+        ends = flags("terminated", steps["terminated"], count), episode_ends(steps, count)
+        obs, next_obs = (
+            [
+                x.batch(leaf, count)
+                for x, leaf in zip(own, self.split(name, steps[name]), strict=True)
+            ]
+            for name, own in (("obs", self.obs), ("next_obs", self.next_obs))
+        )
+        action, reward = (x.batch(steps[x.name], count) for x in (self.action, self.reward))
+        extras = {x.name: x.batch(steps[x.name], count) for x in self.extras}
+        return Transitions(obs, next_obs, action, reward, *ends, np.zeros(count, int), extras)
+
+    def blank(self) -> Transitions:
+        """One step of zeros."""
+
+        def row(column: Column) -> np.ndarray:
+            return np.zeros((1, *column.shape), column.dtype)
+
+        obs, next_obs = ([*map(row, self.obs)] for _ in range(2))
+        scalars = row(self.reward), np.zeros(1, bool), np.zeros(1, bool), np.zeros(1, np.int64)
+        return Transitions(
+            obs, next_obs, row(self.action), *scalars, {x.name: row(x) for x in self.extras}
         )
 
-    def observations(self, name: str, obs: object, count: int) -> list[np.ndarray]:
-        """The checked leaves of `count` observations; `name` is "obs" or "next_obs"."""
-        columns = self.obs if name == "obs" else self.next_obs
-        leaves = _split(name, obs, self.template)
-        return [column.batch(leaf, count) for column, leaf in zip(columns, leaves, strict=True)]
+    def fitted(self, steps: Transitions, format: ObservationFormat) -> Transitions | None:
+        """An agent's checked steps with their leaves in this order; None if values may not fit."""
+        obs, next_obs = (self.split("obs", format.join(x)) for x in (steps.obs, steps.next_obs))
+        values = (*obs, steps.action, *(steps.extras.get(x.name) for x in self.extras))
+        fits = all(
+            x is not None and x.size == len(steps) * own.size and np.can_cast(x.dtype, own.dtype)
+            for own, x in zip((*self.obs, self.action, *self.extras), values, strict=True)
+        )
+        return dataclasses.replace(steps, obs=obs, next_obs=next_obs) if fits else None
+
+    def split(self, name: str, obs: object) -> list[np.ndarray]:
+        return cast(list[np.ndarray], _split(name, obs, self.template))
 
     def summary(self) -> dict[str, str]:
         """The dtype and shape of each column, by name."""
         return {c.name: f"{c.dtype}{list(c.shape)}" for c in (*self.obs, self.action, *self.extras)}
-
-
-def _packed(columns: Sequence[Column], values: Sequence[object]) -> bytes:
-    return b"".join(map(np.ndarray.tobytes, map(Column.one, columns, values)))
 
 
 def _template(obs: object) -> Template:

@@ -1,15 +1,17 @@
 """Prioritised replay (Schaul et al. 2016), in its proportional form."""
 
-import itertools
-
 import numpy as np
 from numpy.typing import ArrayLike
 
 from symrl.basics import checks
 from symrl.basics.types import State
+from symrl.compiler import recording
+from symrl.compiler.arrays import as_array
+from symrl.compiler.recording import Buffer, Held, traceable
+from symrl.compiler.routines import ArrayRoutine
 from symrl.errors import InvalidInputError
 from symrl.experience.replay import states
-from symrl.experience.replay.buffer import ReplayBuffer
+from symrl.experience.replay.buffer import PATIENCE, ReplayBuffer
 from symrl.experience.replay.ring import Ring
 from symrl.experience.steps import series
 
@@ -26,7 +28,7 @@ class PrioritizedReplayBuffer(ReplayBuffer):
     """
 
     _BYTES_PER_DRAW = 400
-    _highest: float
+    _highest, _beta = Held[float](np.float64), Held[float](np.float64)
 
     def __init__(
         self,
@@ -61,12 +63,15 @@ class PrioritizedReplayBuffer(ReplayBuffer):
     def nbytes(self) -> int:
         return super().nbytes + self._tree.nbytes * len(self) // self._capacity
 
+    @traceable
     def update_priorities(self, index: ArrayLike, td_error: ArrayLike) -> None:
         """Sets the priorities of the steps that `sample` gave as `index`.
 
         The two arrays have one shape, such as `(blocks, batch_size)`. Where an index repeats,
         its last error counts.
         """
+        if recording.current() is not None:  # an agent's update has checked them
+            return self._reprioritize(as_array(index), as_array(td_error))
         index, td_error = checks.array("index", index), checks.finite("td_error", td_error)
         if td_error.shape not in (index.shape, (*index.shape, 1)):
             raise InvalidInputError(
@@ -79,19 +84,14 @@ class PrioritizedReplayBuffer(ReplayBuffer):
                 f"index must hold whole numbers below {len(self):,}, as sample gives them; "
                 f"got {index!s:.80}."
             )
-        priorities = (np.abs(td_error.ravel(), dtype=np.float64) + self._epsilon) ** self._alpha
-        priorities = np.minimum(np.maximum(priorities, _LOWEST), _HIGHEST)
-        self._catch_up()
-        self._tree.set(index.ravel().astype(np.intp, copy=False), priorities)
-        self._highest = max(self._highest, float(priorities.max()))
+        self._update(index, td_error)
 
     def clear(self) -> None:
         super().clear()
         self._reset_priorities()
 
     def get_state(self) -> State:
-        self._catch_up()
-        priorities = {"values": self._tree.leaves[: len(self)], "highest": self._highest}
+        priorities = {"values": self._tree.leaves.array[: len(self)], "highest": self._highest}
         return super().get_state() | {"priorities": priorities}
 
     def set_state(self, state: State) -> None:
@@ -105,28 +105,34 @@ class PrioritizedReplayBuffer(ReplayBuffer):
                     raise ValueError("its priorities must lie above 0 and up to the highest.")
         super().set_state(state)
         self._reset_priorities()
-        if saved is not None and self._ring is not None:
-            slots = states.moved_slots(int(state["steps"]["count"]), len(values), self._capacity)
-            self._tree.set(slots[slots >= 0], values[slots >= 0])
-            self._highest, self._counted = highest, self._ring.count
+        if saved is None:
+            return self._entered(np.arange(len(self)))
+        slots = states.moved_slots(int(state["steps"]["count"]), len(values), self._capacity)
+        self._tree.set(slots, values)
+        self._highest = highest
 
     def _reset_priorities(self) -> None:
-        self._tree = _SumTree(self._capacity)
-        self._highest, self._counted = 1.0, 0
+        self._tree, self._highest = _SumTree(self._capacity), 1.0
+        self._update = ArrayRoutine(self._reprioritize, PATIENCE)
 
-    def _catch_up(self) -> None:
-        """Enters all new steps in the tree at once, so that `add` costs nothing extra."""
-        if self._ring is not None and self._counted < self._ring.count:
-            count = self._ring.count
-            new = np.arange(max(self._counted, count - self._capacity), count)
-            self._tree.set(new % self._capacity, self._highest)
-            self._counted = count
+    def _reprioritize(self, index: np.ndarray, td_error: np.ndarray) -> None:
+        recording.fixed(self, "_tree")
+        if td_error.shape not in (index.shape, (*index.shape, 1)):
+            recording.on_host("td_error has the wrong shape")
+        errors = abs(td_error.reshape(-1).astype(np.float64)) + self._epsilon
+        priorities = np.minimum(np.maximum(np.float_power(errors, self._alpha), _LOWEST), _HIGHEST)
+        self._highest = np.maximum(self._highest, priorities.max())
+        self._tree.set(index.reshape(-1).astype(np.int64), priorities)
 
-    def _draw(self, ring: Ring, shape: tuple[int, ...]) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-        self._catch_up()
-        slots = self._tree.draw(self._stock.generator, shape)
-        priorities = self._tree.leaves.take(slots).astype(np.float64)
-        weight = (priorities.min(axis=-1, keepdims=True) / priorities) ** self._beta
+    def _entered(self, slots: np.ndarray) -> None:
+        recording.fixed(self, "_tree")
+        self._tree.set(slots, self._highest)
+
+    def _draw(self, ring: Ring, rows: int, blocks: int | None) -> tuple[np.ndarray, State]:
+        recording.fixed(self, "_tree")
+        slots = self._tree.draw(self._streams.draw("fraction", (rows, self._tree.depth), blocks))
+        priorities = self._tree.leaves.rows(slots).astype(np.float64)
+        weight = np.float_power(priorities.min(-1, keepdims=True) / priorities, self._beta)
         return slots, {"index": slots, "weight": weight.astype(np.float32)}
 
     def _recipe(self) -> dict[str, object]:
@@ -135,53 +141,41 @@ class PrioritizedReplayBuffer(ReplayBuffer):
 
 
 class _SumTree:
-    """Sums of priorities. It is wide and shallow, because NumPy charges by the call."""
+    """Priorities, and above them levels in which each number is the sum of 16 below it."""
 
     _WIDTH = 16  # Sixteen float32 priorities are one cache line.
-    _TOP = 4096
 
     def __init__(self, size: int) -> None:
-        # Row i of a level holds the children of node i of the next one.
-        self._levels: list[np.ndarray] = []
-        while not self._levels or size > self._TOP:
+        self._levels: list[Buffer] = []
+        while not self._levels or size > 1:
             size = -(-size // self._WIDTH)
             dtype = np.float64 if self._levels else np.float32
-            self._levels.append(np.zeros((size, self._WIDTH), dtype))
-        self._top = np.zeros(size)
-
-    @property
-    def leaves(self) -> np.ndarray:
-        return self._levels[0].reshape(-1)
-
-    @property
-    def nbytes(self) -> int:
-        return sum(level.nbytes for level in (*self._levels, self._top))
+            self._levels.append(Buffer.zeros(size * self._WIDTH, dtype))
+        self.leaves, self.depth = self._levels[0], len(self._levels)
+        self.nbytes = sum(level.array.nbytes for level in self._levels)
 
     def set(self, nodes: np.ndarray, values: np.ndarray | float) -> None:
-        """Sets leaves. Sums are formed anew, not adjusted, so rounding never builds up."""
-        for level in self._levels:
-            level.put(nodes, values)
+        """Sets leaves, except at -1. Sums are formed anew, so rounding never builds up."""
+        self.leaves.put(nodes, values)
+        for below, level in zip(self._levels, self._levels[1:], strict=False):
             nodes = nodes // self._WIDTH
-            if len(nodes) > self._TOP:
+            if recording.current() is None and len(nodes) > len(level.array):
                 nodes = np.unique(nodes)
-            values = level.take(nodes, axis=0).astype(np.float64, copy=False).sum(axis=1)
-        self._top[nodes] = values
+            level.put(nodes, self._sums(below, nodes)[..., -1])
 
-    def draw(self, rng: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:
-        """Leaves, each in proportion to its value.
+    def draw(self, fractions: np.ndarray) -> np.ndarray:
+        """For fractions `(..., depth)`: leaves, each in proportion to its value.
 
         Every level gets its own fraction, below 1, of the very sum that is searched. So the first
         running sum above it exists and belongs to a child above zero, however the sums round.
         """
-        depth = len(self._levels) + 1
-        fractions = rng.random((*shape, depth)).reshape(-1, depth)
-        sums = self._top.cumsum()
-        nodes = sums.searchsorted(fractions[:, 0] * sums[-1], side="right")
-        for i, level in enumerate(reversed(self._levels), 1):
-            # For a block, adding a few long rows is quicker than a cumsum of many short ones.
-            sums = level.take(nodes, axis=0).T.astype(np.float64, order="C")
-            for before, row in itertools.pairwise(sums):
-                row += before
-            children = (sums <= fractions[:, i] * sums[-1]).sum(axis=0, dtype=np.uint8)
-            nodes = nodes * self._WIDTH + children
-        return nodes.reshape(shape)
+        nodes = np.zeros((1,) * (fractions.ndim - 1), np.int64)
+        for i, level in enumerate(reversed(self._levels)):
+            sums = self._sums(level, nodes)
+            nodes = nodes * self._WIDTH + (sums <= fractions[..., i, None] * sums[..., -1:]).sum(-1)
+        return nodes
+
+    def _sums(self, level: Buffer, nodes: np.ndarray) -> np.ndarray:
+        """The running sums of each node's children."""
+        children = level.rows(nodes[..., None] * self._WIDTH + np.arange(self._WIDTH))
+        return children.cumsum(-1, np.float64)

@@ -1,38 +1,43 @@
-"""The ring of packed rows behind a replay buffer."""
+"""The ring of steps behind a replay buffer."""
 
-import struct
 import sys
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable
 
 import numpy as np
 
 from symrl.basics import checks, nests
+from symrl.basics.fields import Column
 from symrl.basics.types import Observation
+from symrl.compiler import recording
+from symrl.compiler.recording import Buffer, Held
 from symrl.errors import InvalidInputError
 from symrl.experience.replay.frames import Frames, is_stack
 from symrl.experience.replay.layout import Layout
+from symrl.experience.transitions import ABSENT, MAX_ENVS, Transitions, numbered
 
 # A row's link says how many rows later its episode goes on. Two values say that it does not:
 OPEN = 0  # Truncated, cut, or its worker's newest step: the value of next_obs counts.
 TERMINATED = -1
-
-# NumPy takes longer to convert a Python int than to compare it with a batch.
-_TERMINATED = np.array(TERMINATED, np.int32)
-Stored = np.ndarray | list[np.ndarray]
+_MAX_UNROLLED = 32
 
 
 class Ring:
-    """The newest `capacity` steps, one row each. Step number n lies in slot `n % capacity`.
+    """The newest `capacity` steps, in columns. Step number n lies in slot `n % capacity`.
 
     A large observation is stored once: a row's next_obs is the obs of the row it links to.
     Where that is not so, it is kept in `finals`, by slot. Of stacked images, a row holds only the
     numbers of their `frames`; `pooled` names the places of those leaves, in place of the default.
+    Both are Python's work, so only a ring without them can be traced.
     """
 
+    count = Held[int](np.int64)
+
     def __init__(self, layout: Layout, capacity: int, pooled: Iterable[int] | None = None) -> None:
+        def column(like: Column) -> Buffer:
+            return Buffer.zeros((capacity, *like.shape), like.dtype)
+
         self.layout, self.capacity, self.count = layout, capacity, 0
-        self.finals: dict[int, bytes] = {}
+        self.finals: dict[int, list[bytes]] = {}
         if pooled is None:
             pooled = [place for place, leaf in enumerate(layout.obs) if is_stack(leaf)]
         self.frames = {place: Frames(layout.obs[place]) for place in pooled}
@@ -40,23 +45,18 @@ class Ring:
             self.frames[i].column if i in self.frames else x for i, x in enumerate(layout.obs)
         ]
         """The leaves of an observation, as a row holds them."""
-        obs_bytes = sum(leaf.nbytes for leaf in self.stored)
         has_image = any(leaf.dtype == np.uint8 and len(leaf.shape) > 1 for leaf in self.stored)
-        self.shares = obs_bytes >= 1024 or has_image
-        next_bytes = 0 if self.shares else obs_bytes
-        action, reward = layout.action, layout.reward
-        action_bytes = sum(column.nbytes for column in (action, *layout.extras))
-        self._format = f"={obs_bytes}s{next_bytes}s{action_bytes}s{reward.dtype.char}i"
-        self.row_bytes = struct.calcsize(self._format)
+        self.shares = sum(leaf.nbytes for leaf in self.stored) >= 1024 or has_image
+        next_obs, link = [] if self.shares else self.stored, Column("link", (), np.int32)
+        others = (layout.action, layout.reward, *layout.extras, link)
+        self.row_bytes = sum(x.nbytes for x in (*self.stored, *next_obs, *others))
         newest = sum(x.leaf.nbytes // x.column.size for x in self.frames.values())
         check_capacity(capacity, self.row_bytes + newest)
-        self._leaf_names = [str(i) for i in range(len(layout.obs))]
-        self._obs_type = np.dtype([(str(i), c.dtype, c.shape) for i, c in enumerate(self.stored)])
-        fields: list[tuple[object, ...]] = [("obs", self._obs_type)]
-        fields += [] if self.shares else [("next_obs", self._obs_type)]
-        fields += [(c.name, c.dtype, c.shape) for c in (action, *layout.extras, reward)]
-        # The system hands out zeroed pages only as they are written.
-        self.rows: Any = np.zeros(capacity, [*fields, ("link", "i4")])
+        self.obs, self.next_obs = [*map(column, self.stored)], [*map(column, next_obs)]
+        self.action, self.reward, *extras, self.link = map(column, others)
+        self.extras = {x.name: buffer for x, buffer in zip(layout.extras, extras, strict=True)}
+        self.following = Buffer.zeros(MAX_ENVS + 1, np.int64)
+        """For each environment, 1 more than the number of its open episode's newest step, or 0."""
 
     def __len__(self) -> int:
         return min(self.count, self.capacity)
@@ -65,86 +65,60 @@ class Ring:
     def nbytes(self) -> int:
         apart = sys.getsizeof(self.finals) if self.shares else 0
         apart += sum(frames.nbytes for frames in self.frames.values())
-        return len(self) * self.row_bytes + apart + sum(map(sys.getsizeof, self.finals.values()))
+        apart += sum(sys.getsizeof(x) for leaves in self.finals.values() for x in (leaves, *leaves))
+        return len(self) * self.row_bytes + apart
 
-    def append(
-        self, values: tuple[bytes, bytes, bytes, float], link: int, previous: int | None
-    ) -> None:
-        """Stores what `Layout.one` gave, as the sequel of step number `previous`."""
-        obs, next_obs, action, reward = values
-        count, capacity, size = self.count, self.capacity, self.row_bytes
-        if self.frames:
-            obs, next_obs = self._packed(obs, count), self._packed(next_obs, count)
-        slot = count % capacity
-        # pack_into is several times quicker than NumPy's assignment to a row.
-        struct.pack_into(self._format, self.rows, slot * size, obs, next_obs, action, reward, link)
-        if self.shares:
-            self.finals[slot] = next_obs
-        self.count = count + 1
-        if previous is not None and count - previous < capacity:
-            slot = previous % capacity
-            struct.pack_into("=i", self.rows, slot * size + size - 4, count - previous)
-            if self.shares and self.finals[slot] == obs:
-                del self.finals[slot]
+    def append(self, steps: Transitions) -> np.ndarray:
+        """Stores the next step of each of several environments. Returns their slots."""
+        previous = self.following.rows(steps.worker) - 1
+        numbers, slots = self._write(steps, previous)
+        self.following.put(steps.worker, np.where(steps.is_last, 0, numbers + 1))
+        return slots
 
-    def _packed(self, obs: bytes, step: int) -> bytes:
-        pieces, end = [], 0
-        for place, leaf in enumerate(self.layout.obs):
-            piece = obs[end : (end := end + leaf.nbytes)]
-            if frames := self.frames.get(place):
-                piece = frames.pack(piece, step)
-                frames.forget(step + 1 - self.capacity)
-            pieces.append(piece)
-        return b"".join(pieces)
+    def extend(self, steps: Transitions) -> np.ndarray:
+        """Stores consecutive steps. Returns their slots."""
+        is_first = np.append(True, steps.is_last[:-1])
+        previous = np.where(is_first, ABSENT, self.count + np.arange(len(steps)) - 1)
+        return self._write(steps, previous)[1]
 
-    def extend(self, columns: Mapping[str, Stored]) -> None:
-        """Stores checked columns, oldest step first; obs and next_obs are lists of leaves."""
-        total = len(columns["link"])
-        if self.frames:
-            packed = b"".join(
-                self._packed(row_bytes(columns[name], row), self.count + row)
-                for row in range(total)
-                for name in ("obs", "next_obs")
-            )
-            both = np.frombuffer(packed, self._obs_type).reshape(-1, 2).T
-            columns = {**columns, "obs": self._leaves(both[0]), "next_obs": self._leaves(both[1])}
-        kept = np.arange(max(total - self.capacity, 0), total)
-        slots = (self.count + kept) % self.capacity
-        self.write(slots, columns, slice(total - len(kept), total))
-        self.count += total
-        if not self.shares:
-            return
-        obs, next_obs = columns["obs"], columns["next_obs"]
-        links = np.take(columns["link"], kept)
-        for row, slot, link in zip(kept.tolist(), slots.tolist(), links.tolist(), strict=True):
-            self.finals[slot] = row_bytes(next_obs, row)
-            if link > 0 and self.finals[slot] == row_bytes(obs, row + link):
-                del self.finals[slot]
+    def _write(self, steps: Transitions, previous: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """`previous` has the number of the step that each row goes on from."""
+        self._require_plain()
+        numbers, self.count = numbered(steps.worker, self.count)
+        oldest = np.maximum(self.count - self.capacity, 0)
+        slots = np.where(numbers >= oldest, numbers % self.capacity, ABSENT)
+        before = np.where((previous >= oldest) & (slots >= 0), previous % self.capacity, ABSENT)
+        obs, next_obs = self._packed(steps, numbers) if self.frames else (steps.obs, steps.next_obs)
+        pairs = [*zip(self.obs, obs, strict=True), *zip(self.next_obs, next_obs, strict=False)]
+        pairs += [(self.action, steps.action), (self.reward, steps.reward)]
+        for column, values in (*pairs, *((x, steps.extras[k]) for k, x in self.extras.items())):
+            column.put(slots, values.reshape(len(steps), *column.shape[1:]))
+        self.link.put(slots, np.where(steps.terminated, TERMINATED, OPEN))
+        self.link.put(before, numbers - previous)
+        for row in np.flatnonzero(slots >= 0).tolist() if self.shares else ():
+            self.finals[slots.item(row)] = self.as_final(next_obs, row)
+            if self.finals.get(before.item(row)) == self.as_final(obs, row):
+                del self.finals[before.item(row)]
+        return numbers, slots
 
-    def write(self, slots: np.ndarray, columns: Mapping[str, Stored], source: slice) -> None:
-        """Copies the `source` rows of `columns` into `slots`."""
-        for name, views in self.columns(self.rows).items():
-            if isinstance(views, list):
-                for view, leaf in zip(views, columns[name], strict=True):
-                    view[slots] = leaf[source]
-            else:
-                views[slots] = columns[name][source]
+    def as_final(self, leaves: list[np.ndarray], row: int) -> list[bytes]:
+        pairs = zip(leaves, self.stored, strict=True)
+        return [np.asarray(leaf[row], column.dtype).tobytes() for leaf, column in pairs]
 
-    def columns(self, rows: np.ndarray) -> dict[str, Stored]:
-        """Views of each stored column of `rows`; obs and next_obs are lists of leaves."""
-        return {
-            name: self._leaves(rows[name]) if name in ("obs", "next_obs") else rows[name]
-            for name in rows.dtype.names or ()
-        }
-
-    def final_leaves(self) -> list[np.ndarray]:
-        """The leaves of the observations in `finals`, in its order."""
-        return self._leaves(np.frombuffer(b"".join(self.finals.values()), self._obs_type))
+    def _packed(self, steps: Transitions, numbers: np.ndarray) -> list[list[np.ndarray]]:
+        both = [[*steps.obs], [*steps.next_obs]]
+        for place, frames in self.frames.items():
+            packed = np.zeros((2, len(steps), *frames.column.shape), np.int64)
+            for row in np.flatnonzero(numbers != ABSENT):
+                packed[:, row] = [frames.pack(x[place][row], numbers.item(row)) for x in both]
+                frames.forget(numbers.item(row) + 1 - self.capacity)
+            both[0][place], both[1][place] = packed
+        return both
 
     def episodes(self, count: int) -> tuple[np.ndarray, np.ndarray]:
         """The newest `count` slots in the order of their episodes, and which of them end one."""
         slots = np.arange(self.count - count, self.count) % self.capacity
-        links, episode = self.rows["link"][slots], [*range(count)]
+        links, episode = self.link.rows(slots), [*range(count)]
         for row, link in enumerate(links.tolist()):
             if link > 0:
                 episode[row + link] = episode[row]
@@ -153,61 +127,45 @@ class Ring:
 
     def gather(self, slots: np.ndarray, gamma: float, n_step: int) -> dict[str, Observation]:
         """The n-step transitions that start in `slots`, in fresh arrays."""
-        first = last = self.rows.take(slots)
-        reward, link = _aligned(first["reward"]), first["link"]
-        if n_step == 1:
-            discount = (link != _TERMINATED) * reward.dtype.type(gamma)
-        else:
-            slots, reward, discount = self._follow(slots, reward, link, gamma, n_step)
-            last = self.rows.take(slots)
-            link = last["link"]
-        batch = {
-            "obs": self._nest(first["obs"]),
-            "action": _aligned(first["action"]),
-            "reward": reward,
-            "next_obs": self._nest(self._next(slots, link) if self.shares else last["next_obs"]),
-            "discount": discount,
-        }
-        for column in self.layout.extras:
-            name = column.name
-            batch[name] = _aligned((last if name.startswith("next_") else first)[name])
-        return batch
-
-    def _follow(
-        self, slots: np.ndarray, reward: np.ndarray, link: np.ndarray, gamma: float, n_step: int
-    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The last slot of each return, its discounted sum, and the discount of what follows."""
-        rewards, links = self.rows["reward"], self.rows["link"]
-        total, discount = reward.astype(np.float64), np.full(slots.shape, gamma)
+        self._require_plain()
+        if n_step > _MAX_UNROLLED:
+            recording.on_host(f"n_step is above {_MAX_UNROLLED}")
+        last, link, discount = slots, self.link.rows(slots), np.full(slots.shape, gamma)
+        reward = self.reward.rows(slots)
         for _ in range(n_step - 1):
             goes_on = link > 0
-            if not goes_on.any():
+            if recording.current() is None and not goes_on.any():
                 break
-            slots = (slots + link * goes_on) % self.capacity
-            total += discount * goes_on * rewards[slots]
-            discount[goes_on] *= gamma
-            link = links[slots]
-        discount[link == TERMINATED] = 0
-        return slots, total.astype(reward.dtype), discount.astype(reward.dtype)
+            last = last + link * goes_on
+            last = np.where(last < self.capacity, last, last - self.capacity)
+            reward = reward + discount * goes_on * self.reward.rows(last)
+            discount, link = np.where(goes_on, discount * gamma, discount), self.link.rows(last)
+        next_obs = self._next(last, link) if self.shares else [x.rows(last) for x in self.next_obs]
+        batch = {
+            "obs": self._nest([leaf.rows(slots) for leaf in self.obs]),
+            "action": self.action.rows(slots),
+            "reward": reward.astype(self.reward.dtype),
+            "next_obs": self._nest(next_obs),
+            "discount": np.where(link == TERMINATED, 0, discount).astype(self.reward.dtype),
+        }
+        extras = self.extras.items()
+        return batch | {k: x.rows(last if k.startswith("next_") else slots) for k, x in extras}
 
-    def _next(self, slots: np.ndarray, link: np.ndarray) -> np.ndarray:
-        obs = self.rows.take(slots + link, mode="wrap")["obs"]
+    def _next(self, slots: np.ndarray, link: np.ndarray) -> list[np.ndarray]:
+        leaves = [leaf.rows((slots + link) % self.capacity) for leaf in self.obs]
         for place, slot in enumerate(slots.ravel().tolist()):
-            if slot in self.finals:
-                obs.flat[place] = np.frombuffer(self.finals[slot], self._obs_type)[0]
-        return obs
+            for leaf, final in zip(leaves, self.finals.get(slot, ()), strict=False):
+                leaf.reshape(slots.size, -1)[place] = np.frombuffer(final, leaf.dtype)
+        return leaves
 
-    def _leaves(self, obs: np.ndarray) -> list[np.ndarray]:
-        return [obs[name] for name in self._leaf_names]
-
-    def _nest(self, obs: np.ndarray) -> Observation:
-        if self.layout.template is None and not self.frames:
-            return _aligned(obs["0"])
-        leaves = [
-            self.frames[place].unpack(leaf) if place in self.frames else _aligned(leaf)
-            for place, leaf in enumerate(self._leaves(obs))
-        ]
+    def _nest(self, leaves: list[np.ndarray]) -> Observation:
+        for place, frames in self.frames.items():
+            leaves[place] = frames.unpack(leaves[place])
         return nests.rebuild(self.layout.template, leaves)
+
+    def _require_plain(self) -> None:
+        if self.shares or self.frames:
+            recording.on_host("the replay stores each large observation once, in Python")
 
 
 def check_capacity(capacity: int, row_bytes: int) -> None:
@@ -216,13 +174,3 @@ def check_capacity(capacity: int, row_bytes: int) -> None:
     checks.fits_in_memory(what, float(capacity) * row_bytes, "Choose a smaller capacity.")
     if max(capacity, row_bytes) >= 2**31:
         raise InvalidInputError(f"{what} is too large: each must be below {2**31:,}.")
-
-
-def row_bytes(leaves: Stored, row: int) -> bytes:
-    """One observation of a batch, as stored."""
-    return b"".join(leaf[row].tobytes() for leaf in leaves)
-
-
-def _aligned(view: np.ndarray) -> np.ndarray:
-    # Rows have no padding, and other libraries refuse arrays with odd strides.
-    return view if view.flags.aligned else view.copy()

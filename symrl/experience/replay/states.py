@@ -14,7 +14,7 @@ from symrl.basics.fields import Column
 from symrl.basics.types import State
 from symrl.errors import CheckpointError
 from symrl.experience.replay.layout import Layout
-from symrl.experience.replay.ring import TERMINATED, Ring, Stored, row_bytes
+from symrl.experience.replay.ring import TERMINATED, Ring
 from symrl.experience.steps import length, series
 
 
@@ -30,12 +30,21 @@ def reading(owner: object) -> Iterator[None]:
 
 def save_ring(ring: Ring) -> State:
     """The filled rows as views, one array for each column, in the order of their slots."""
-    state: State = ring.columns(ring.rows[: len(ring)])
-    state["extras"] = {column.name: state.pop(column.name) for column in ring.layout.extras}
+    size = len(ring)
+    state: State = {key: getattr(ring, key).array[:size] for key in ("action", "reward", "link")}
+    state["obs"] = [leaf.array[:size] for leaf in ring.obs]
+    state["extras"] = {name: column.array[:size] for name, column in ring.extras.items()}
     state |= {"count": ring.count, "structure": save_values([ring.layout.template])}
     if ring.shares:
         state["final_slots"] = np.array(list(ring.finals), np.int64)
-        state["final_obs"] = ring.final_leaves()
+        state["final_obs"] = [
+            np.frombuffer(b"".join(x[i] for x in ring.finals.values()), leaf.dtype).reshape(
+                -1, *leaf.shape
+            )
+            for i, leaf in enumerate(ring.stored)
+        ]
+    else:
+        state["next_obs"] = [leaf.array[:size] for leaf in ring.next_obs]
     if ring.frames:
         state["frames"] = [[place, x.get_state(ring.count)] for place, x in ring.frames.items()]
     return state
@@ -54,16 +63,13 @@ def load_ring(state: State, capacity: int, expected: Layout | None) -> Ring:
         raise ValueError("a step links to one that is not stored.")
     pools = dict(state.get("frames", []))
     ring = Ring(layout, capacity, pools)
-    columns: dict[str, Stored] = {
-        "obs": _leaves(ring, state["obs"], size),
-        "action": layout.action.batch(state["action"], size),
-        "reward": layout.reward.batch(state["reward"], size),
-        "link": link,
-        **{x.name: x.batch(state["extras"][x.name], size) for x in layout.extras},
-    }
+    columns = dict(zip(ring.obs, _leaves(ring, state["obs"], size), strict=True))
+    columns[ring.action] = layout.action.batch(state["action"], size)
+    columns[ring.reward], columns[ring.link] = layout.reward.batch(state["reward"], size), link
+    columns |= {ring.extras[x.name]: x.batch(state["extras"][x.name], size) for x in layout.extras}
     finals = _load_finals(state, ring, link) if ring.shares else {}
     if not ring.shares:
-        columns["next_obs"] = _leaves(ring, state["next_obs"], size)
+        columns |= zip(ring.next_obs, _leaves(ring, state["next_obs"], size), strict=True)
 
     ring.count = count - renumbering(count, size, capacity)
     for place, frames in ring.frames.items():
@@ -73,7 +79,8 @@ def load_ring(state: State, capacity: int, expected: Layout | None) -> Ring:
     # The kept rows lie in at most two runs. Slices of those need no copy of a memory map.
     edges = np.flatnonzero(np.diff(slots >= 0, prepend=False, append=False))
     for start, stop in edges.reshape(-1, 2):
-        ring.write(slots[start:stop], columns, slice(start, stop))
+        for column, values in columns.items():
+            column.put(slots[start:stop], values[start:stop])
     ring.finals = {int(slots[slot]): obs for slot, obs in finals.items() if slots[slot] >= 0}
     return ring
 
@@ -106,14 +113,14 @@ def _load_layout(state: State) -> Layout:
     return Layout(template, obs, column("action", state["action"]), extras)
 
 
-def _load_finals(state: State, ring: Ring, link: np.ndarray) -> dict[int, bytes]:
+def _load_finals(state: State, ring: Ring, link: np.ndarray) -> dict[int, list[bytes]]:
     count = length("final_slots", state["final_slots"])
     slots = _whole("final_slots", state["final_slots"], count)
     leaves = _leaves(ring, state["final_obs"], count)
     stray = (slots < 0) | (slots >= len(link))
     if stray.any() or not np.isin(np.flatnonzero(link <= 0), slots).all():
         raise ValueError("its final observations do not match its episodes.")
-    return {slot: row_bytes(leaves, row) for row, slot in enumerate(slots.tolist())}
+    return {slot: ring.as_final(leaves, row) for row, slot in enumerate(slots.tolist())}
 
 
 def _leaves(ring: Ring, leaves: Sequence[object], count: int) -> list[np.ndarray]:

@@ -148,11 +148,13 @@ class Body:
             where = self.addresses[self.kernel.loads[source]].moved(kind, inside)
             value = self._masked_read("gather", where, kind, self._span)
             return value.compare("ne", 0) if node.dtype.kind == "b" else value
-        return elementwise.OPERATIONS[node.operands[-1].dtype.kind][node.op](*operands)
+        return elementwise.operations(node.operands[-1].dtype)[node.op](*operands)
 
     def _check(self, value: Value) -> None:
         """Times zero, a finite number is zero and any other is NaN."""
         assert self._zero is not None
+        if value.element == "double":
+            value = (value * 0).convert("fptrunc", "float")
         if value.lanes == 0:
             value = value.splat(self._span.width)
         elif self._span.size < value.lanes:

@@ -22,6 +22,10 @@ class Value:
     name: str
 
     @property
+    def is_float(self) -> bool:
+        return self.element in ("float", "double")
+
+    @property
     def type(self) -> str:
         return f"<{self.lanes} x {self.element}>" if self.lanes else self.element
 
@@ -50,7 +54,7 @@ class Value:
         return self.then(f"{instruction} {self} to {wanted}", element)
 
     def compare(self, predicate: str, other: "Value | float") -> "Value":
-        kind = "fcmp" if self.element == "float" else "icmp"
+        kind = "fcmp" if self.is_float else "icmp"
         return self.binary(f"{kind} {predicate}", other, "i1")
 
     def select(self, a: "Value | float", b: "Value | float") -> "Value":
@@ -87,7 +91,7 @@ class Value:
         self.code.line(f"store {value}, {self}, align 1")
 
     def _arithmetic(self, name: str, other: "Value | float") -> "Value":
-        return self.binary("f" * (self.element == "float") + name, other)
+        return self.binary("f" * self.is_float + name, other)
 
     def __add__(self, other: "Value | float") -> "Value":
         return self._arithmetic("add", other)
@@ -99,7 +103,7 @@ class Value:
         return self._arithmetic("mul", other)
 
     def __truediv__(self, other: "Value | float") -> "Value":
-        return self.binary("fdiv" if self.element == "float" else "sdiv", other)
+        return self.binary("fdiv" if self.is_float else "sdiv", other)
 
     def __rsub__(self, other: float) -> "Value":
         return self.like(other) - self
@@ -108,13 +112,13 @@ class Value:
         return self.like(other) / self
 
     def __lt__(self, other: "Value | float") -> "Value":
-        return self.compare("olt" if self.element == "float" else "slt", other)
+        return self.compare("olt" if self.is_float else "slt", other)
 
     def __gt__(self, other: "Value | float") -> "Value":
         return self.like(other) < self
 
     def equals(self, other: "Value | float") -> "Value":
-        return self.compare("oeq" if self.element == "float" else "eq", other)
+        return self.compare("oeq" if self.is_float else "eq", other)
 
     def __and__(self, other: "Value | float") -> "Value":
         return self.binary("and", other)
@@ -164,8 +168,9 @@ class Code:
         return Value(self, element, lanes, name)
 
     def literal(self, number: float, element: str = "i64", lanes: int = 0) -> Value:
-        if element == "float":
-            text = "0x" + struct.pack(">d", np.float32(number)).hex()
+        if element in ("float", "double"):
+            rounded = np.float32(number) if element == "float" else number
+            text = "0x" + struct.pack(">d", rounded).hex()
         else:
             text = ("false", "true")[bool(number)] if element == "i1" else str(int(number))
         return Value(self, element, lanes, f"splat ({element} {text})" if lanes else text)

@@ -13,7 +13,7 @@ Emit = Callable[..., Value]
 
 def element(dtype: np.dtype) -> str:
     """The type in a register."""
-    return {"f": "float", "b": "i1"}.get(dtype.kind, f"i{8 * dtype.itemsize}")
+    return {"f": "float", "d": "double", "?": "i1"}.get(dtype.char, f"i{8 * dtype.itemsize}")
 
 
 def stored_element(dtype: np.dtype) -> str:
@@ -59,7 +59,7 @@ _ANY: dict[str, Emit] = {
     "or": _instruction("or"),
     "xor": _instruction("xor"),
 }
-_FLOAT: dict[str, Emit] = _ANY | {
+_DOUBLE: dict[str, Emit] = _ANY | {
     "divide": operator.truediv,
     "remainder": _instruction("frem"),
     "power": _intrinsic("pow"),
@@ -71,9 +71,8 @@ _FLOAT: dict[str, Emit] = _ANY | {
     "less": _comparison("olt"),
     "less_equal": _comparison("ole"),
     **{name: _intrinsic(name) for name in ("sqrt", "floor", "sin", "cos")},
-    **{name: getattr(floats, name) for name in ("exp", "expm1", "log", "log1p", "tanh")},
-    **{name: getattr(floats, name) for name in ("erf", "erfc")},
 }
+_POLYNOMIALS = ("exp", "expm1", "log", "log1p", "tanh", "erf", "erfc")
 
 
 def _integers(sign: str) -> dict[str, Emit]:
@@ -88,13 +87,18 @@ def _integers(sign: str) -> dict[str, Emit]:
     }
 
 
-OPERATIONS: dict[str, dict[str, Emit]] = {
-    "f": _FLOAT,
+_OPERATIONS: dict[str, dict[str, Emit]] = {
+    "float32": _DOUBLE | {name: getattr(floats, name) for name in _POLYNOMIALS},
+    "float64": _DOUBLE,
     "i": _integers("s") | {"abs": lambda x: (x < 0).select(0 - x, x)},
     "u": _integers("u") | {"abs": lambda x: x, "shift_right": _instruction("lshr")},
     "b": _ANY | {"maximum": _ANY["or"], "minimum": _ANY["and"]},
 }
-"""By the kind of the last operand's dtype."""
+
+
+def operations(dtype: np.dtype) -> dict[str, Emit]:
+    """Those whose last operand has this dtype."""
+    return _OPERATIONS.get(dtype.name if dtype.kind == "f" else dtype.kind, {})
 
 
 def cast(x: Value, source: np.dtype, target: np.dtype) -> Value:
@@ -103,6 +107,8 @@ def cast(x: Value, source: np.dtype, target: np.dtype) -> Value:
         return x
     if target.kind == "b":
         return ~x.equals(0)
+    if target.kind == source.kind == "f":
+        return x.convert("fpext" if target.itemsize > source.itemsize else "fptrunc", wanted)
     if target.kind == "f":
         return x.convert(f"{sign}itofp", wanted)
     if source.kind == "f":

@@ -39,7 +39,7 @@ class Helpers:
 
     def __init__(self, engine: ExecutionEngine, count: int) -> None:
         self._board = board = banks.allocate([Slot.SEATS + 2 * count], np.int64)
-        self._address = board.ctypes.data
+        self._address, self.gate = board.ctypes.data, np.zeros(1, np.int64)
         locks = [_new_lock() for _ in range(count + 1)]
         for lock in locks:
             _acquire(lock, 0)
@@ -58,13 +58,14 @@ class Helpers:
         self._rest, self._rests_until = 0.0, 0.0
         self._wall = self._cpu = 0.0
 
-    def run(self, program: Callable[[int | None], int]) -> int:
-        """Calls `program(board)`, or `program(None)` while other work needs the cores."""
+    def run(self, program: Callable[[], int]) -> int:
+        """Calls `program` with the board in `gate`, or with 0 while other work needs the cores."""
         start = time.perf_counter()
         if start < self._rests_until:
-            return program(None)
-        cpu = time.thread_time()
-        result = program(self._address)
+            self.gate[0] = 0
+            return program()
+        self.gate[0], cpu = self._address, time.thread_time()
+        result = program()
         self._cpu += time.thread_time() - cpu
         self._wall += time.perf_counter() - start
         if self._wall >= _WINDOW_SECONDS:

@@ -5,9 +5,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from symrl.compiler.backends.native.lowering import SERIAL
 from symrl.compiler.ir import Node
 from symrl.compiler.semantics import REDUCTIONS, Shape, row_major
 
+HEADS = ("matmul", "transpose", *SERIAL)
 Guard = tuple[tuple[Node, bool], ...]
 """Scalar conditions, with the value that each must have."""
 
@@ -61,8 +63,8 @@ class Kernel:
 
     @property
     def head(self) -> Node | None:
-        """The product, transposition or scatter."""
-        return next((x for x in self.nodes if x.op in ("matmul", "transpose", "scatter")), None)
+        """The node that has loops of its own."""
+        return next((x for x in self.nodes if x.op in HEADS), None)
 
     @property
     def reductions(self) -> list[Node]:

@@ -25,6 +25,8 @@ _EMITTERS = {
     "matmul": products.emit,
     "transpose": moves.emit_transpose,
     "scatter": moves.emit_scatter,
+    "cumsum": moves.emit_cumsum,
+    "merge": moves.emit_merge,
 }
 # Below this many cycles, moving a kernel's data between cores costs more than a helper saves.
 _WORTH_SHARING = 20_000
@@ -42,6 +44,8 @@ class Port:
     """For an output that is state: the input whose next value it is."""
     checked_rows: int = 0
     """For an input: how many of its rows must be finite."""
+    is_status: bool = False
+    """For an int32 output: the call fails unless it is 0."""
 
 
 class Module:
@@ -104,6 +108,9 @@ class Module:
                 self._locate(step, steps)
                 for kernel in kernels:
                     self._call(kernel)
+                for i in (i for i, port in enumerate(self._ports) if port.is_status):
+                    status = self._current.moved("ptr", i).load("ptr").load("i32")
+                    failed.set(failed.get() | status.convert("zext", "i64"))
             code.enter(end)
         return code.text(failed.get())
 

@@ -79,7 +79,7 @@ def _start(body: Body, node: Node, span: Span) -> Value:
 
 
 def _combine(node: Node, a: Value, b: Value) -> Value:
-    return elementwise.OPERATIONS[node.dtype.kind][REDUCTIONS[node.op]](a, b)
+    return elementwise.operations(node.dtype)[REDUCTIONS[node.op]](a, b)
 
 
 def _across_lanes(node: Node, vector: Value) -> Value:

@@ -1,26 +1,31 @@
 """Brings a program to the forms that the kernels take, or says why it cannot.
 
-It adds two operations: copy(x), which may add or drop axes of size 1, and transpose(x), the
-contiguous copy of a view whose last but one axis is the contiguous one.
+It adds three operations: copy(x), which may add or drop axes of size 1; transpose(x), the
+contiguous copy of a view whose last but one axis is the contiguous one; and merge(x), an argsort
+followed by as much room to work in.
 """
 
+import numpy as np
+
 from symrl.compiler import ops
-from symrl.compiler.backends.native.elementwise import OPERATIONS
-from symrl.compiler.ir import Node, Program, UnsupportedError
+from symrl.compiler.backends.native.elementwise import operations
+from symrl.compiler.ir import Node, Program, UnsupportedError, view
 from symrl.compiler.passes.merge import merge_equal_nodes
-from symrl.compiler.semantics import ELEMENTWISE, Shape
+from symrl.compiler.semantics import ELEMENTWISE, Shape, row_major
 
 POINTWISE = {*ELEMENTWISE, "cast", "copy", "take"}
 """Operations that can be computed for one element at a time."""
+SERIAL = ("scatter", "cumsum", "merge")
+"""Operations that take one element after another, from contiguous operands."""
 _FEW, _DEEP = 16, 1024
 
 
 def lowered(program: Program) -> Program:
     for node in program.nodes:
-        if node.dtype.kind == "f" and node.dtype.itemsize != 4:
+        if node.dtype == np.float16 or (node.op == "matmul" and node.dtype == np.float64):
             raise UnsupportedError(f"it computes in {node.dtype}")
         kind = node.operands[-1].dtype if node.operands else node.dtype
-        is_known = node.op not in ELEMENTWISE or node.op in OPERATIONS[kind.kind]
+        is_known = node.op not in ELEMENTWISE or node.op in operations(kind)
         if not is_known or (node.op == "matmul" and kind.kind != "f"):
             raise UnsupportedError(f"the operation {node.op} is not supported for {kind}")
     for rule in (_thin_product, _deep_product, _addressable):
@@ -67,9 +72,15 @@ def _addressable(node: Node) -> Node:
         if b.layout[-1] == 1 or b.shape[-1] == 1:
             return node
         return node.on([a, Node("transpose", (b,), b.shape, b.dtype)])
+    if node.op == "view" and node.base.op == "view" and node.base.is_contiguous:
+        node = view(node.base.base, node.shape, node.strides, node.offset + node.base.offset)
     if node.op in ("view", "take"):
         node = node.on([_contiguous(node.operands[0]), *node.operands[1:]])
-    elif node.op == "scatter":
+    elif node.op == "argsort":
+        operands = (_contiguous(node.operands[0]),)
+        both = Node("merge", operands, (2, *node.shape), node.dtype)
+        return view(both, node.shape, row_major(node.shape))
+    elif node.op in SERIAL:
         node = node.on(map(_contiguous, node.operands))
     source = node.base
     is_squeeze = node.is_contiguous and squeezed(node.shape) == squeezed(source.shape)

@@ -9,7 +9,7 @@ import dataclasses
 from collections.abc import Iterable, Sequence
 
 from symrl.compiler import ops
-from symrl.compiler.backends.native.kernels import Buffer, Guard, Kernel, Place
+from symrl.compiler.backends.native.kernels import HEADS, Buffer, Guard, Kernel, Place
 from symrl.compiler.backends.native.lowering import POINTWISE, copy
 from symrl.compiler.ir import Node, Program, in_order, placeholder
 from symrl.compiler.semantics import REDUCTIONS
@@ -136,7 +136,7 @@ class Schedule:
         self._give_home(node)
         self._visited.append(node)
 
-        in_memory = {"take": 1, "matmul": 2, "transpose": 1, "scatter": 2}.get(node.op, 0)
+        in_memory = len(node.operands) if node.op in HEADS else node.op == "take"
         for operand in (*node.operands[:in_memory], *(condition for condition, _ in guard)):
             self._read(operand, level)
         for operand in node.operands[in_memory:]:

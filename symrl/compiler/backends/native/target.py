@@ -1,6 +1,7 @@
 """The processor that code is made for, and the way from LLVM's text to callable memory."""
 
 import contextlib
+import dataclasses
 import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -65,6 +66,7 @@ class Target:
         target = llvm.Target.from_triple(self.triple)
         return target.create_target_machine(self.cpu, self.features, opt=2, jit=True)
 
+    @functools.lru_cache(512)  # noqa: B019 - agents of one kind have the same code
     def assemble(self, text: str) -> bytes:
         """The object file. The text is vectorised already, so few of LLVM's passes are needed."""
         # A context keeps every type and constant that it has seen, so each module gets its own.
@@ -101,6 +103,11 @@ class Target:
 def host() -> Target:
     features = llvm.get_host_cpu_features().flatten()
     return Target.of(llvm.get_process_triple(), llvm.get_host_cpu_name(), features)
+
+
+def for_acting() -> Target:
+    """The widest vectors slow some processors down for a while, and so the environment too."""
+    return dataclasses.replace(host(), lanes=min(host().lanes, 8))
 
 
 @functools.cache

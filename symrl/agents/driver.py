@@ -1,0 +1,171 @@
+"""`AgentDriver`: an agent's side of each step, as routines that join into one native call."""
+
+import functools
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Protocol
+
+from numpy.typing import ArrayLike
+
+from symrl.agents.advice import Advice
+from symrl.agents.inventory import Inventory
+from symrl.basics.spaces import EnvSpec
+from symrl.basics.types import Metrics
+from symrl.compiler import recording
+from symrl.compiler.routines import Routine
+from symrl.configs import AgentConfig
+from symrl.distributed.collector import Learner, RemoteCollector
+from symrl.distributed.worker import Order
+from symrl.experience.environments.collecting import Collector
+from symrl.experience.environments.local import open_collector
+from symrl.experience.environments.sources import EnvSource
+from symrl.experience.exploration.actor import Actor
+from symrl.experience.slots import Slots
+from symrl.experience.transitions import Transitions
+from symrl.policies import Policy
+from symrl.storage import classes
+from symrl.training.counts import Counts
+from symrl.training.driver import AgentProtocol, Driver
+from symrl.training.offline import ROUND
+
+
+class Driven(AgentProtocol, Protocol):
+    """An `Agent`, as far as its driver needs one."""
+
+    spec: EnvSpec
+    config: AgentConfig
+    policy: Policy
+
+    def take_steps(self, steps: Transitions) -> None: ...
+
+    def is_due(self) -> bool: ...
+
+    def learn_due(self, limit: int | None) -> Metrics: ...
+
+    def worker_steps(self) -> int: ...
+
+    def save(self, path: Path, *, replay: bool) -> None: ...
+
+
+class Stepper:
+    """Acting and observing, for the environments that share one set of slots."""
+
+    def __init__(self, agent: Driven, inventory: Inventory, counts: Counts, slots: Slots) -> None:
+        self._agent, self._inventory, self._counts, self.slots = agent, inventory, counts, slots
+        self.actor = Actor(slots, inventory.explorer, agent.policy.actor, lambda: counts.steps)
+        self._take, self._count = Routine(self._take_steps), Routine(self._count_steps)
+
+    def observe(self) -> None:
+        self._take()
+        self.actor.note()
+        self._count()
+
+    def _take_steps(self) -> None:
+        agent, steps = self._agent, self.slots.steps()
+        recording.require_traceable(agent, "take_steps")
+        if recording.is_traceable(agent, "take_steps") or len(steps := steps.present()):
+            agent.take_steps(steps)
+
+    def _count_steps(self) -> None:
+        steps = self.slots.steps()
+        if (rewards := self._inventory.rewards) is not None:
+            rewards.observe(steps)
+        self._counts.steps += steps.count
+        self.slots.is_pending.set(False)
+
+
+class AgentDriver(Driver):
+    agent: Driven
+
+    def __init__(
+        self,
+        agent: Driven,
+        inventory: Inventory,
+        source: EnvSource,
+        counts: Counts,
+        offline: Counts,
+    ) -> None:
+        super().__init__(agent, counts)
+        self._inventory, self._source, self._offline = inventory, source, offline
+        self.mask, self.has_learned = agent.policy.mask_field, False
+        self.follow_schedules = Routine(self._follow_schedules)
+
+    def open(self, source: EnvSource, n_envs: int, seed: int) -> Collector:
+        agent, inventory = self.agent, self._inventory
+        explorer, config, dtype = inventory.explorer, agent.config, agent.policy.dtype
+
+        def order(position: int) -> Order:
+            explorer.steps = position
+            values = [cell.array() for cell in agent.policy.params.cells]
+            return Order(agent.worker_steps(), values, explorer.get_settings())
+
+        collector: Collector
+        if config.workers and source.can_make:
+            learner = Learner(
+                inventory.takes_any_action,  # so it can learn from an older policy too
+                explorer,
+                lambda rows: (
+                    agent.policy.actor(
+                        1 if explorer.acts_singly else rows, explorer.samples
+                    ).backend
+                ),
+                order,
+                self.end_episode,
+                config.worker_timeout,
+            )
+            collector = RemoteCollector(
+                source, n_envs, config.workers, seed, dtype, inventory.wants, learner
+            )
+        else:
+            collector = open_collector(source, n_envs, seed, dtype, inventory.wants)
+        stepper = Stepper(agent, inventory, self.counts, collector.slots)
+        observe = Routine(functools.partial(_in_turn, collector.accept, stepper.observe))
+        act = Routine(_in_turn) if isinstance(collector, RemoteCollector) else stepper.actor.act
+        learn = Routine(self._learn)
+        advance = Routine(functools.partial(_in_turn, observe, learn, act))
+        vars(self).update(act=act, observe=observe, learn=learn, advance=advance)
+        return collector
+
+    def catch_up(self) -> None:
+        self.agent.config = self._inventory.scheduled_rates.overruled(self.agent.config)
+        for catch_up in self._inventory.catch_ups:
+            catch_up()
+
+    def take_metrics(self) -> Mapping[str, float]:
+        return self._inventory.metrics.take() or super().take_metrics()
+
+    def taken(self, stored: ArrayLike) -> ArrayLike | None:
+        return self._inventory.explorer.taken(stored)
+
+    def save(self, path: Path, replay: bool) -> None:
+        self.agent.save(path, replay=replay)
+
+    def advise(self, run_dir: str, remaining: int, eval_env: object) -> str:
+        home, unsaved = classes.name_of(type(self.agent)), self._inventory.unsaved(self.agent)
+        return Advice(self._source, home, unsaved)(run_dir, remaining, eval_env)
+
+    def describe(self) -> str:
+        return self._inventory.describe_networks()
+
+    def _learn(self) -> None:
+        def update() -> None:
+            self.follow_schedules()
+            self.agent.learn_due(None)
+
+        if recording.current() is None:
+            return super().learn()
+        recording.require_traceable(self.agent, "learn", "is_due", "learn_due")
+        recording.fixed(self, "has_learned")
+        if not self.has_learned:  # a run that ends in its warm-up compiles no update
+            recording.on_host("it has made no update yet")
+        recording.when(self.agent.is_due(), update)
+
+    def _follow_schedules(self) -> None:
+        steps = self.counts.steps + self._offline.steps // ROUND * ROUND
+        for follow in (self._inventory.scheduled_rates.follow, *self._inventory.followers):
+            follow(steps)
+
+
+def _in_turn(*routines: Callable[[], object]) -> None:
+    for routine in routines:
+        routine()
