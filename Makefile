@@ -21,7 +21,7 @@ generate: $(VENV)/.dev
 	$(BIN)/python tools/generate.py
 
 bench: $(VENV)/.dev $(PEERS)/.installed
-	$(BIN)/python benchmarks/speed.py --peers $(PEERS)/bin/python $(CASES)
+	$(BIN)/python benchmarks/speed.py --peers $(PEERS)/bin/python $(if $(BEFORE),--before $(BEFORE)) $(CASES)
 	$(if $(CASES),,$(BIN)/python benchmarks/native.py)
 
 $(BIN)/python:

@@ -44,7 +44,7 @@ class Symrl:
         self.symrl = symrl
 
     def off_policy(self, algorithm, env, width, batch, block):
-        agent = getattr(self.symrl, algorithm)(
+        self.agent = agent = getattr(self.symrl, algorithm)(
             env,
             hidden=(width, width),
             batch_size=batch,
@@ -68,7 +68,7 @@ class Symrl:
         return lambda steps: agent.train(steps, progress=False)
 
     def ppo(self):
-        agent = self.symrl.PPO("CartPole-v1", hidden=(64, 64), **ROLLOUTS)
+        self.agent = agent = self.symrl.PPO("CartPole-v1", hidden=(64, 64), **ROLLOUTS)
         return lambda steps: agent.train(steps, progress=False)
 
     def recurrent(self):
@@ -84,6 +84,48 @@ class Symrl:
     def acting(self):
         policy = self.symrl.DeterministicMLPPolicy(gym.make("Pendulum-v1"), hidden=(256, 256))
         return _repeatedly(policy.get_action)
+
+    def outside(self):
+        policy = self.symrl.DeterministicMLPPolicy(gym.make("Pendulum-v1"), hidden=(64, 64))
+        policy.define_exe(self.symrl.Adam(1e-3))
+        obs = np.random.default_rng(0).standard_normal((64, 3), np.float32)
+
+        def run(calls):
+            for _ in range(calls):
+                policy.update_params(policy.get_actions(obs) - 0.5)
+
+        return run
+
+
+class Bound(Symrl):
+    """What no loop could beat: the environment's own steps, and the updates' bare machine code."""
+
+    def off_policy(self, algorithm, env, width, batch, block):
+        super().off_policy(algorithm, env, width, batch, block)(WARMUP + 2 * block)
+        return self._bare(env, self.agent._step, block)
+
+    def ppo(self):
+        super().ppo()(2048)
+        return self._bare("CartPole-v1", self.agent._minibatches, 1024)
+
+    def _bare(self, name, update, period):
+        from symrl.compiler.backends.native.sequences import Sequence
+
+        plan, env = update._latest, gym.make(name)
+        env = gym.wrappers.TimeLimit(env.unwrapped, gym.spec(name).max_episode_steps)
+        learn = Sequence(plan.backend.commands(plan.capacity)[:1]).run
+        actions = [env.action_space.sample() for _ in range(period)]
+        env.reset(seed=0)
+
+        def run(steps):
+            for step in range(steps):
+                _, _, terminated, truncated, _ = env.step(actions[step % period])
+                if terminated or truncated:
+                    env.reset()
+                if step % period == 0:
+                    learn()
+
+        return run
 
 
 class Parts(Symrl):
@@ -232,7 +274,13 @@ def main():
     for line in sys.stdin:
         request, start = json.loads(line), time.perf_counter()
         if library is None:
-            kinds = {"symrl": Symrl, "parts": Parts, "numpy": Numpy, "rltools": RLtools}
+            kinds = {
+                "symrl": Symrl,
+                "parts": Parts,
+                "numpy": Numpy,
+                "bound": Bound,
+                "rltools": RLtools,
+            }
             library = kinds.get(LIBRARY, Peer)()
         elif "case" in request:
             run = getattr(library, request["case"])(**request["settings"])

@@ -29,28 +29,36 @@ def cases():
     for env, width in [("Pendulum-v1", 64), ("HalfCheetah-v5", 256)]:
         for algorithm in ("DDPG", "TD3", "SAC"):
             for block in (1, 16):
-                add(algorithm, env, width, block, PEERS + ["parts"] * (algorithm == "DDPG"))
+                add(
+                    algorithm,
+                    env,
+                    width,
+                    block,
+                    [*PEERS, "bound"] + ["parts"] * (algorithm == "DDPG"),
+                )
     add("SAC", "HalfCheetah-v5", 128, 16, PEERS)
-    add("SAC", "UnitPendulum-v1", 64, 1, ["rltools"], " against RLtools")
+    add("SAC", "UnitPendulum-v1", 64, 1, ["rltools", "bound"], " against RLtools")
     for block in (1, 16):
         found[f"DQN CartPole-v1 64 every {block}"] = "dqn", {"block": block}, 128, PEERS
-    found["PPO CartPole-v1"] = "ppo", {}, 2048, PEERS
+    found["PPO CartPole-v1"] = "ppo", {}, 2048, [*PEERS, "bound"]
     found["PPO with an LSTM"] = "recurrent", {}, 1024, ["sb3"]
     found["PPO Pong"] = "pixels", {}, 1024, ["sb3"]
     found["get_action 256-256"] = "acting", {}, 2000, [*PEERS, "numpy"]
+    found["An outside gradient, batch 64"] = "outside", {}, 200, []
     return found
 
 
 class Contestant:
-    def __init__(self, python, library, cores=None):
-        self.library = library
-        self.name = library if cores is None else f"{library}, {cores} cores"
+    def __init__(self, python, library, cores=None, checkout=None):
+        self.library = library + " before" * bool(checkout)
+        self.name = self.library if cores is None else f"{library}, {cores} cores"
         command = [python, str(Path(__file__).with_name("contestant.py")), library]
         self._process = subprocess.Popen(
             command + ([] if cores is None else [str(cores)]),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
+            env=os.environ | ({"PYTHONPATH": checkout} if checkout else {}),
         )
         self.import_seconds = self.ask()
 
@@ -65,12 +73,12 @@ class Contestant:
 
 def race(name, case, contestants, rounds):
     kind, settings, steps, others = case
-    field = [c for c in contestants if c.library in ("symrl", *others)]
+    field = [c for c in contestants if c.library.split()[0] in ("symrl", *others)]
     first, turn = {}, {}
     for one in field:
         # The first steps include warm-up and compilation; the next ones size the turns.
         first[one] = one.ask(case=kind, settings=settings) + one.ask(
-            steps=576 if kind in ("off_policy", "dqn", "acting") else 2048
+            steps=576 if kind in ("off_policy", "dqn", "acting", "outside") else 2048
         )
         turn[one] = steps * max(1, round(0.5 / one.ask(steps=steps)))
     rates = {one: [] for one in field}
@@ -101,11 +109,16 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peers", required=True, help="a Python that has the peers")
     parser.add_argument("--libraries", nargs="*", default=[*PEERS, "rltools"])
+    parser.add_argument("--before", help="another checkout of symrl, to race against too")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("only", nargs="*", help="run the cases whose names contain one of these")
     arguments = parser.parse_args()
 
-    contestants = [Contestant(sys.executable, name) for name in ("symrl", "parts", "numpy")]
+    contestants = [
+        Contestant(sys.executable, name) for name in ("symrl", "parts", "numpy", "bound")
+    ]
+    for name in ("symrl", "parts") if arguments.before else ():
+        contestants.append(Contestant(sys.executable, name, checkout=arguments.before))
     contestants.append(Contestant(sys.executable, "symrl", 1))
     cores = sorted({1, len(os.sched_getaffinity(0))})
     contestants += [
@@ -114,7 +127,7 @@ def main():
     imports = {
         one.library: one.import_seconds
         for one in reversed(contestants)
-        if one.library not in ("parts", "numpy")
+        if one.library in ("symrl", *arguments.libraries)
     }
     print("Import:", ", ".join(f"{name} {seconds:.1f} s" for name, seconds in imports.items()))
     print("Medians, with the range over the rounds. Set-up covers building, warm-up and compiling.")

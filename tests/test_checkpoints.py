@@ -67,7 +67,7 @@ HUGE = {"descr": "<f8", "fortran_order": False, "shape": (10**15,)}
         (lambda p: first_array(p).unlink(), "missing"),
         (lambda p: first_array(p).write_bytes(first_array(p).read_bytes()[:-1] + b"\1"), "altered"),
         (lambda p: edit(p, lambda m: m["state"]["b"].pop()), "altered"),
-        (lambda p: edit(p, lambda m: m.update(version=2)), "newer symrl"),
+        (lambda p: edit(p, lambda m: m.update(version=checkpoints.VERSION + 1)), "newer symrl"),
         (lambda p: (p / "checkpoint.json").write_text("[1]"), "another program"),
         (lambda p: (p / "checkpoint.json").write_text("[" * 10**6), "damaged"),
         (lambda p: (p / "checkpoint.json").unlink(), "no checkpoint.json"),

@@ -50,7 +50,13 @@ def _rebuild(template: object, values: Iterator[object]) -> object:
 
 def apply(function: Callable[[Any], object], nest: object) -> Any:
     """The nest with `function` applied to each leaf."""
-    return rebuild(nest, [*map(function, flatten(nest))])
+    if type(nest) is np.ndarray or not isinstance(nest, _BRANCHES):
+        return function(nest)
+    if isinstance(nest, tuple):
+        return tuple([apply(function, child) for child in nest])
+    return {
+        k: function(x) if type(x) is np.ndarray else apply(function, x) for k, x in nest.items()
+    }
 
 
 def pick(nest: Any, path: Path) -> Any:

@@ -1,5 +1,6 @@
 """A function with effects, traced for one kind of arguments and ready to call."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -16,6 +17,7 @@ from symrl.compiler.blocks import Block
 from symrl.compiler.ir import UnsupportedError
 from symrl.compiler.randomness import Streams, draw_dtype
 from symrl.compiler.recording import Buffer
+from symrl.compiler.routines import Routine
 from symrl.compiler.staging import GraphTrace, Stage, as_tensors, fill, present
 from symrl.compiler.tracing import divergence
 from symrl.errors import InvalidInputError
@@ -84,6 +86,7 @@ class BlockPlan(Plan):
             else (native(), None)
         )
         stage.release()
+        self._calls: dict[tuple[int, Streams], tuple[Routine, list[np.ndarray]]] = {}
         block = fed if self.reason else own
         self._arguments, (self._rows,), self._draws, self._counts = block.grouped(
             self.backend.inputs
@@ -95,42 +98,47 @@ class BlockPlan(Plan):
         An argument that is not finite raises `DivergenceError` too, since only the caller knows
         its name.
         """
+        if (known := self._calls.get((steps, streams))) is None:
+            routine = Routine(functools.partial(self._advance, steps, streams))
+            known = self._calls[steps, streams] = routine, self._slots(steps)
         with self.backend.lock:
-            self._feed(arrays, steps, streams, banks.assign)
-            outputs = self.backend.run(steps)
-            if self._stage.counts_calls:
-                streams.count += steps
-        return outputs
+            list(map(banks.assign, known[1], itertools.repeat(...), arrays))
+            known[0]()
+            return [output[:steps].copy() for output in self.backend.outputs]
 
     def record(
         self, arrays: Iterable[np.ndarray], steps: int, streams: Streams
     ) -> list[np.ndarray]:
         """As `run`, as a part of the routine that is being recorded."""
-        routine = recording.current()
-        if routine is None or not isinstance(self.backend, NativeSteps):
-            raise UnsupportedError(f"{self._name} is not native: {self.reason}")
-        self._feed(arrays, steps, streams, lambda slot, part, x: Buffer(slot[part]).set(x))
-        routine.cut(*self.backend.commands(steps))
-        streams.count += steps
+        for slot, value in zip(self._slots(steps), arrays, strict=True):
+            Buffer(slot).set(value)
+        self._advance(steps, streams)
         return [Buffer(output[:steps]).get() for output in self.backend.outputs]
 
-    def _feed(
-        self, arrays: Iterable[np.ndarray], steps: int, streams: Streams, put: Callable[..., None]
-    ) -> None:
-        used = slice(steps)
-        parts = [used if has_rows else ... for has_rows in self._has_rows]
-        list(map(put, self._arguments, parts, arrays))
+    def _slots(self, steps: int) -> list[np.ndarray]:
+        pairs = zip(self._arguments, self._has_rows, strict=True)
+        return [slot[:steps] if has_rows else slot for slot, has_rows in pairs]
+
+    def _advance(self, steps: int, streams: Streams) -> None:
+        """Gives the steps all but their arguments, and runs them."""
+        if self.reason is not None:
+            recording.on_host(f"{self._name} is not native: {self.reason}")
         count = streams.count
         if self._clocks:
             rates = self._rates(count, steps)
-            put(self._rows, used, rates if recording.current() is None else np.stack(rates[0]))
+            Buffer(self._rows[:steps]).set(
+                np.stack(rates[0]) if recording.current() and rates[0] else rates
+            )
         for slot in self._counts:
-            put(slot, used, count + np.arange(steps))
+            Buffer(slot[:steps]).set(count + np.arange(steps))
         for place, slot in enumerate(self._draws):
             if self.reason is None:
-                put(slot, ..., streams.key)
+                Buffer(slot).set(streams.key)
             else:
-                put(slot, used, streams.at(count, steps, place, *self._stage.draws[place]))
+                slot[:steps] = streams.at(count, steps, place, *self._stage.draws[place])
+        self.backend.run(steps)
+        if self._stage.counts_calls:
+            streams.count = count + steps
 
     def _failure(
         self, messages: Sequence[str], statuses: np.ndarray, results: Sequence[np.ndarray]

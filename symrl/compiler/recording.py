@@ -6,9 +6,8 @@ notes what is to be done. See `routines`.
 
 import contextlib
 import contextvars
-import functools
 import os
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar, cast
 
@@ -142,8 +141,10 @@ class Recording:
     def __init__(self) -> None:
         self.body: list[Phase | Branch | Command] = []
         self.phases: list[Phase] = []
-        self.watches: dict[Hashable, tuple[Callable[[], object], object]] = {}
-        """Python values that it was made for, each with a function that reads it again."""
+        self.attributes: dict[tuple[int, str], tuple[dict[str, object], str, object]] = {}
+        """Those that it takes as constants: where each is found, its name and its value."""
+        self.doubts: dict[Callable[[], object], None] = {}
+        """Functions that are true once it is out of date for another reason."""
         self.cut()
 
     def cut(self, *between: Branch | Command) -> None:
@@ -212,17 +213,12 @@ def on_host(reason: str) -> None:
         raise UnsupportedError(reason)
 
 
-def watch(key: Hashable, read: Callable[[], object]) -> None:
-    """Has the recording made again once `read()` gives another object."""
-    if (recording := current()) is not None:
-        with into(None):
-            recording.watches.setdefault(key, (read, read()))
-
-
 def fixed(owner: object, *names: str) -> None:
-    """Watches attributes, which are constants to a recording."""
-    for name in names if current() is not None else ():
-        watch((id(owner), name), functools.partial(vars(owner).get, name))
+    """Has the recording made again once another object is assigned to any of these attributes."""
+    if (recording := current()) is not None:
+        for name in names:
+            seen = vars(owner), name, vars(owner).get(name)
+            recording.attributes.setdefault((id(owner), name), seen)
 
 
 def traceable(method: Method) -> Method:

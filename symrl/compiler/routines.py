@@ -35,9 +35,6 @@ class Routine:
         self._run: Callable[[], object] | None = None
         self._sequence: Sequence | None = None
         self._reason: str | None = None
-        self._watches: dict[Hashable, tuple[Callable[[], object], object]] = {}
-        self._reads: list[Callable[[], object]] = []
-        self._seen: list[object] = []
 
     def __getstate__(self) -> tuple[Callable[[], object], int]:
         return self._function, self._patience
@@ -66,8 +63,10 @@ class Routine:
         self._current()
 
     def _current(self) -> Callable[[], object]:
-        while self._run is None or any(
-            map(operator.is_not, map(operator.call, self._reads), self._seen)
+        while (
+            self._run is None
+            or any(map(operator.is_not, map(dict.get, self._homes, self._names), self._values))
+            or (self._doubts and any(map(operator.call, self._doubts)))
         ):
             self._compile()
         return self._run
@@ -80,15 +79,17 @@ class Routine:
             self._sequence, self._reason = Sequence(linked(made)), None
         except UnsupportedError as error:
             self._sequence, self._reason = None, str(error)
-        self._watches = made.watches
-        self._reads = [read for read, _ in made.watches.values()]
-        self._seen = [value for _, value in made.watches.values()]
+        self._attributes, self._doubts = made.attributes, made.doubts
+        self._homes, self._names, self._values = (
+            [x[i] for x in made.attributes.values()] for i in range(3)
+        )
         self._run = self._function if self._sequence is None else self._sequence.run
 
     def _join(self, outer: Recording) -> None:
         with recording.into(None):
             self._current()
-        outer.watches |= self._watches
+        outer.attributes |= self._attributes
+        outer.doubts |= self._doubts
         if self._sequence is None:
             raise UnsupportedError(self._reason)
         outer.cut(*self._sequence.commands)
@@ -121,7 +122,7 @@ class ArrayRoutine(Generic[T]):
                     del self._kinds[next(iter(self._kinds))]
                 kind = self._kinds[key] = _Kind(self._function, arrays, constants)
             kind.calls += 1
-            if kind.calls <= self._patience or kind.routine.reason:
+            if kind.calls <= self._patience or is_eager() or kind.is_on_host():
                 return self._function(*arrays, **constants)
             return cast(T, kind.run(arrays))
 
@@ -135,7 +136,7 @@ class _Kind:
     ) -> None:
         self._function, self._constants, self.calls = function, constants, 0
         self._slots = [np.zeros(x.shape, x.dtype) for x in arrays]
-        self.routine = Routine(self._record)
+        self.routine, self._is_native = Routine(self._record), False
 
     def _record(self) -> None:
         def keep(value: np.ndarray) -> np.ndarray:
@@ -145,7 +146,11 @@ class _Kind:
         result = self._function(*(Buffer(x).get() for x in self._slots), **self._constants)
         self._result = result if result is None else nests.apply(keep, result)
 
+    def is_on_host(self) -> bool:
+        return not self._is_native and self.routine.reason is not None
+
     def run(self, arrays: tuple[np.ndarray, ...]) -> object:
         list(map(banks.assign, self._slots, itertools.repeat(...), arrays))
         self.routine()
+        self._is_native = True
         return self._result if self._result is None else nests.apply(np.ndarray.copy, self._result)

@@ -194,6 +194,8 @@ def present(outputs: object) -> list[tf.Tensor]:
 
 def fill(template: object, values: Sequence[object]) -> Any:
     """The inverse of `present`."""
+    if type(template) is tf.TensorSpec or template is None:
+        return values[0] if values else None
     remaining = iter(values)
     if type(template) is dict and {*map(type, template.values())} == {tf.TensorSpec}:
         return dict(zip(template, remaining, strict=True))  # the usual metrics, quickly

@@ -9,7 +9,7 @@ from gymnasium import spaces
 
 from symrl.basics.spaces import EnvSpec
 from symrl.basics.types import Observation
-from symrl.executors.methods import Array, Operand, column, graph_method, same_rows
+from symrl.executors.methods import Array, Operand, column, graph_method, is_tensor, same_rows
 from symrl.graphs import Graph, Scope
 from symrl.graphs.distributions import Distribution
 from symrl.graphs.initializers import orthogonal
@@ -69,7 +69,7 @@ class SharedValue(ValueMLP):
 
     def _observations(self, obs: Observation) -> tuple[Array, ...]:
         features: tf.Tensor = self.policy.distribution(obs).features
-        is_array = not any(map(tf.is_tensor, tf.nest.flatten(obs)))
+        is_array = not any(map(is_tensor, tf.nest.flatten(obs)))
         return (features.numpy() if is_array and tf.executing_eagerly() else features,)
 
     def _layer_names(self) -> list[str]:

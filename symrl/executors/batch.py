@@ -14,7 +14,15 @@ from symrl.compiler import tracing
 from symrl.compiler.randomness import Streams
 from symrl.compiler.tracing import Cell
 from symrl.errors import InvalidInputError, UsageError
-from symrl.executors.methods import Array, Operand, active_trace, graph_method, operand, same_rows
+from symrl.executors.methods import (
+    Array,
+    Operand,
+    active_trace,
+    graph_method,
+    is_tensor,
+    operand,
+    same_rows,
+)
 from symrl.executors.parameters import Parameters, match
 from symrl.executors.single import SingleExecutor, by_name
 from symrl.graphs import Graph, inject_gradient
@@ -191,7 +199,7 @@ def _seeds(outputs: object, out_grads: object) -> tuple[Array, ...]:
     for path, output in nests.leaves(outputs):
         name, shape = nests.label(("out_grads", *path)), tuple(output.shape)
         if out_grads is None:
-            seeds.append(tf.ones_like(output) if tf.is_tensor(output) else np.ones_like(output))
+            seeds.append(tf.ones_like(output) if is_tensor(output) else np.ones_like(output))
             continue
         try:
             seed = operand(name, nests.pick(out_grads, path), output.dtype.name)

@@ -188,9 +188,9 @@ class Compiled:
         with recording.into(None):
             self._forget_if_stale()
             self._latest = plan = self._plan(call)
-        if self._guards:
+        if self._guards and (routine := recording.current()):
             recording.fixed(self, "_changes")
-            recording.watch(self._guards, self._guards.changed)
+            routine.doubts[self._guards.changed] = None
         stacked = plan.record(call.arrays, call.steps, self.streams)
         return fill(plan.template, stacked if self._repeat else [row[0] for row in stacked])
 

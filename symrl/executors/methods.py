@@ -54,7 +54,7 @@ def graph_method(method: Callable[..., T]) -> Callable[..., T]:
             tensors = nests.rebuild(arguments, map(tf.convert_to_tensor, values))
             return method(self, *tensors, **constants)
 
-        on_tensors = {*map(type, leaves)} != {np.ndarray} and any(map(tf.is_tensor, leaves))
+        on_tensors = any(map(is_tensor, leaves))
         if on_tensors or is_eager() or tracing.current() is not None:
             name = _name_of(self, method)
             return run_now(name, lambda: function(*leaves), self.streams, as_arrays=not on_tensors)
@@ -130,8 +130,13 @@ def run_now(name: str, function: Callable[[], T], streams: Streams, *, as_arrays
         trace.commit(name, outputs)
     streams.count += bool(trace.draws)
     if as_arrays:
-        return nests.apply(lambda x: x.numpy() if tf.is_tensor(x) else x, outputs)
+        return nests.apply(lambda x: x.numpy() if is_tensor(x) else x, outputs)
     return outputs
+
+
+def is_tensor(value: object) -> bool:
+    """TensorFlow takes microseconds to say no to an array."""
+    return type(value) is not np.ndarray and tf.is_tensor(value)
 
 
 def active_trace() -> tracing.Trace:
@@ -143,7 +148,7 @@ def active_trace() -> tracing.Trace:
 
 def operand(name: str, value: object, dtype: DTypeLike) -> Array:
     """An argument for a graph method: a tensor stays one, anything else becomes a finite array."""
-    if not tf.is_tensor(value):
+    if not is_tensor(value):
         return checks.finite(name, value, dtype)
     if not tf.is_symbolic_tensor(value) and tracing.current() is None:
         checks.finite(name, value)
@@ -160,6 +165,8 @@ def column(name: str, value: object, dtype: DTypeLike) -> Array:
 
 def same_rows(**batches: object) -> None:
     """Refuses batches that are empty or differ in length."""
+    if len(sizes := {x.shape[0] for x in nests.flatten(batches)}) == 1 and 0 not in sizes:
+        return
     rows = {nests.label(path): leaf.shape[0] for path, leaf in nests.leaves(batches)}
     rows = {name: count for name, count in rows.items() if count is not None}
     if len(set(rows.values())) > 1 or 0 in rows.values():
@@ -169,7 +176,7 @@ def same_rows(**batches: object) -> None:
 
 def reshape(value: Array, shape: Sequence[int]) -> Array:
     """Reshapes an array or a tensor. An idle reshape would only slow tracing."""
-    if not tf.is_tensor(value):
+    if not is_tensor(value):
         return np.reshape(value, shape)
     return value if value.shape == shape else tf.reshape(value, shape)
 
@@ -177,4 +184,4 @@ def reshape(value: Array, shape: Sequence[int]) -> Array:
 def concatenate(pieces: Sequence[Array]) -> Array:
     """Arrays or tensors as one flat vector."""
     flat = [reshape(piece, [math.prod(piece.shape)]) for piece in pieces]
-    return tf.concat(flat, axis=0) if any(map(tf.is_tensor, flat)) else np.concatenate(flat)
+    return tf.concat(flat, axis=0) if any(map(is_tensor, flat)) else np.concatenate(flat)

@@ -12,7 +12,7 @@ from symrl.basics.randomness import check_seed
 from symrl.compiler import devices, tracing
 from symrl.compiler.tracing import Cell
 from symrl.errors import CheckpointError, InvalidInputError
-from symrl.executors.methods import concatenate, operand, reshape
+from symrl.executors.methods import concatenate, is_tensor, operand, reshape
 from symrl.graphs import Graph
 from symrl.graphs.initializers import constant
 
@@ -72,14 +72,14 @@ class Parameters(Mapping[str, Any]):
     def get_flat(self) -> Any:
         """A copy of all trainable values, `(size,)`, in the order of the names."""
         flat = self.flat_cell.get()
-        return flat if tf.is_tensor(flat) else flat.copy()
+        return flat if is_tensor(flat) else flat.copy()
 
     def set_flat(self, values: Any) -> None:
         self.flat_cell.set(_checked("The flat parameter vector", values, (self.size,), self.dtype))
 
     def sync_to(self, target: "Parameters", tau: Any = 1.0) -> None:
         """target = (1 - tau) * target + tau * self, state included."""
-        if not tf.is_tensor(tau):
+        if not is_tensor(tau):
             tau = checks.number("tau", tau, at_least=0, at_most=1)
         if _layout(self.graph) != _layout(target.graph):
             raise InvalidInputError(
@@ -123,7 +123,7 @@ class Parameters(Mapping[str, Any]):
     def named(self, flat: Any) -> dict[str, Any]:
         """A flat array or tensor, split by parameter."""
         declared = self.graph.parameters
-        if tf.is_tensor(flat) and declared:
+        if is_tensor(flat) and declared:
             pieces = tf.split(flat, [one.size for one in declared.values()])
         else:
             pieces = [flat[span] for span in self.spans.values()]

@@ -61,8 +61,8 @@ class Slots:
             self.latest,
             column(self._action.shape, self._action.dtype),
             column((), np.float64),
- column((), bool),
- column((), bool),
+            column((), bool),
+            column((), bool),
             Buffer(np.arange(rows)),
             {extra.name: column(extra.shape, extra.dtype) for extra in wants.extras},
         )

@@ -19,7 +19,7 @@ from symrl.basics.spaces import EnvSpec, ObservationFormat, as_spec
 from symrl.basics.types import Observation, State
 from symrl.errors import InvalidInputError
 from symrl.executors import Executor
-from symrl.executors.methods import Array, operand, same_rows
+from symrl.executors.methods import Array, is_tensor, operand, same_rows
 from symrl.graphs import Graph, Scope, mlp
 from symrl.graphs.initializers import Initializer
 from symrl.graphs.keras_network import KerasNetwork, as_network, declared_inputs, in_order
@@ -191,11 +191,11 @@ class ObservingPart(Part):
         """The user's network, whose output must have one of `sizes` values in each row."""
         assert self._network is not None
         output: tf.Tensor = in_order(self._network(params, *tf.nest.flatten(inputs)), self.network)
-        if isinstance(output, list | tuple) and all(map(tf.is_tensor, output)):
+        if isinstance(output, list | tuple) and all(map(is_tensor, output)):
             output = tf.concat([flatten(piece) for piece in output], axis=1)
         if tf.is_symbolic_tensor(output):
             self._note_ending(_last_operation(output))
-        shape = output.shape if tf.is_tensor(output) else None
+        shape = output.shape if is_tensor(output) else None
         if shape is None or not shape.rank or shape[1:].num_elements() not in sizes:
             wanted = " or ".join(f"(batch, {size})" for size in sizes)
             raise InvalidInputError(
@@ -288,7 +288,7 @@ def _embeds(network: object) -> bool:
 
 def batch_of(field: Column, value: tf.Tensor) -> Array:
     """A checked batch of a field's values, as an array or a tensor."""
-    if not tf.is_tensor(value):
+    if not is_tensor(value):
         return field.batch(value)
     if not tf.is_symbolic_tensor(value) and getattr(field, "counts", None) is not None:
         field.batch(value)  # refuses a choice outside the space

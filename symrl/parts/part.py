@@ -14,7 +14,7 @@ from symrl.compiler import devices
 from symrl.compiler.randomness import Streams
 from symrl.errors import InvalidInputError, UsageError
 from symrl.executors import Executor, Parameters
-from symrl.executors.methods import Array, Operand, active_trace, run_now
+from symrl.executors.methods import Array, Operand, active_trace, is_tensor, run_now
 from symrl.graphs import Graph
 from symrl.graphs.initializers import Initializer
 from symrl.updaters import Updater
@@ -279,7 +279,7 @@ def gradients(
     finally:
         trace.penalties = before
     loss: tf.Tensor = result[0] if isinstance(result, tuple) else result
-    if not tf.is_tensor(loss) or loss.shape.rank != 0:
+    if not is_tensor(loss) or loss.shape.rank != 0:
         raise InvalidInputError(
             f"The loss must be a scalar tensor, such as tf.reduce_mean(...); got {loss!r:.80}."
         )

@@ -12,7 +12,15 @@ from symrl.basics import checks, nests
 from symrl.basics.types import Observation
 from symrl.compiler import tracing
 from symrl.errors import InvalidInputError
-from symrl.executors.methods import Array, Operand, column, graph_method, operand, same_rows
+from symrl.executors.methods import (
+    Array,
+    Operand,
+    column,
+    graph_method,
+    is_tensor,
+    operand,
+    same_rows,
+)
 from symrl.executors.single import HostFunction
 from symrl.graphs.distributions import Distribution
 from symrl.graphs.recurrent import MEMORIES
@@ -181,7 +189,7 @@ class StochasticPolicy(Policy):
         mask: "Operand | None" = None,
     ) -> tuple[Array, Array]:
         """surrogate - lam · KL and its flat gradient, from one pass."""
-        lam = operand("lam", lam if tf.is_tensor(lam) else checks.number("lam", lam), self.dtype)
+        lam = operand("lam", lam if is_tensor(lam) else checks.number("lam", lam), self.dtype)
         batch = self._batch(pdist, obs, action, advantage, mask)
         kind = self._surrogate_kind(surrogate)
         return self._lagrangian(*batch, lam, surrogate=kind, training=bool(training))

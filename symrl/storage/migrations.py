@@ -63,4 +63,6 @@ def _numeric_progress(state: State) -> State:
     return state
 
 
-_RULES: list[list[Callable[[State], State]]] = [[_counted_streams, _normalizer_without_a_queue, _numeric_progress]]
+_RULES: list[list[Callable[[State], State]]] = [
+    [_counted_streams, _normalizer_without_a_queue, _numeric_progress]
+]

@@ -5,6 +5,7 @@ import functools
 import subprocess
 import sys
 
+import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium import spaces
@@ -12,6 +13,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 import symrl
 from symrl.basics import nests
+from symrl.compiler.backends.native.sequences import Sequence
 from tests.envs import (
     SMALL,
     UNIT,
@@ -20,6 +22,7 @@ from tests.envs import (
     Counter,
     is_off_policy,
     small,
+    task_of,
     varied,
     weights,
 )
@@ -145,3 +148,20 @@ for path in sys.argv[1:]:
     subprocess.run([sys.executable, "-W", "error::UserWarning", "-c", code, *paths], check=True)
     for name, expected in unbroken.items():
         assert weights(symrl.load(tmp_path / name)).tobytes() == expected.tobytes(), name
+
+
+@pytest.mark.parametrize("name", [x for x in SMALL if x not in ("PGPE", "PenaltyPPO")])
+def test_training_enters_compiled_code_once_between_two_steps(name, monkeypatch):
+    env = gym.make(task_of(name), max_episode_steps=1000)
+    agent, events = small(name, env).train(80, progress=False), []
+    run, step = Sequence.run, env.step
+    monkeypatch.setattr(Sequence, "run", lambda self: events.append("n") or run(self))
+    monkeypatch.setattr(env, "step", lambda action: events.append("s") or step(action))
+    agent.close()  # so that its routines are made again, with those in place
+    before = agent.train(1, progress=False).updates
+    events.clear()
+    assert agent.train(40, progress=False).updates > before
+    assert agent._driver.advance.reason is None
+    # The ends of episodes and of the call are handled apart.
+    between = "".join(events).strip("n").split("s")[1:-1]
+    assert len(between) == 39 and between.count("n") >= 30

@@ -9,6 +9,7 @@ import symrl
 from symrl.graphs import dense
 from symrl.storage import checkpoints
 from tests.envs import Counter, small, weights
+from tests.stored.contents import assert_holds_all_of
 
 RELEASED = ["DDPG", "TD3", "SAC", "PolicyGradient", "PPO", "PenaltyPPO", "PGPE"]
 
@@ -35,17 +36,17 @@ def test_checkpoints_of_format_1_open_whole(name, stored):
     np.testing.assert_allclose(
         [agent.predict(obs) for obs in expected["obs"]], expected["action"], atol=1e-5
     )
-    with symrl.eager():
-        agent.train(16, progress=False)
-    np.testing.assert_allclose(weights(agent), expected["weights_later"], atol=1e-4)
+    assert_holds_all_of(stored / name, agent)
 
 
 @pytest.mark.parametrize("name", RELEASED)
 def test_checkpoints_of_format_1_stay_with_xla_and_can_train_on_natively(name, stored):
     assert symrl.load(stored / name).config.backend == "xla"
     agent = symrl.load(stored / name, backend="native").train(16, progress=False)
-    expected = np.load(stored / f"{name}.npz")["weights_later"]
-    np.testing.assert_allclose(weights(agent), expected, atol=1e-4)
+    with symrl.eager():
+        reference = symrl.load(stored / name).train(16, progress=False)
+    assert agent.updates == reference.updates > symrl.load(stored / name).updates
+    np.testing.assert_allclose(weights(agent), weights(reference), atol=1e-4)
 
 
 def test_a_run_resumes_bit_for_bit_with_other_threads(tmp_path):

@@ -99,7 +99,9 @@ def test_one_sac_update_equals_plain_numpy():
     pi, *critics = (dict(part.params) for part in networks)
     obs, action, reward, next_obs, terminated = BATCH.values()
     streams = Streams(derive(0, "update"))
-    next_noise, noise = (streams.at(0, 1, place, "normal", (8, 2))[0].astype(float) for place in (0, 1))
+    next_noise, noise = (
+        streams.at(0, 1, place, "normal", (8, 2))[0].astype(float) for place in (0, 1)
+    )
 
     def draw(obs, noise):
         mean, raw = np.split(forward(pi, obs)[0], 2, axis=1)

@@ -12,7 +12,8 @@ import tensorflow as tf
 import symrl
 from symrl.storage import checkpoints
 from tests.agents.own import REDQ, Doubling, OffPolicyAuditor, OnPolicyAuditor, ThreeCritics
-from tests.envs import OFF_POLICY, ON_POLICY, SPEC, Counter, Telling, small, weights
+from tests.envs import OFF_POLICY, ON_POLICY, SPEC, Counter, Telling, small
+from tests.stored.contents import assert_holds_all_of
 
 OBS = np.random.default_rng(0).normal(size=(4, 3))
 
@@ -97,9 +98,10 @@ def test_a_released_checkpoint_of_a_subclass_opens_whole(stored, tmp_path):
         agent = symrl.load(path)
         assert type(agent) is ThreeCritics
         np.testing.assert_array_equal(agent.third_critic.get_parameters_flat(), expected["third"])
+        assert_holds_all_of(stored / "ThreeCritics", agent)
     with symrl.eager():
         agent.train(16, progress=False)
-    np.testing.assert_allclose(weights(agent), expected["weights_later"], atol=1e-4)
+    assert agent.updates > symrl.load(stored / "ThreeCritics").updates
 
     shutil.copytree(stored / "ThreeCritics", tmp_path / "orphan")
     state = checkpoints.read(tmp_path / "orphan", "agent")

@@ -184,7 +184,7 @@ def test_steps_reach_the_normalisers_once_however_they_enter_the_replay(way, tmp
     for one in (agent, agent, fitted, fitted):
         one.observe(data["obs"][0], [0, 0], 1, data["obs"][1], True, False)
     state = agent.policy.normalizer.get_state()
-    assert state["count"] + len(state["waiting"]) == 42
+    assert state["count"] == 42
     np.testing.assert_allclose(state["mean"], data["obs"].mean(axis=0), rtol=0.06)
     assert agent.reward_scale == pytest.approx(fitted.reward_scale, rel=1e-4)
 

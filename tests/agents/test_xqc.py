@@ -62,7 +62,9 @@ def test_one_update_equals_plain_numpy():
     pi_running, *running = (part.params.get_state() for part in networks[:3])
     obs, action, reward, next_obs, terminated = BATCH.values()
     streams = Streams(derive(0, "update"))
-    next_noise, noise = (streams.at(0, 1, place, "normal", (8, 2))[0].astype(float) for place in (0, 1))
+    next_noise, noise = (
+        streams.at(0, 1, place, "normal", (8, 2))[0].astype(float) for place in (0, 1)
+    )
 
     def draw(p, obs, noise, running=None):
         mean, log_std = np.split(forward(p, obs, running)[0], 2, axis=1)

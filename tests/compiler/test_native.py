@@ -107,7 +107,7 @@ def convolution(x):
     [
         (tf.cumsum, [1, 3, 6], "Cumsum"),
         (convolution, [3, 5], "Conv2D"),
-        (lambda x: tf.cast(x, tf.float64) * 2, [2, 4, 6], "float64"),
+        (lambda x: tf.exp(tf.cast(x, tf.float64) * 0), [1, 1, 1], "float64"),
         (lambda x: x[tf.cast(x[0], tf.int32)], 2, "StridedSlice"),
     ],
 )

@@ -59,7 +59,9 @@ class Machine:
         recording.fail_on(self.count > 100, lambda status: OverflowError(self.count))
         first = self.count
         recording.repeat(lambda: self.count < first + self.limit, self.step)
-        recording.when(self.count % 2 == 0, lambda: self.table.put([3, 3, -1, 4], [[1], [2], [3], [4]]))
+        recording.when(
+            self.count % 2 == 0, lambda: self.table.put([3, 3, -1, 4], [[1], [2], [3], [4]])
+        )
 
     def step(self):
         self.table.put(self.count % 3, self.count)

@@ -8,7 +8,7 @@ import scipy.special
 import tensorflow as tf
 
 from symrl.compiler import ir, reading
-from symrl.compiler.backends.native.elementwise import OPERATIONS as NATIVE_OPERATIONS
+from symrl.compiler.backends.native.elementwise import operations
 from symrl.compiler.semantics import ELEMENTWISE
 from tests.compiler import machines
 from tests.compiler.operations import OPERATIONS, SHARP, SMOOTH, WITHOUT_GRADIENT, size
@@ -101,7 +101,9 @@ def test_the_operations_cover_every_rule():
         graph = traced(*one_operation(name, seed=0)).graph
         used |= {op.type for op in graph.get_operations()}
     assert set(reading.RULES) - used == set()
-    assert set(ELEMENTWISE) == {op for table in NATIVE_OPERATIONS.values() for op in table}
+    assert set(ELEMENTWISE) == {
+        op for kind in ("f4", "i4", "u4") for op in operations(np.dtype(kind))
+    }
 
 
 @pytest.mark.parametrize("name", ["exp", "expm1", "log", "log1p", "tanh", "erf", "erfc"])

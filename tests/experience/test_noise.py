@@ -11,11 +11,11 @@ def test_gaussian_noise_has_its_deviation():
 def test_ornstein_uhlenbeck_follows_its_recursion_with_a_state_for_each_environment():
     noise, rng, x = (
         symrl.OrnsteinUhlenbeckNoise(mu=0.5, seed=4),
-        np.random.default_rng(4),
+        symrl.GaussianNoise(1, seed=4),
         np.full((2, 3), 0.5),
     )
     for step in range(6):
-        x = x + 0.15 * (0.5 - x) + 0.3 * rng.standard_normal((2, 3))
+        x = x + 0.15 * (0.5 - x) + 0.3 * rng.sample((2, 3))
         np.testing.assert_allclose(noise.sample((2, 3)), x)
         if step == 2:
             noise.reset(1)

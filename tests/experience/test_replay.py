@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from symrl.basics import nests, recipes
 from symrl.errors import CheckpointError, InvalidInputError, UsageError
 from symrl.experience.replay.buffer import ReplayBuffer
+from symrl.storage.migrations import upgraded
 
 
 def vector(t):
@@ -366,7 +367,8 @@ def test_the_first_stored_format_opens():
         "link": np.array([-1, 1], np.int32),
     }
     replay = ReplayBuffer(2)
-    replay.set_state({"steps": steps, "open_episodes": [], "generator": np.random.PCG64(0).state})
+    state = {"steps": steps, "open_episodes": [], "generator": np.random.PCG64(0).state}
+    replay.set_state(upgraded(state, 1))
     batch = replay.sample(20, gamma=0.25, n_step=2)
     assert set(zip(batch["obs"]["x"], batch["reward"], strict=True)) == {(1, 6), (2, 8)}
 

@@ -57,12 +57,23 @@ def compiled_replay(kind, capacity, n_step):
         names = ("obs", "action", "reward", "next_obs", "discount")
         drawn.set(np.stack([batch[name].reshape(-1) for name in names]))
 
-    return slots, replay, Routine(lambda: replay.append(slots.steps(), slots.format)), Routine(sample), drawn
+    return (
+        slots,
+        replay,
+        Routine(lambda: replay.append(slots.steps(), slots.format)),
+        Routine(sample),
+        drawn,
+    )
 
 
 @pytest.mark.parametrize(
     ("kind", "capacity", "n_step"),
-    [(ReplayBuffer, 2, 2), (ReplayBuffer, 7, 1), (ReplayBuffer, 11, 4), (PrioritizedReplayBuffer, 17, 3)],
+    [
+        (ReplayBuffer, 2, 2),
+        (ReplayBuffer, 7, 1),
+        (ReplayBuffer, 11, 4),
+        (PrioritizedReplayBuffer, 17, 3),
+    ],
 )
 @settings(max_examples=25)
 @given(ROUNDS)

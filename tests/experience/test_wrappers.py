@@ -21,6 +21,7 @@ import symrl
 from symrl.agents import pgpe
 from symrl.experience.environments import local
 from symrl.experience.scaling import RewardScale
+from symrl.experience.transitions import Transitions
 from tests.envs import SMALL, Counter, small, task_of, weights
 
 SHORT = {"max_episode_steps": 9}
@@ -296,7 +297,8 @@ def test_the_scale_is_the_deviation_of_each_environments_discounted_return():
     scale = RewardScale(0.5)
     assert scale.value == 1
     for rewards, lasts in [([1, 10], [False, True]), ([2, 20], [False, False]), ([4, 2], [0, 0])]:
-        scale.observe([0, 1], rewards, lasts, lasts)
+        ends = np.array(lasts, bool)
+        scale.observe(Transitions([], [], None, np.array(rewards), ends, ends, np.arange(2)))
     assert scale.value == pytest.approx(np.std([1, 10, 2.5, 20, 5.25, 12]))
 
 
@@ -305,7 +307,7 @@ def test_values_fit_a_limit_whatever_the_time_limit(length):
     scale, steps = RewardScale(0.99), 20_000
     scale.limit = 5
     lasts = [(step + 1) % length == 0 for step in range(steps)]
-    scale.observe([0] * steps, [7.0] * steps, [False] * steps, lasts)
+    scale.observe_series(0, [7.0] * steps, [False] * steps, lasts)
     assert 700 / scale.value == pytest.approx(3, rel=0.01)
 
 

@@ -61,8 +61,12 @@ class Steps(Protocol):
     def lock(self) -> AbstractContextManager[object]:
         """To hold from writing the inputs until the call has returned."""
 
-    def run(self, steps: int) -> list[np.ndarray]:
-        """Renews the written cells, and gives the outputs with a row for each step.
+    @property
+    def outputs(self) -> Sequence[np.ndarray]:
+        """Those of the last run, with a row for each step."""
+
+    def run(self, steps: int) -> None:
+        """Renews the written cells.
 
         If a condition fails or a value is not finite, it changes nothing and raises.
         """

@@ -32,7 +32,7 @@ class XlaSteps:
         self._buffers = [banks.allocate([n], dtype) for dtype, n in self._inputs.sizes.items()]
         *self.inputs, self._steps = self._inputs.views(self._buffers)
         self._tensors = _lend(self._buffers)
-        self.lock = threading.Lock()
+        self.lock, self.outputs = threading.Lock(), list[np.ndarray]()
         cells = [tf.TensorSpec(cell.shape, cell.dtype) for cell in self._stage.cells]
         self._checked: CheckedCall | None = None
         try:
@@ -57,7 +57,7 @@ class XlaSteps:
         if self.name != "xla":
             self._call = DirectCall(self._pure, specs, jit=False, device=self._stage.device)
 
-    def run(self, steps: int) -> list[np.ndarray]:
+    def run(self, steps: int) -> None:
         if not all(map(checks.all_finite, self._buffers)):  # XLA's ReLU would swallow a NaN
             raise self._explain([], np.zeros(1), [])
         self._steps[...], written = steps, self._stage.written_cells
@@ -76,7 +76,7 @@ class XlaSteps:
             raise self._explain(messages, statuses, [*outputs, *map(view, values)])
         for cell, value in zip(written, values, strict=True):
             cell.store(value)
-        return outputs
+        self.outputs = outputs
 
     def _execute(self) -> Sequence[tf.Tensor]:
         return self._call(self._tensors() + [cell.tensor() for cell in self._stage.cells])

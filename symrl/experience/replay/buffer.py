@@ -90,7 +90,7 @@ class ReplayBuffer(HasRecipe):
 
     @traceable
     def __len__(self) -> int:
-        return 0 if self._ring is None else len(self._ring)
+        return 0 if self._ring is None else min(self._ring.count, self._capacity)
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} with {len(self):,} of {self._capacity:,} steps>"
@@ -214,10 +214,6 @@ class ReplayBuffer(HasRecipe):
                 "The replay is empty: add steps before sampling. A smoothing wrapper may hold "
                 "them back until their episode ends."
             )
-        # Up to three copies of each row are alive at once, beside the draw's own arrays.
-        size = 3 * ring.row_bytes + sum(2 * frames.leaf.nbytes for frames in ring.frames.values())
-        size = batch_size * (blocks or 1) * (size + self._BYTES_PER_DRAW)
-        checks.fits_in_memory("This sample", size, "Choose a smaller batch_size or fewer blocks.")
         return self._sample(rows=batch_size, blocks=blocks, gamma=gamma, n_step=n_step)
 
     def newest(self, count: int, rows: int) -> Iterator[dict[str, Any]]:
@@ -245,6 +241,10 @@ class ReplayBuffer(HasRecipe):
             recording.on_host("hindsight calls compute_reward")
         ring = self._ring
         assert ring is not None
+        # Up to three copies of each row are alive at once, beside the draw's own arrays.
+        size = 3 * ring.row_bytes + sum(2 * frames.leaf.nbytes for frames in ring.frames.values())
+        size = rows * (blocks or 1) * (size + self._BYTES_PER_DRAW)
+        checks.fits_in_memory("This sample", size, "Choose a smaller batch_size or fewer blocks.")
         slots, remarks = self._draw(ring, rows, blocks)
         if self.hindsight is None:
             return ring.gather(slots, gamma, n_step) | remarks

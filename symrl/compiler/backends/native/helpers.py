@@ -16,7 +16,7 @@ from symrl.compiler.backends.native.sharing import Slot
 
 # Kernels of this size stop gaining from more.
 _DEFAULT_THREADS = 4
-_WINDOW_SECONDS = 0.05
+_WINDOW_SECONDS, _PAUSE_SECONDS = 0.05, 0.002
 _SHORTEST_REST, _LONGEST_REST = 0.1, 3.0
 
 
@@ -56,7 +56,7 @@ class Helpers:
             thread.start()
         weakref.finalize(self, _dismiss, engine, board, threads, locks, os.getpid())
         self._rest, self._rests_until = 0.0, 0.0
-        self._wall = self._cpu = 0.0
+        self._since, self._cpu_since, self._ended = 0.0, 0.0, 0.0
 
     def run(self, program: Callable[[], int]) -> int:
         """Calls `program` with the board in `gate`, or with 0 while other work needs the cores."""
@@ -64,21 +64,24 @@ class Helpers:
         if start < self._rests_until:
             self.gate[0] = 0
             return program()
-        self.gate[0], cpu = self._address, time.thread_time()
+        if start - self._ended > _PAUSE_SECONDS:  # the thread may have slept of its own accord
+            self._since, self._cpu_since = start, time.thread_time()
+        self.gate[0] = self._address
         result = program()
-        self._cpu += time.thread_time() - cpu
-        self._wall += time.perf_counter() - start
-        if self._wall >= _WINDOW_SECONDS:
+        self._ended = time.perf_counter()
+        if self._ended - self._since >= _WINDOW_SECONDS:
             self._review()
         return result
 
     def _review(self) -> None:
         """On a crowded machine this thread loses its core, or waits, or gets little help."""
-        board = self._board
-        is_crowded = self._cpu < 0.85 * self._wall or board[Slot.HELPED] < board[Slot.OFFERED] / 8
+        board, cpu = self._board, time.thread_time()
+        is_starved = cpu - self._cpu_since < 0.85 * (self._ended - self._since)
+        is_crowded = is_starved or board[Slot.HELPED] < board[Slot.OFFERED] / 8
         self._rest = min(max(2 * self._rest, _SHORTEST_REST), _LONGEST_REST) if is_crowded else 0
-        self._rests_until = time.perf_counter() + self._rest
-        self._wall = self._cpu = board[Slot.HELPED] = board[Slot.OFFERED] = 0
+        self._rests_until = self._ended + self._rest
+        self._since, self._cpu_since = self._ended, cpu
+        board[Slot.HELPED] = board[Slot.OFFERED] = 0
 
 
 def _serve(engine: ExecutionEngine, board: np.ndarray, helper: int) -> None:

@@ -1,11 +1,9 @@
 """Learning steps: a block of them is one call, which renews the cells in their own banks."""
 
-from collections.abc import Callable
-
 import numpy as np
 
 from symrl.basics import checks
-from symrl.compiler import banks, commands
+from symrl.compiler import banks, commands, recording
 from symrl.compiler.backends import Explain
 from symrl.compiler.backends.native import target
 from symrl.compiler.backends.native.helpers import Helpers, thread_count
@@ -46,7 +44,7 @@ class NativeSteps:
         self._table = np.array(addresses, np.int64)
         count = thread_count(threads) - 1 if module.is_parallel else 0
         self._helpers = Helpers(self._engine, count) if count else None
-        self._runs: dict[int, tuple[Callable[[], None], list[np.ndarray]]] = {}
+        self._sequences: dict[int, Sequence] = {}
 
     def commands(self, steps: int) -> list[commands.Command]:
         """They run so many steps, and leave a row of `outputs` for each."""
@@ -54,15 +52,12 @@ class NativeSteps:
         call = commands.call(*run, self, self._banks, self._failure, self._helpers)
         return [call, *map(commands.swap, self._written)]
 
-    def run(self, steps: int) -> list[np.ndarray]:
-        if steps not in self._runs:
-            self._runs[steps] = (
-                Sequence(self.commands(steps)).run,
-                [x[:steps] for x in self.outputs],
-            )
-        run, outputs = self._runs[steps]
-        run()
-        return [*map(np.ndarray.copy, outputs)]
+    def run(self, steps: int) -> None:
+        if (routine := recording.current()) is not None:
+            return routine.cut(*self.commands(steps))
+        if steps not in self._sequences:
+            self._sequences[steps] = Sequence(self.commands(steps))
+        self._sequences[steps].run()
 
     def _failure(self) -> Exception:
         """A block stops at the step that fails, which may have written either bank."""
