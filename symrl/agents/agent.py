@@ -280,9 +280,15 @@ class Agent:
 
     def prepare(self) -> None:
         """Compiles acting and learning now, so that neither stalls later. Changes nothing."""
-        self._own_loop.stepper(self.config.n_envs).actor.act.prepare()
         self.policy.actor().prepare()
         self.prepare_learning()
+        stepper = self._own_loop.stepper(self.config.n_envs)
+        for routine in (
+            *stepper.routines,
+            self._driver.follow_schedules,
+            *self._inventory.routines,
+        ):
+            routine.prepare()
 
     def sample(self, obs: Observation, *, mask: ArrayLike | None = None) -> np.ndarray:
         """An exploring action; or, for a batch with a row for each environment, one for each."""

@@ -54,6 +54,7 @@ class Stepper:
         self._agent, self._inventory, self._counts, self.slots = agent, inventory, counts, slots
         self.actor = Actor(slots, inventory.explorer, agent.policy.actor, lambda: counts.steps)
         self._take, self._count = Routine(self._take_steps), Routine(self._count_steps)
+        self.routines = self.actor.act, self._take, self.actor.note, self._count
 
     def observe(self) -> None:
         self._take()

@@ -11,6 +11,7 @@ from symrl.agents.rates import ScheduledRates
 from symrl.basics import recipes
 from symrl.basics.fields import Column
 from symrl.basics.types import State, Stateful
+from symrl.compiler.routines import Routine
 from symrl.errors import CheckpointError, InvalidInputError, UsageError
 from symrl.executors import Compiled, Executor
 from symrl.experience import Explorer
@@ -51,6 +52,8 @@ class Inventory:
     catch_ups: list[Callable[[], None]] = field(default_factory=list)
     """Each takes note of what callbacks or the user may have done since the last step."""
     metrics: LatestMetrics = field(default_factory=LatestMetrics)
+    routines: list[Routine] = field(default_factory=list)
+    """Those with which the agent learns."""
     rewards: RewardScale | None = None
     refusal: str | None = None
     """Why the agent is only a stand-in, which must neither learn nor be saved."""

@@ -20,7 +20,7 @@ from symrl.basics.types import Metrics, State
 from symrl.compiler import recording
 from symrl.compiler.arrays import as_array
 from symrl.compiler.recording import Held, traceable
-from symrl.compiler.routines import Routine
+from symrl.compiler.routines import ArrayRoutine, Routine
 from symrl.configs import OffPolicyConfig, ReplayConfig
 from symrl.errors import InvalidInputError, UsageError
 from symrl.executors import Context
@@ -167,6 +167,8 @@ class OffPolicyAgent(Agent):
         )
         self._step.__name__ = f"{type(self).__name__}.update"
         self._learn, self._is_prepared = Routine(self._make_updates), False
+        self._schedule = ArrayRoutine(self._let_updates_fall_due)
+        self._inventory.routines.append(self._learn)
         self._steps_in_block, self._updates_due, self._refilled, self._allowed = 0, 0.0, -1, 0
         self._fitted = []
         """The digests of the recorded data in the replay."""
@@ -215,23 +217,23 @@ class OffPolicyAgent(Agent):
     def take_steps(self, steps: Transitions) -> None:
         recording.fixed(self, "replay", "config")
         recording.require_traceable(self.replay, "add")
-        replay, format = self.replay, self.policy.observation_format
+        replay, format, new = self.replay, self.policy.observation_format, steps.count
         is_plain = isinstance(replay, ReplayBuffer) and recording.is_traceable(replay, "add")
         if is_plain and cast(ReplayBuffer, replay).append(steps, format):
-            self._intake.count += steps.count
+            self._intake.count += new
         else:
             recording.on_host("its replay takes the steps one at a time, as hindsight needs")
             self._intake.catch_up(replay)
             for env, step in steps.present().each(format):
                 self._store(step, env)
-            self._intake.skip(steps.count)
+            self._intake.skip(new)
         if self._normalizer is not None:
             self._normalizer.observe_rows(steps.worker != ABSENT, *steps.obs)
-        self._schedule(steps.count)
+        self._schedule(as_array(new), as_array(self._stored()))
 
-    def _schedule(self, new: int) -> None:
-        """Lets updates fall due for so many new steps."""
+    def _let_updates_fall_due(self, new: np.ndarray, stored: np.ndarray) -> None:
         config = self.config
+        recording.fixed(self, "config")
         recording.fixed(self, "_fitted")
         recording.fixed(self._guide, "has_begun")
         warmup = 0 if self._fitted else config.warmup_steps
@@ -244,7 +246,7 @@ class OffPolicyAgent(Agent):
 
         enough = min(max(config.warmup_steps, config.batch_size), config.replay_capacity)
         refilled = self._refilled + new
-        is_short = (self._refilled >= 0) & (refilled < enough) & (self._stored() < enough)
+        is_short = (self._refilled >= 0) & (refilled < enough) & (stored < enough)
         self._refilled = np.where(is_short, refilled, -1)
 
     def _stored(self) -> int:

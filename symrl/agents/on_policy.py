@@ -217,6 +217,7 @@ class OnPolicyAgent(Agent):
             Slots(self.spec, self.policy.dtype, 1, self._inventory.wants)
         )
         self._learn = Routine(self._learn_from_rollout)
+        self._inventory.routines.append(self._learn)
         builder.remember("rollout")
         self._extra_names = [column.name for column in self._inventory.extras]
         self._shuffler = builder.keep("shuffler", Streams(builder.seed("shuffle")))

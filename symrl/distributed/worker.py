@@ -14,6 +14,7 @@ from symrl.basics.types import State
 from symrl.compiler import recording
 from symrl.compiler.backends import Function
 from symrl.compiler.recording import Buffer
+from symrl.compiler.routines import Routine
 from symrl.experience.environments.collecting import Episode
 from symrl.experience.environments.local import open_collector
 from symrl.experience.environments.sources import Environment, EnvSource
@@ -85,6 +86,7 @@ class Worker:
             lambda *_: self._policy,
             lambda: self._explorer.steps,
         )
+        self._observe = Routine(lambda: (self._collector.accept(), self._actor.note()))
         reseed_within(self._explorer, assignment.seed)  # or all workers would explore alike
         self._explorer.reseed(derive(assignment.seed, "explore"))
         self._explorer.reset()
@@ -98,14 +100,15 @@ class Worker:
         self._settings = wanted
 
         collector, parts, episodes = self._collector, [], []
+        is_ended = True
         for _ in range(order.steps):
-            collector.restart(collector.slots.position)
+            if is_ended:
+                collector.restart(collector.slots.position)
             self._actor.act()
-            collector.step()
-            collector.accept()
-            self._actor.note()
+            is_ended = collector.step()
+            self._observe()
             parts.append(collector.slots.steps())
-            episodes.append(collector.take_episodes())
+            episodes.append(collector.take_episodes() if is_ended else {})
         return Block(concatenated(parts), episodes, [own.get() for own in collector.statistics])
 
     def close(self) -> None:

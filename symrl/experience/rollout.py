@@ -109,14 +109,14 @@ class EpisodeRollout(Rollout):
 
     def add(self, steps: Transitions) -> None:
         steps, start = steps.present(), self.count
-        if start + len(steps) > self._capacity:
+        if (end := start + len(steps)) > self._capacity:
             kept = self._columns
-            self._allocate(2 * (start + len(steps)))
+            self._allocate(2 * end)
             for column, old in zip(self._columns.flat(), kept.flat(), strict=True):
                 column.array[:start] = old.array[:start]
         for column, values in zip(self._columns.flat(), steps.flat(), strict=True):
-            column.array[start : start + len(steps)] = values
-        self.count = start + len(steps)
+            column.array[start:end] = values
+        self.count = end
         for worker, is_last in zip(steps.worker.tolist(), steps.is_last.tolist(), strict=True):
             if is_last:
                 del self._waiting[worker]

@@ -1,5 +1,6 @@
 """`Slots`: where Python and compiled code hand each other one step of all environments."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -55,6 +56,7 @@ class Slots:
         self._action, fields = Field("action", spec.action_space, dtype), self.format.fields
         # As wide as the environment's own, so that a value too large for the policy can be named.
         self.latest = [column(x.shape, np.promote_types(x.dtype, x.space.dtype)) for x in fields]
+        self._wide = [i for i, x in enumerate(fields) if x.dtype != self.latest[i].dtype]
         self.action = column(self._action.shape, self._action.space.dtype)
         self.columns = Columns(
             [column(field.shape, field.dtype) for field in fields],
@@ -90,19 +92,22 @@ class Slots:
 
     def choose(self, actions: ArrayLike, stored: ArrayLike) -> None:
         """The actions for the environments, and what a learner gets for each."""
-        actions = (
-            as_array(actions)
-            if is_traced(actions)
-            else checks.array("action", actions, self.action.dtype)
-        )
-        self.action.set(actions.reshape(self._action.batch_shape(actions.shape, self.rows)))
+        actions = as_array(actions)
+        if (actions.shape, actions.dtype) != (self.action.shape, self.action.dtype):
+            actions = (
+                actions
+                if is_traced(actions)
+                else checks.array("action", actions, self.action.dtype)
+            )
+            actions = actions.reshape(self._action.batch_shape(actions.shape, self.rows))
+        self.action.set(actions)
         self._store(as_array(stored))
 
     def choose_extras(self, extras: Mapping[str, ArrayLike]) -> None:
         self.chosen = {*extras}
-        for name, values in (
-            extras if recording.current() else self.wants.checked(extras, self.rows)
-        ).items():
+        if extras and recording.current() is None:
+            extras = self.wants.checked(extras, self.rows)
+        for name, values in extras.items():
             self.columns.extras[name].set(values)
 
     def fill(self, steps: Transitions) -> None:
@@ -114,10 +119,14 @@ class Slots:
 
     def steps(self) -> Transitions:
         """A copy, in which rows may be absent."""
-        recording.fixed(self, "columns")
-        steps = self.columns.map(Buffer.get)
-        pairs = zip(steps.next_obs, self.format.fields, strict=True)
-        steps.next_obs, steps.infos = [as_array(x, f.dtype) for x, f in pairs], [*self.infos]
+        if recording.current() is None:
+            steps = self.columns.like([buffer.array.copy() for buffer in self.columns.flat()])
+        else:
+            recording.fixed(self, "columns")
+            steps = self.columns.map(Buffer.get)
+        for place in self._wide:
+            steps.next_obs[place] = steps.next_obs[place].astype(steps.obs[place].dtype)
+        steps.infos = [*self.infos]
         return steps
 
     def cut(self, row: int) -> None:
@@ -165,12 +174,13 @@ class Slots:
 
     def _store(self, stored: np.ndarray) -> None:
         """An explorer may store something else than the action, which then needs another column."""
-        if stored.size == self.action.array.size and np.can_cast(
-            stored.dtype, self._action.dtype, "same_kind"
-        ):
-            stored = as_array(stored.reshape(self.action.shape), self._action.dtype)
-        if (stored.shape, stored.dtype) != (self.columns.action.shape, self.columns.action.dtype):
-            self.columns = self.columns.like(self.columns.flat())
-            self.columns.action = Buffer.zeros(stored.shape, stored.dtype)
+        column = self.columns.action
+        if (stored.shape, stored.dtype) != (column.shape, column.dtype):
+            is_alike = np.can_cast(stored.dtype, self._action.dtype, "same_kind")
+            if is_alike and stored.size == self.action.array.size:
+                stored = as_array(stored.reshape(self.action.shape), self._action.dtype)
+        if (stored.shape, stored.dtype) != (column.shape, column.dtype):
+            column = Buffer.zeros(stored.shape, stored.dtype)
+            self.columns = dataclasses.replace(self.columns, action=column)
         recording.fixed(self, "columns")
-        self.columns.action.set(stored)
+        column.set(stored)

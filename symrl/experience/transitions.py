@@ -38,10 +38,19 @@ class Columns(Generic[A]):
 
     def like(self, flat: Iterable[B]) -> "Columns[B]":
         """The inverse of `flat`."""
-        rest = iter(flat)
-        obs, next_obs = ([next(rest) for _ in leaves] for leaves in (self.obs, self.next_obs))
-        scalars = next(rest), next(rest), next(rest), next(rest), next(rest)
-        return Columns(obs, next_obs, *scalars, dict(zip(self.extras, rest, strict=True)))
+        flat, count = [*flat], len(self.obs)
+        action, reward, terminated, is_last, worker, *extras = flat[2 * count :]
+        named = dict(zip(self.extras, extras, strict=True)) if extras else {}
+        return Columns(
+            flat[:count],
+            flat[count : 2 * count],
+            action,
+            reward,
+            terminated,
+            is_last,
+            worker,
+            named,
+        )
 
     def map(self, function: Callable[[A], B]) -> "Columns[B]":
         return self.like(map(function, self.flat()))

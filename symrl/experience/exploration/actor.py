@@ -1,13 +1,13 @@
 """`Actor`: turns what the environments show into exploring actions."""
 
+import functools
 from collections.abc import Callable
-
-import numpy as np
 
 from symrl.compiler import recording
 from symrl.compiler.routines import Routine
 from symrl.experience.exploration.explorers import Explorer, PolicyFunction
 from symrl.experience.slots import Slots
+from symrl.experience.transitions import ABSENT
 
 
 class Actor:
@@ -26,7 +26,8 @@ class Actor:
         self._slots, self._explorer, self._policy, self._steps = slots, explorer, policy, steps
         self.act, self.note = Routine(self._act), Routine(self._note)
 
-    def function(self) -> PolicyFunction:
+    @functools.cached_property
+    def _function(self) -> PolicyFunction:
         explorer = self._explorer
         with recording.into(None):
             return self._policy(1 if explorer.acts_singly else self._slots.rows, explorer.samples)
@@ -36,21 +37,25 @@ class Actor:
         recording.require_traceable(explorer, "choose", "extras", "allowed", "uniform")
         recording.fixed(explorer, "random_steps")
         slots.look()
-        explorer.steps = self._steps()
-        is_random = bool(explorer.random_steps) and (
-            (explorer.steps < explorer.random_steps) & np.logical_not(explorer.is_primed)
-        )
-        is_chosen = np.logical_not(is_random)
-        recording.when(is_random, lambda: slots.choose(*[explorer.allowed(slots.seen())] * 2))
-        recording.when(
-            is_chosen, lambda: slots.choose(*explorer.choose(self.function(), slots.seen()))
-        )
-        slots.choose_extras(explorer.extras(slots.seen()))
+        explorer.steps = steps = self._steps()
+        warmup = explorer.random_steps
+        is_random = warmup > 0 and (steps < warmup) & (explorer.is_primed == 0)
+        recording.when(is_random, self._act_at_random)
+        recording.when(is_random == 0, self._act_by_policy)
+        if slots.wants.extras or not recording.is_traceable(explorer, "extras"):
+            slots.choose_extras(explorer.extras(slots.seen()))
+
+    def _act_at_random(self) -> None:
+        actions = self._explorer.allowed(self._slots.seen())
+        self._slots.choose(actions, actions)
+
+    def _act_by_policy(self) -> None:
+        self._slots.choose(*self._explorer.choose(self._function, self._slots.seen()))
 
     def _note(self) -> None:
-        recording.require_traceable(self._explorer, "note", "reset")
-        if recording.current() is None:
-            steps = self._slots.steps().present()
-            return self._explorer.note(steps.worker.tolist(), steps.is_last.tolist())
-        columns = self._slots.columns
-        self._explorer.note(columns.worker.get(), columns.is_last.get())
+        explorer, columns = self._explorer, self._slots.columns
+        recording.require_traceable(explorer, "note", "reset")
+        envs, are_last = columns.worker.get(), columns.is_last.get()
+        if not recording.is_traceable(explorer, "note"):
+            envs, are_last = (x[envs != ABSENT].tolist() for x in (envs, are_last))
+        explorer.note(envs, are_last)

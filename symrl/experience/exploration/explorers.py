@@ -94,10 +94,11 @@ class Explorer:
     @traceable
     def note(self, envs: ArrayLike, are_last: ArrayLike) -> None:
         """Hears that these environments have taken the actions chosen last."""
-        ended = np.where(are_last, envs, ABSENT)
-        # A traceable `reset` takes all rows at once, and passes over those that are absent.
-        for env in [cast(int, ended)] if is_traced(ended) else ended[ended != ABSENT].tolist():
-            self.reset(env)
+        if is_traced(envs):  # a traceable `reset` takes all rows at once, absent ones too
+            return self.reset(cast(int, np.where(are_last, envs, ABSENT)))
+        for row in np.asarray(are_last).nonzero()[0]:
+            if (env := np.asarray(envs).item(row)) != ABSENT:
+                self.reset(env)
 
     @traceable
     def reset(self, env: int | None = None) -> None:

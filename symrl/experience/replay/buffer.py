@@ -134,7 +134,7 @@ class ReplayBuffer(HasRecipe):
         fitted = None if ring is None else ring.layout.fitted(steps, format)
         if ring is None or fitted is None:
             return False
-        self._entered(ring.append(fitted))
+        self._append(ring, fitted)
         return True
 
     def extend(self, steps: Step) -> None:
@@ -152,7 +152,9 @@ class ReplayBuffer(HasRecipe):
         checked = ring.layout.many(steps, count)
         told = [] if self.hindsight is None else self.hindsight.examine_columns(steps, count)
         self._adopt(ring)
-        self._entered(ring.extend(checked))
+        slots, before = ring.extend(checked := ring.packed(checked))
+        ring.keep_finals(checked, slots, before)
+        self._entered(slots)
         self.added += count
         if self.hindsight is not None:
             self.hindsight.note(ring, told)
@@ -268,11 +270,23 @@ class ReplayBuffer(HasRecipe):
             self._ring, row = ring, ring.layout.blank()
             self._slots = [*row.obs, *row.next_obs, row.action, row.reward, *row.extras.values()]
             self._slots += [row.terminated, row.is_last, row.worker]
-            self._add_row = Routine(functools.partial(self._store, ring, row), PATIENCE)
+            self._add_row = Routine(functools.partial(self._append_row, ring, row), PATIENCE)
+            self._store = ArrayRoutine(functools.partial(self._store_columns, ring, row), PATIENCE)
             self._sample = ArrayRoutine(self._batch, PATIENCE)
 
-    def _store(self, ring: Ring, row: Transitions) -> None:
-        self._entered(ring.append(row.map(lambda column: Buffer(column).get())))
+    def _append_row(self, ring: Ring, row: Transitions) -> None:
+        self._append(ring, row.map(lambda column: Buffer(column).get()))
+
+    def _append(self, ring: Ring, steps: Transitions) -> None:
+        steps = ring.packed(steps)
+        ring.keep_finals(steps, *self._store(*steps.flat()))
+
+    def _store_columns(
+        self, ring: Ring, like: Transitions, *columns: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        slots, before = ring.append(like.like(columns))
+        self._entered(slots)
+        return slots, before
 
     def _open_episodes(self) -> dict[Worker, int]:
         """The number of the newest step of each worker whose episode goes on."""

@@ -112,7 +112,10 @@ class Layout:
             x is not None and x.size == len(steps) * own.size and np.can_cast(x.dtype, own.dtype)
             for own, x in zip((*self.obs, self.action, *self.extras), values, strict=True)
         )
-        return dataclasses.replace(steps, obs=obs, next_obs=next_obs) if fits else None
+        if not fits:
+            return None
+        extras = {column.name: steps.extras[column.name] for column in self.extras}
+        return dataclasses.replace(steps, obs=obs, next_obs=next_obs, extras=extras)
 
     def split(self, name: str, obs: object) -> list[np.ndarray]:
         return cast(list[np.ndarray], _split(name, obs, self.template))

@@ -1,5 +1,6 @@
 """The ring of steps behind a replay buffer."""
 
+import dataclasses
 import sys
 from collections.abc import Iterable
 
@@ -68,52 +69,62 @@ class Ring:
         apart += sum(sys.getsizeof(x) for leaves in self.finals.values() for x in (leaves, *leaves))
         return len(self) * self.row_bytes + apart
 
-    def append(self, steps: Transitions) -> np.ndarray:
-        """Stores the next step of each of several environments. Returns their slots."""
-        previous = self.following.rows(steps.worker) - 1
-        numbers, slots = self._write(steps, previous)
-        self.following.put(steps.worker, np.where(steps.is_last, 0, numbers + 1))
-        return slots
+    def packed(self, steps: Transitions) -> Transitions:
+        """The steps as rows hold them, which is how `append` and `extend` take them."""
+        self._require_plain()
+        both, number = [[*steps.obs], [*steps.next_obs]], self.count if self.frames else 0
+        for place, frames in self.frames.items():
+            packed = np.zeros((2, len(steps), *frames.column.shape), np.int64)
+            for step, row in enumerate(np.flatnonzero(steps.worker != ABSENT), number):
+                packed[:, row] = [frames.pack(leaves[place][row], step) for leaves in both]
+                frames.forget(step + 1 - self.capacity)
+            both[0][place], both[1][place] = packed
+        return dataclasses.replace(steps, obs=both[0], next_obs=both[1])
 
-    def extend(self, steps: Transitions) -> np.ndarray:
-        """Stores consecutive steps. Returns their slots."""
+    def append(self, steps: Transitions) -> tuple[np.ndarray, np.ndarray]:
+        """Stores the next step of each of several environments.
+
+        Returns their slots, and those of the steps that they go on from; -1 where there is none.
+        """
+        numbers, slots, before = self._write(steps, self.following.rows(steps.worker) - 1)
+        self.following.put(steps.worker, np.where(steps.is_last, 0, numbers + 1))
+        return slots, before
+
+    def extend(self, steps: Transitions) -> tuple[np.ndarray, np.ndarray]:
+        """The same for consecutive steps."""
         is_first = np.append(True, steps.is_last[:-1])
         previous = np.where(is_first, ABSENT, self.count + np.arange(len(steps)) - 1)
-        return self._write(steps, previous)[1]
+        return self._write(steps, previous)[1:]
 
-    def _write(self, steps: Transitions, previous: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def keep_finals(self, steps: Transitions, slots: np.ndarray, before: np.ndarray) -> None:
+        """Follows `append` or `extend`, with what that returned."""
+        for row in np.flatnonzero(slots >= 0).tolist() if self.shares else ():
+            self.finals[slots.item(row)] = self.as_final(steps.next_obs, row)
+            if self.finals.get(before.item(row)) == self.as_final(steps.obs, row):
+                del self.finals[before.item(row)]
+
+    def _write(
+        self, steps: Transitions, previous: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """`previous` has the number of the step that each row goes on from."""
-        self._require_plain()
         numbers, self.count = numbered(steps.worker, self.count)
         oldest = np.maximum(self.count - self.capacity, 0)
         slots = np.where(numbers >= oldest, numbers % self.capacity, ABSENT)
         before = np.where((previous >= oldest) & (slots >= 0), previous % self.capacity, ABSENT)
-        obs, next_obs = self._packed(steps, numbers) if self.frames else (steps.obs, steps.next_obs)
-        pairs = [*zip(self.obs, obs, strict=True), *zip(self.next_obs, next_obs, strict=False)]
+        pairs = [
+            *zip(self.obs, steps.obs, strict=True),
+            *zip(self.next_obs, steps.next_obs, strict=False),
+        ]
         pairs += [(self.action, steps.action), (self.reward, steps.reward)]
         for column, values in (*pairs, *((x, steps.extras[k]) for k, x in self.extras.items())):
             column.put(slots, values.reshape(len(steps), *column.shape[1:]))
         self.link.put(slots, np.where(steps.terminated, TERMINATED, OPEN))
         self.link.put(before, numbers - previous)
-        for row in np.flatnonzero(slots >= 0).tolist() if self.shares else ():
-            self.finals[slots.item(row)] = self.as_final(next_obs, row)
-            if self.finals.get(before.item(row)) == self.as_final(obs, row):
-                del self.finals[before.item(row)]
-        return numbers, slots
+        return numbers, slots, before
 
     def as_final(self, leaves: list[np.ndarray], row: int) -> list[bytes]:
         pairs = zip(leaves, self.stored, strict=True)
         return [np.asarray(leaf[row], column.dtype).tobytes() for leaf, column in pairs]
-
-    def _packed(self, steps: Transitions, numbers: np.ndarray) -> list[list[np.ndarray]]:
-        both = [[*steps.obs], [*steps.next_obs]]
-        for place, frames in self.frames.items():
-            packed = np.zeros((2, len(steps), *frames.column.shape), np.int64)
-            for row in np.flatnonzero(numbers != ABSENT):
-                packed[:, row] = [frames.pack(x[place][row], numbers.item(row)) for x in both]
-                frames.forget(numbers.item(row) + 1 - self.capacity)
-            both[0][place], both[1][place] = packed
-        return both
 
     def episodes(self, count: int) -> tuple[np.ndarray, np.ndarray]:
         """The newest `count` slots in the order of their episodes, and which of them end one."""

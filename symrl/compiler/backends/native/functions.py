@@ -75,7 +75,10 @@ class _Code:
         def call(*values: np.ndarray, _alive: object = (self, table, owners)) -> list[np.ndarray]:
             with lock:
                 before = swaps[0]
-                list(map(banks.assign, inputs, whole, values))
+                if len(values) == 1:
+                    inputs[0][...] = values[0]
+                else:
+                    list(map(banks.assign, inputs, whole, values))
                 run(*arguments)
                 if swaps[0] == before or learning is None:
                     return [*map(np.ndarray.copy, outputs)]
