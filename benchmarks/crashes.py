@@ -16,7 +16,7 @@ from pathlib import Path
 import symrl
 import symrl.agents
 from symrl.cli import main as command
-from symrl.training.runs import RunDirectory
+from symrl.training.run_directory import RunDirectory
 
 TRAIN = "train ddpg Pendulum-v1 --hidden 16 --batch-size 16 --warmup-steps 64 --n-step 3 --n-envs 2"
 TRAIN += (

@@ -64,7 +64,7 @@ def main(argv=None):
         warmup_steps=1000,
         exploration_noise=0.3,
     )
-    print("Acting runs through", policy.route)
+    print("Acting runs through", policy.backend)
     print("Before:", agent.evaluate(episodes=100))
     print("After: ", agent.train(steps).evaluate(episodes=100))
 

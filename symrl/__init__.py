@@ -15,10 +15,10 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 _HOMES = {
     "agents": "DDPG TD3 SAC XQC DQN PolicyGradient PPO PenaltyPPO PGPE "
     "Agent OffPolicyAgent OnPolicyAgent Builder Batch load",
-    "basics.options": "option",
-    "basics.schedules": "CosineSchedule LinearSchedule Scheduled",
-    "basics.spaces": "EnvSpec",
-    "compiler.recording": "eager",
+    "utils.options": "option",
+    "utils.schedules": "CosineSchedule LinearSchedule Scheduled",
+    "utils.spaces": "EnvSpec",
+    "compiler.frontend.recording": "eager",
     "critics": "CategoricalQ ContinuousMLPQ ValueMLP",
     "errors": "CheckpointError ConditionError DamagedCheckpointError DivergenceError "
     "InvalidInputError MissingCodeError MissingExtraError StorageError SymrlError UsageError "
@@ -30,7 +30,7 @@ _HOMES = {
     "parts": "LearnedScalar Network ObservationNormalizer minimize",
     "policies": "AtariRAMPolicy CategoricalMLPPolicy DeterministicMLPPolicy GaussianMLPPolicy "
     "Policy StochasticPolicy",
-    "storage.checkpoints": "restore_state save_state",
+    "checkpoint.checkpoints": "restore_state save_state",
     "training": "AgentProtocol Evaluation Player Recording Trainer evaluate",
     "updaters": "SGD Adam RMSProp UnitLength Updater",
 }

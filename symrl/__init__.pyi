@@ -5,23 +5,23 @@ from typing import Self, TypedDict, Unpack
 
 from symrl import configs, errors, executors, experience, gradcheck, graphs, plots, search, sweeps
 from symrl import agents as _agents
-from symrl.experience.environments.sources import Environment
-from symrl.experience.environments.wrappers import Wrapper
-from symrl.storage.files import PathLike
+from symrl.envs.sources import Environment
+from symrl.envs.wrappers import Wrapper
+from symrl.checkpoint.files import PathLike
 from symrl.training.reporting import Callbacks
-from symrl.training.watchers import Watcher
+from symrl.training.step_callbacks import StepCallback
 from symrl.agents import Agent, OffPolicyAgent, OnPolicyAgent, Builder, Batch, load  # fmt: skip
-from symrl.basics.options import option  # fmt: skip
-from symrl.basics.schedules import CosineSchedule, LinearSchedule, Scheduled  # fmt: skip
-from symrl.basics.spaces import EnvSpec  # fmt: skip
-from symrl.compiler.recording import eager  # fmt: skip
+from symrl.utils.options import option  # fmt: skip
+from symrl.utils.schedules import CosineSchedule, LinearSchedule, Scheduled  # fmt: skip
+from symrl.utils.spaces import EnvSpec  # fmt: skip
+from symrl.compiler.frontend.recording import eager  # fmt: skip
 from symrl.critics import CategoricalQ, ContinuousMLPQ, ValueMLP  # fmt: skip
 from symrl.errors import CheckpointError, ConditionError, DamagedCheckpointError, DivergenceError, InvalidInputError, MissingCodeError, MissingExtraError, StorageError, SymrlError, UsageError, WorkerError  # fmt: skip
 from symrl.executors.compiled import compile  # fmt: skip
 from symrl.experience import EpsilonExplorer, Explorer, ExponentialSmoothing, GaussianNoise, GaussianSmoothing, NoiseProtocol, OrnsteinUhlenbeckNoise, PrioritizedReplayBuffer, ReplayBuffer, ReplayProtocol, UniformSmoothing  # fmt: skip
 from symrl.parts import LearnedScalar, Network, ObservationNormalizer, minimize  # fmt: skip
 from symrl.policies import AtariRAMPolicy, CategoricalMLPPolicy, DeterministicMLPPolicy, GaussianMLPPolicy, Policy, StochasticPolicy  # fmt: skip
-from symrl.storage.checkpoints import restore_state, save_state  # fmt: skip
+from symrl.checkpoint.checkpoints import restore_state, save_state  # fmt: skip
 from symrl.training import AgentProtocol, Evaluation, Player, Recording, Trainer, evaluate  # fmt: skip
 from symrl.updaters import SGD, Adam, RMSProp, UnitLength, Updater  # fmt: skip
 
@@ -162,8 +162,8 @@ class _Training(_RunOptions, total=False):
     run_dir: PathLike | None
     eval_env: Environment | None
     callbacks: Callbacks
-    on_step: Watcher | None
-    on_episode: Watcher | None
+    on_step: StepCallback | None
+    on_episode: StepCallback | None
 
 class _Trains:
     def train(self, steps: float, **options: Unpack[_Training]) -> Self: ...

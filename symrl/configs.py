@@ -5,12 +5,12 @@ from collections.abc import Container, Mapping
 from dataclasses import dataclass
 from typing import ClassVar, Self
 
-from symrl.basics import checks
-from symrl.basics.options import Options, option
-from symrl.basics.randomness import check_seed
-from symrl.basics.schedules import LinearSchedule, Scheduled
-from symrl.basics.types import ENCODERS, State
 from symrl.errors import InvalidInputError
+from symrl.utils import checks
+from symrl.utils.options import Options, option
+from symrl.utils.schedules import LinearSchedule, Scheduled
+from symrl.utils.seeds import check_seed
+from symrl.utils.types import ENCODERS, State
 
 _MASKS = "Take only the actions that the environment's mask allows"
 _SDE = "Explore with noise that is a function of the observation, drawn anew after this many steps"
@@ -79,7 +79,6 @@ class AgentConfig(Options):
         "How observations enter the default networks: flat, cnn, or auto for cnn on images",
         choices=ENCODERS,
         fixed=True,
-        formerly="flat",
     )
     gamma: float = option(0.99, "The discount", at_least=0, at_most=1)
     policy_lr: Scheduled = option(1e-3, "The policy's learning rate", at_least=0)
@@ -93,7 +92,6 @@ class AgentConfig(Options):
         1800.0,
         "Seconds for a worker's block of steps, after which it is replaced",
         above=0,
-        formerly=None,
     )
     normalize_observations: bool = option(
         False, "Standardise observations by running statistics, inside the policy", fixed=True
@@ -110,7 +108,6 @@ class AgentConfig(Options):
         "auto",
         "What runs the steps: native, xla, or auto for the first of those that can",
         choices=("auto", "native", "xla"),
-        formerly="xla",
     )
     threads: int | None = option(
         None, "The most threads for a native step; by default up to 4", at_least=1, at_most=4096
@@ -171,7 +168,6 @@ class ReplayConfig(AgentConfig):
         1.0,
         "How strongly the replay favours new steps: 0 draws uniformly, 1 in proportion to newness",
         at_least=0,
-        formerly=0.0,
     )
     warmup_steps: int = option(5000, "Steps before the first update", at_least=0)
     warmup: str = option(
@@ -181,7 +177,6 @@ class ReplayConfig(AgentConfig):
         50_000,
         "Updates after imitate over which the demonstrations let go of the policy; 0 for at once",
         at_least=0,
-        formerly=0,
     )
     update_every: int = option(16, "Steps between blocks of updates; 1 in the papers", at_least=1)
     updates_per_step: float = option(
@@ -232,7 +227,6 @@ class OffPolicyConfig(ReplayConfig):
         "The critics' activation: relu, silu, elu or tanh",
         choices=_ACTIVATIONS,
         fixed=True,
-        formerly="relu",
     )
 
 
@@ -246,14 +240,12 @@ class DDPGConfig(OffPolicyConfig):
         0.1,
         "The pull away from the action bounds, against the critic's mean gradient; 0 for none",
         at_least=0,
-        formerly=0.0,
     )
     saturation_limit: float = option(
         0.998,
         "Up to this share of a bound, that pull spares actions that the critic pushes outwards",
         at_least=0,
         at_most=1,
-        formerly=0.0,
     )
     batch_norm: bool = option(False, "Batch norm in the critics", fixed=True)
     unit_weights: bool = option(

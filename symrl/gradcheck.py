@@ -13,8 +13,6 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import ArrayLike, DTypeLike
 
-from symrl.basics import checks, nests
-from symrl.basics.types import Observation
 from symrl.compiler.backends.calling import DirectCall
 from symrl.errors import InvalidInputError
 from symrl.executors import Executor, Parameters
@@ -22,6 +20,8 @@ from symrl.graphs import Graph
 from symrl.parts import Part
 from symrl.parts.observing import ObservingPart
 from symrl.policies import StochasticPolicy
+from symrl.utils import checks, nests
+from symrl.utils.types import Observation
 
 __all__ = [
     "GradientReport",

@@ -8,10 +8,10 @@ import math
 import numpy as np
 from numpy.typing import ArrayLike
 
-from symrl.basics import checks
-from symrl.basics.randomness import check_seed, generator_from
-from symrl.basics.types import State
 from symrl.errors import InvalidInputError
+from symrl.utils import checks
+from symrl.utils.seeds import check_seed, generator_from
+from symrl.utils.types import State
 
 __all__ = ["CholeskySearch", "DiagonalSearch", "FixedSearch", "SearchDistribution"]
 

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import symrl
-from symrl.storage import checkpoints, files
+from symrl.checkpoint import checkpoints, files
 from tests.envs import Line, small
 
 STATE = {
@@ -156,7 +156,7 @@ def test_a_scripts_parts_are_restored_together_or_not_at_all(tmp_path):
 def test_a_writer_killed_at_any_moment_leaves_a_whole_checkpoint(tmp_path):
     code = """
 import itertools, sys, numpy as np
-from symrl.storage import checkpoints
+from symrl.checkpoint import checkpoints
 for n in itertools.count():
     checkpoints.write(sys.argv[1], "parts", [n, *(np.full(1000, n) for _ in range(5))])
     print(flush=True)

@@ -10,7 +10,7 @@ import pytest
 
 import symrl
 from symrl.cli import main
-from symrl.sweeps import conducting
+from symrl.sweeps import runner
 
 ROOT = Path(__file__).parents[1]
 PAGES = {
@@ -89,7 +89,7 @@ def test_its_commands_and_config_files(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
     planned, lines = [], commands(page)
-    monkeypatch.setattr(conducting, "conduct", lambda sweep, *rest: planned.append(sweep.trials))
+    monkeypatch.setattr(runner, "conduct", lambda sweep, *rest: planned.append(sweep.trials))
     for number, text in enumerate(blocks(page, "toml")):
         Path(f"{number}.toml").write_text(text)
         command = "sweep" if "[grid]" in text else "train"

@@ -3,7 +3,7 @@ import pytest
 from gymnasium import spaces
 
 import symrl
-from symrl.basics.spaces import ObservationFormat
+from symrl.utils.spaces import ObservationFormat
 
 PAIR = spaces.Box(-1, 1, (2,))
 

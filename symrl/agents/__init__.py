@@ -1,12 +1,12 @@
 """The bases of agents, and the built-in ones, which use only what yours can."""
 
-from symrl.agents.agent import Agent
-from symrl.agents.batches import Batch
-from symrl.agents.builder import Builder
+from symrl.agents.base.agent import Agent
+from symrl.agents.base.batches import Batch
+from symrl.agents.base.builder import Builder
+from symrl.agents.base.off_policy import OffPolicyAgent
+from symrl.agents.base.on_policy import OnPolicyAgent
 from symrl.agents.ddpg import DDPG
 from symrl.agents.dqn import DQN
-from symrl.agents.off_policy import OffPolicyAgent
-from symrl.agents.on_policy import OnPolicyAgent
 from symrl.agents.penalty_ppo import PenaltyPPO
 from symrl.agents.pgpe import PGPE
 from symrl.agents.policy_gradient import PolicyGradient

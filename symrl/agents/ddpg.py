@@ -2,17 +2,17 @@
 
 import tensorflow as tf
 
-from symrl.agents.batches import Batch
-from symrl.agents.builder import Builder
-from symrl.agents.off_policy import OffPolicyAgent
-from symrl.basics.spaces import ActionBounds
-from symrl.basics.types import State
+from symrl.agents.base.batches import Batch
+from symrl.agents.base.builder import Builder
+from symrl.agents.base.off_policy import OffPolicyAgent
 from symrl.configs import DDPGConfig
 from symrl.critics import CategoricalQ, ContinuousMLPQ
 from symrl.executors import Context
 from symrl.experience import NoiseProtocol
 from symrl.policies import DeterministicMLPPolicy
 from symrl.updaters import UnitLength
+from symrl.utils.spaces import ActionBounds
+from symrl.utils.types import State
 
 
 class DDPG(OffPolicyAgent):

@@ -4,14 +4,15 @@ import numpy as np
 import tensorflow as tf
 from gymnasium import spaces
 
-from symrl.agents.batches import Batch, mask_of
-from symrl.agents.builder import Builder
-from symrl.agents.estimates import in_parts
-from symrl.agents.off_policy import OffPolicyAgent
+from symrl.agents.base.batches import Batch
+from symrl.agents.base.builder import Builder
+from symrl.agents.base.critic_values import in_parts
+from symrl.agents.base.off_policy import OffPolicyAgent
 from symrl.configs import DQNConfig
 from symrl.errors import InvalidInputError
 from symrl.executors import Context
 from symrl.experience import EpsilonExplorer
+from symrl.experience.masks import MASK
 from symrl.parts import minimize
 from symrl.policies import CategoricalMLPPolicy
 
@@ -57,7 +58,9 @@ class DQN(OffPolicyAgent):
 
     def critic_values(self, episode: Batch) -> np.ndarray:
         def qvals(steps: Batch) -> np.ndarray:
-            return self._of(steps["action"], self.policy.get_logits(steps["obs"], **mask_of(steps)))
+            return self._of(
+                steps["action"], self.policy.get_logits(steps["obs"], mask=steps.get(MASK))
+            )
 
         return in_parts(qvals, episode) * self.reward_scale
 

@@ -6,14 +6,15 @@ import numpy as np
 import scipy.optimize
 import tensorflow as tf
 
-from symrl.agents.batches import Batch, mask_of
-from symrl.agents.builder import Builder
-from symrl.agents.on_policy import OnPolicyAgent
-from symrl.basics.types import Metrics
+from symrl.agents.base.batches import Batch
+from symrl.agents.base.builder import Builder
+from symrl.agents.base.on_policy import OnPolicyAgent
 from symrl.configs import PenaltyPPOConfig
 from symrl.critics import ValueMLP
 from symrl.errors import DivergenceError, InvalidInputError
 from symrl.executors import Context
+from symrl.experience.masks import MASK
+from symrl.utils.types import Metrics
 
 _PENALTY_RANGE = (1e-4, 1e4)
 
@@ -51,13 +52,13 @@ class PenaltyPPO(OnPolicyAgent):
     def _lagrangian(self, ctx: Context, penalty: tf.Tensor, data: Batch) -> tuple[tf.Tensor, ...]:
         batch = data["pdist"], data["obs"], data["action"], data["advantage"]
         return self.policy.compute_lagrangian(
-            penalty, *batch, surrogate=self.config.surrogate, training=True, **mask_of(data)
+            penalty, *batch, surrogate=self.config.surrogate, training=True, mask=data.get(MASK)
         )
 
     def _measurements(self, ctx: Context, data: Batch) -> tuple[tf.Tensor, ...]:
         batch = data["pdist"], data["obs"], data["action"], data["advantage"]
         surrogate, kl = self.policy.compute_surr_kl(
-            *batch, surrogate=self.config.surrogate, **mask_of(data)
+            *batch, surrogate=self.config.surrogate, mask=data.get(MASK)
         )
         return surrogate, kl, tf.reduce_mean(self.policy.compute_entropy(data["pdist"]))
 

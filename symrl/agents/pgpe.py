@@ -5,11 +5,9 @@ import math
 import numpy as np
 
 from symrl import search
-from symrl.agents.agent import Agent
-from symrl.agents.builder import Builder
-from symrl.basics import checks
-from symrl.basics.types import Metrics, Stateful
-from symrl.compiler.tracing import divergence
+from symrl.agents.base.agent import Agent
+from symrl.agents.base.builder import Builder
+from symrl.compiler.frontend.tracing import divergence
 from symrl.configs import PGPEConfig
 from symrl.errors import InvalidInputError, UsageError
 from symrl.executors import Executor
@@ -19,6 +17,8 @@ from symrl.graphs import Graph
 from symrl.graphs.initializers import constant
 from symrl.training.evaluation import MAX_EPISODE_STEPS
 from symrl.updaters import Adam, Updater
+from symrl.utils import checks
+from symrl.utils.types import Metrics, Stateful
 
 _MAX_LOG_STD = 40  # beyond this, the products of drawn weights overflow float32
 _ENDLESS = 'PGPE learns only when episodes end. If they never do, pass wrappers=["TimeLimit(1000)"]'

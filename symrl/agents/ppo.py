@@ -3,12 +3,10 @@
 import numpy as np
 import tensorflow as tf
 
-from symrl.agents.batches import Batch
-from symrl.agents.builder import Builder
-from symrl.agents.on_policy import OnPolicyAgent
-from symrl.basics import nests
-from symrl.basics.spaces import is_continuous
-from symrl.compiler import recording
+from symrl.agents.base.batches import Batch
+from symrl.agents.base.builder import Builder
+from symrl.agents.base.on_policy import OnPolicyAgent
+from symrl.compiler.frontend import recording
 from symrl.configs import PPOConfig
 from symrl.critics import ValueMLP
 from symrl.critics.value import SharedValue
@@ -16,6 +14,8 @@ from symrl.errors import InvalidInputError
 from symrl.executors import Context
 from symrl.graphs.distributions import Distribution
 from symrl.parts import minimize
+from symrl.utils import nests
+from symrl.utils.spaces import is_continuous
 
 
 class PPO(OnPolicyAgent):

@@ -2,9 +2,9 @@
 
 import tensorflow as tf
 
-from symrl.agents.batches import Batch
-from symrl.agents.builder import Builder
-from symrl.agents.cloning import squared_error
+from symrl.agents.base.batches import Batch
+from symrl.agents.base.builder import Builder
+from symrl.agents.base.cloning import squared_error
 from symrl.agents.ddpg import DDPG
 from symrl.configs import TD3Config
 from symrl.executors import Context

@@ -4,9 +4,9 @@ import math
 
 import tensorflow as tf
 
-from symrl.agents.batches import Batch
-from symrl.agents.builder import Builder
-from symrl.agents.off_policy import OffPolicyAgent
+from symrl.agents.base.batches import Batch
+from symrl.agents.base.builder import Builder
+from symrl.agents.base.off_policy import OffPolicyAgent
 from symrl.configs import XQCConfig
 from symrl.critics import CategoricalQ
 from symrl.errors import InvalidInputError

@@ -14,7 +14,7 @@ from collections.abc import Sequence
 
 import symrl
 from symrl.cli.parsing import CommandLineError, Parser
-from symrl.compiler import process
+from symrl.compiler.runtime import process
 from symrl.errors import SymrlError
 
 __all__ = ["main"]
@@ -63,7 +63,7 @@ def _dispatch(argv: list[str]) -> None:
         raise CommandLineError(f"Name a command: {', '.join(_COMMANDS)}. See symrl --help.")
     name, *rest = argv
     if name not in _COMMANDS:
-        from symrl.basics import checks
+        from symrl.utils import checks
 
         raise CommandLineError(str(checks.unknown("command", name, _COMMANDS)))
     command = importlib.import_module(f"symrl.cli.{name}")

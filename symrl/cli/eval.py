@@ -4,9 +4,9 @@ import argparse
 import contextlib
 from typing import cast
 
-from symrl.basics.words import number
 from symrl.cli import parsing
 from symrl.errors import UsageError
+from symrl.utils.spelling import number
 
 
 def add_arguments(parser: parsing.Parser, argv: list[str]) -> None:
@@ -24,11 +24,11 @@ def add_arguments(parser: parsing.Parser, argv: list[str]) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from symrl.basics import checks
-    from symrl.basics.randomness import check_seed
-    from symrl.experience.environments.sources import EnvSource
-    from symrl.launching import keywords, planning, records, running
-    from symrl.training import Evaluation, filming
+    from symrl.envs.sources import EnvSource
+    from symrl.experiments import env_kwargs, planning, records, running
+    from symrl.training import Evaluation, video
+    from symrl.utils import checks
+    from symrl.utils.seeds import check_seed
 
     episodes, seed = checks.integer("episodes", args.episodes), check_seed(args.seed)
     path, which = records.choose_checkpoint(args.dir, args.latest)
@@ -38,16 +38,16 @@ def run(args: argparse.Namespace) -> None:
         raise UsageError(f"{path} does not hold the id of its environment. Give one with --env.")
     planning.permit_import(name, args.allow_import or args.env is not None)
     kwargs = launch.env_kwargs if name.lower() == str(launch.env).lower() else {}
-    kwargs = kwargs | keywords.as_meant(name, dict(args.env_kwargs))
+    kwargs = kwargs | env_kwargs.as_meant(name, dict(args.env_kwargs))
     wrappers = parsing.wrappers(args.wrappers) if args.wrappers else launch.text_wrappers()
     planning.permit_wrappers(wrappers, args.allow_import or bool(args.wrappers))
 
     with contextlib.ExitStack() as stack:
         source = stack.enter_context(contextlib.closing(EnvSource(name, kwargs, wrappers)))
         if args.video is not None:
-            env = stack.enter_context(filming.filmed(source, args.video))
+            env = stack.enter_context(video.filmed(source, args.video))
         else:
-            env = stack.enter_context(filming.shown(source) if args.render else source.make())
+            env = stack.enter_context(video.shown(source) if args.render else source.make())
         agent = stack.enter_context(running.load_for_acting(path, args.allow_import))
         if args.record is None:
             result = agent.evaluate(episodes, seed=seed, env=env)

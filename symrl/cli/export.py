@@ -2,8 +2,8 @@
 
 import argparse
 
-from symrl.basics.words import number
 from symrl.cli import parsing
+from symrl.utils.spelling import number
 
 
 def add_arguments(parser: parsing.Parser, argv: list[str]) -> None:
@@ -30,8 +30,8 @@ def add_arguments(parser: parsing.Parser, argv: list[str]) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    from symrl.experiments import records, running
     from symrl.export import format_of, header
-    from symrl.launching import records, running
 
     format = format_of(args.out, args.format)
     path, which = records.choose_checkpoint(args.dir, args.latest)

@@ -10,7 +10,7 @@ def add_arguments(parser: parsing.Parser, argv: list[str]) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from symrl.launching import running
+    from symrl.experiments import running
     from symrl.training import datasets
 
     running.start(args.out, train.planned(args) | {"data": datasets.name_of(args.data)})

@@ -3,8 +3,8 @@
 import argparse
 import shlex
 
-from symrl.basics.words import number
 from symrl.cli import parsing, train
+from symrl.utils.spelling import number
 
 
 def add_arguments(parser: parsing.Parser, argv: list[str]) -> None:
@@ -21,8 +21,8 @@ def add_arguments(parser: parsing.Parser, argv: list[str]) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from symrl.launching import running
+    from symrl.experiments import running
 
-    lesson = {"batch_size": args.cloning_batch_size, "learning_rate": args.cloning_lr}
-    running.imitate(args.out, train.planned(args), args.data, lesson)
+    options = {"batch_size": args.cloning_batch_size, "learning_rate": args.cloning_lr}
+    running.imitate(args.out, train.planned(args), args.data, options)
     print(f"Wrote {args.out}. To train on: symrl train --from {shlex.quote(args.out)} ...")

@@ -4,15 +4,15 @@ import argparse
 import tomllib
 from collections.abc import Iterable
 
-from symrl.basics.options import Option
-from symrl.basics.schedules import Schedule, spell
-from symrl.basics.types import State
-from symrl.basics.words import fold
+from symrl.checkpoint import files
 from symrl.cli.parsing import CommandLineError, read_toml
 from symrl.configs import RunOptions
 from symrl.errors import InvalidInputError, StorageError
-from symrl.launching import keywords, planning
-from symrl.storage import files
+from symrl.experiments import env_kwargs, planning
+from symrl.utils.options import Option
+from symrl.utils.schedules import Schedule, spell
+from symrl.utils.spelling import fold
+from symrl.utils.types import State
 
 _TRAIN_KEYS = ("steps", "eval_env", "env_kwargs", "wrappers")
 
@@ -92,7 +92,7 @@ def _file_value(name: str, value: object) -> object:
     if name == "env_kwargs":
         if not isinstance(value, dict):
             raise InvalidInputError(f"env_kwargs must be a table, got {value!r}.")
-        return keywords.named(value)
+        return env_kwargs.named(value)
     if name == "eval_env" and not isinstance(value, str):
         raise InvalidInputError(f"eval_env must be an environment id, got {value!r}.")
     return value

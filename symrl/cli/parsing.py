@@ -9,8 +9,8 @@ import tomllib
 from collections.abc import Sequence
 from typing import NoReturn
 
-from symrl.basics.words import nearest
 from symrl.errors import InvalidInputError
+from symrl.utils.spelling import nearest
 
 
 class CommandLineError(InvalidInputError):

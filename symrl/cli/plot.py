@@ -3,9 +3,9 @@
 import argparse
 from typing import TYPE_CHECKING
 
-from symrl.basics.words import number
 from symrl.cli import parsing
 from symrl.errors import UsageError
+from symrl.utils.spelling import number
 
 if TYPE_CHECKING:
     from symrl.plots import Picture
@@ -60,7 +60,7 @@ def run(args: argparse.Namespace) -> None:
 
 def _episodes(args: argparse.Namespace) -> "Picture":
     from symrl import plots
-    from symrl.launching import planning, records, running
+    from symrl.experiments import planning, records, running
 
     if len(args.dirs) > 1 or args.x != "steps":
         raise parsing.CommandLineError("--episodes draws the steps of one DIR.")

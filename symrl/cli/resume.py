@@ -2,9 +2,9 @@
 
 import argparse
 
-from symrl.basics.words import number
 from symrl.cli import parsing
 from symrl.errors import UsageError
+from symrl.utils.spelling import number
 
 
 def add_arguments(parser: parsing.Parser, argv: list[str]) -> None:
@@ -24,9 +24,9 @@ def add_arguments(parser: parsing.Parser, argv: list[str]) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
+    from symrl.checkpoint import files
     from symrl.configs import AgentConfig
-    from symrl.launching import running
-    from symrl.storage import files
+    from symrl.experiments import running
     from symrl.sweeps import directory
 
     if (files.as_path(args.dir) / directory.RECORD).exists():

@@ -2,12 +2,12 @@
 
 import argparse
 
-from symrl.basics.types import State
-from symrl.basics.words import number
 from symrl.cli import parsing, train
 from symrl.errors import InvalidInputError
-from symrl.launching import keywords
+from symrl.experiments import env_kwargs
 from symrl.sweeps import grid
+from symrl.utils.spelling import number
+from symrl.utils.types import State
 
 
 def add_arguments(parser: parsing.Parser, argv: list[str]) -> None:
@@ -42,9 +42,9 @@ def run(args: argparse.Namespace) -> None:
     seeds = given.get("seeds", grid.SEEDS) if args.seeds is None else args.seeds
     sweep = grid.plan(given, _axes(args, given), number(seeds))
 
-    from symrl.sweeps import conducting
+    from symrl.sweeps import runner
 
-    conducting.conduct(sweep, args.out, args.parallel)
+    runner.conduct(sweep, args.out, args.parallel)
 
 
 def _axes(args: argparse.Namespace, given: State) -> dict[str, list[object]]:
@@ -69,5 +69,5 @@ def _axes(args: argparse.Namespace, given: State) -> dict[str, list[object]]:
     axes |= flagged
     for name in (name for name in axes if name.startswith(grid.ENV)):
         key = name.removeprefix(grid.ENV)
-        axes[name] = [keywords.as_meant(given["env"], {key: x})[key] for x in axes[name]]
+        axes[name] = [env_kwargs.as_meant(given["env"], {key: x})[key] for x in axes[name]]
     return axes

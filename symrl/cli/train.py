@@ -5,12 +5,12 @@ import dataclasses
 import itertools
 from collections.abc import Iterable
 
-from symrl.basics import checks
-from symrl.basics.types import State
-from symrl.basics.words import number
 from symrl.cli import options, parsing
 from symrl.configs import CASES, CONFIGS, RunOptions
-from symrl.launching import keywords, planning
+from symrl.experiments import env_kwargs, planning
+from symrl.utils import checks
+from symrl.utils.spelling import number
+from symrl.utils.types import State
 
 _UNITS = {
     "steps": "Environment steps to train for, such as 20000 or 1e6.",
@@ -101,14 +101,14 @@ def add_options(parser: parsing.Parser, algorithm: str | None, *, is_run: bool =
 
 
 def run(args: argparse.Namespace) -> None:
-    from symrl.launching import running
+    from symrl.experiments import running
 
     running.start(args.out, planned(args))
 
 
 def planned(args: argparse.Namespace) -> State:
     """The record of the run that the arguments ask for."""
-    from symrl.launching.records import Launch
+    from symrl.experiments.records import Launch
 
     origin = None
     if args.origin is not None:
@@ -144,20 +144,20 @@ def gather(args: argparse.Namespace, also: Iterable[str] = ()) -> State:
     steps = given.get("steps") if args.steps is None else args.steps
     if steps is None:
         raise parsing.CommandLineError(f"Say how long to train, with --{args.unit} N.")
-    typed = given.get("env_kwargs", {}) | keywords.named(dict(args.env_kwargs))
+    typed = given.get("env_kwargs", {}) | env_kwargs.named(dict(args.env_kwargs))
     planning.permit_import(env := args.env.strip(), allowed=True)
     return given | {
         "algo": algorithm,
         "env": env,
         "steps": checks.integer(args.unit, number(steps)),
-        "env_kwargs": keywords.as_meant(env, typed),
+        "env_kwargs": env_kwargs.as_meant(env, typed),
         "eval_env": args.eval_env or given.get("eval_env"),
     }
 
 
 def _origin(path: str, is_offline: bool = False) -> State:
-    from symrl.launching.records import Launch
-    from symrl.storage import files
+    from symrl.checkpoint import files
+    from symrl.experiments.records import Launch
 
     checkpoint = files.as_path(path).absolute()
     return dataclasses.asdict(Launch.of_checkpoint(checkpoint, is_offline)) | {

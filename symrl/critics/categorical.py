@@ -5,14 +5,14 @@ from dataclasses import dataclass
 import numpy as np
 import tensorflow as tf
 
-from symrl.basics import checks
-from symrl.basics.types import Observation
 from symrl.critics.q_function import ContinuousMLPQ
 from symrl.executors.methods import Array, Operand, graph_method
 from symrl.graphs import Scope
 from symrl.graphs.distributions import safe_log
 from symrl.graphs.initializers import orthogonal
 from symrl.parts import minimize
+from symrl.utils import checks
+from symrl.utils.types import Observation
 
 
 @dataclass(eq=False, repr=False, kw_only=True)

@@ -5,15 +5,15 @@ from dataclasses import dataclass
 
 import tensorflow as tf
 
-from symrl.basics.fields import Field
-from symrl.basics.spaces import ActionBounds, as_spec, continuous_bounds
-from symrl.basics.types import Observation
 from symrl.executors.methods import Array, Operand, column, graph_method, same_rows
 from symrl.graphs import Scope
 from symrl.graphs.initializers import uniform
 from symrl.graphs.layers import flatten
 from symrl.parts import minimize
 from symrl.parts.observing import ObservingPart, batch_of
+from symrl.utils.fields import Field
+from symrl.utils.spaces import ActionBounds, as_spec, continuous_bounds
+from symrl.utils.types import Observation
 
 
 @dataclass(eq=False, repr=False, kw_only=True)

@@ -7,14 +7,14 @@ import numpy as np
 import tensorflow as tf
 from gymnasium import spaces
 
-from symrl.basics.spaces import EnvSpec
-from symrl.basics.types import Observation
 from symrl.executors.methods import Array, Operand, column, graph_method, is_tensor, same_rows
 from symrl.graphs import Graph, Scope
 from symrl.graphs.distributions import Distribution
 from symrl.graphs.initializers import orthogonal
 from symrl.parts import minimize
 from symrl.parts.observing import ObservingPart
+from symrl.utils.spaces import EnvSpec
+from symrl.utils.types import Observation
 
 
 class ValueMLP(ObservingPart):

@@ -12,8 +12,8 @@ from types import ModuleType
 from unittest import mock
 from urllib.parse import urlsplit
 
-from symrl.basics import checks
 from symrl.errors import InvalidInputError, UsageError
+from symrl.utils import checks
 
 _QUIET: dict[str, object] = {"logging_level": logging.ERROR, "log_to_driver": False}
 _OBJECT_STORE_BYTES = 256 * 2**20  # Ray would take 30% of the memory; what overflows goes to disk

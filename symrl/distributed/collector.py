@@ -13,18 +13,18 @@ import numpy as np
 from gymnasium.envs.registration import load_env_creator
 from numpy.typing import DTypeLike
 
-from symrl.basics.randomness import derive
-from symrl.basics.types import State
 from symrl.compiler.backends import Function
-from symrl.compiler.routines import Routine
+from symrl.compiler.runtime.routines import Routine
 from symrl.distributed import cluster
 from symrl.distributed.worker import Assignment, Block, Order, Worker
+from symrl.envs.sources import EnvSource, registered_name
 from symrl.errors import InvalidInputError, SymrlError, WorkerError
-from symrl.experience.environments.collecting import Collector, Episode
-from symrl.experience.environments.sources import EnvSource, registered_name
+from symrl.experience.collectors.base import Collector, Episode
 from symrl.experience.exploration.explorers import Explorer
-from symrl.experience.slots import Wants
+from symrl.experience.slots import StepSpec
 from symrl.experience.transitions import ABSENT, Transitions
+from symrl.utils.seeds import derive
+from symrl.utils.types import State
 
 _MAX_DEATHS_IN_A_ROW = 3
 _SECONDS_TO_START, _SECONDS_TO_CLOSE = 120, 5
@@ -73,10 +73,10 @@ class RemoteCollector(Collector):
         workers: int,
         seed: int,
         dtype: DTypeLike,
-        wants: Wants,
+        step_spec: StepSpec,
         learner: Learner,
     ) -> None:
-        super().__init__(source, [], count, seed, dtype, wants)
+        super().__init__(source, [], count, seed, dtype, step_spec)
         self.accept = Routine(self.slots.tally)  # the workers have checked the steps
         self._ray, self._learner, self._dtype = cluster.connect(), learner, np.dtype(dtype)
         ends = [count * number // workers for number in range(workers + 1)]
@@ -149,7 +149,7 @@ class RemoteCollector(Collector):
             dtype=self._dtype,
             explorer=self._learner.explorer,
             program=self._learner.program(count),
-            wants=self.slots.wants,
+            step_spec=self.slots.step_spec,
         )
         try:
             pickled = self._ray.cloudpickle.dumps(assignment)

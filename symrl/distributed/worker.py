@@ -7,22 +7,22 @@ from dataclasses import dataclass
 import gymnasium as gym
 import numpy as np
 
-from symrl.basics.generators import reseed_within
-from symrl.basics.randomness import derive
-from symrl.basics.spaces import EnvSpec
-from symrl.basics.types import State
-from symrl.compiler import recording
 from symrl.compiler.backends import Function
-from symrl.compiler.recording import Buffer
-from symrl.compiler.routines import Routine
-from symrl.experience.environments.collecting import Episode
-from symrl.experience.environments.local import open_collector
-from symrl.experience.environments.sources import Environment, EnvSource
-from symrl.experience.environments.wrappers import Wrapper
+from symrl.compiler.frontend import recording
+from symrl.compiler.frontend.recording import Buffer
+from symrl.compiler.runtime.routines import Routine
+from symrl.envs.sources import Environment, EnvSource
+from symrl.envs.wrappers import Wrapper
+from symrl.experience.collectors.base import Episode
+from symrl.experience.collectors.single import open_collector
 from symrl.experience.exploration.actor import Actor
 from symrl.experience.exploration.explorers import Explorer
-from symrl.experience.slots import Wants
+from symrl.experience.slots import StepSpec
 from symrl.experience.transitions import Transitions, concatenated
+from symrl.utils.reseeding import reseed_within
+from symrl.utils.seeds import derive
+from symrl.utils.spaces import EnvSpec
+from symrl.utils.types import State
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Assignment:
     dtype: np.dtype
     explorer: Explorer
     program: Function
-    wants: Wants
+    step_spec: StepSpec
     statistics: list[list[State]]
     """Those with which the wrappers of each environment begin."""
 
@@ -75,7 +75,7 @@ class Worker:
             assignment.env, assignment.env_kwargs, assignment.wrappers, spec=assignment.spec
         )
         self._collector = open_collector(
-            source, assignment.count, assignment.seed, assignment.dtype, assignment.wants
+            source, assignment.count, assignment.seed, assignment.dtype, assignment.step_spec
         )
         for own, states in zip(self._collector.statistics, assignment.statistics, strict=True):
             own.set(states)
@@ -86,7 +86,7 @@ class Worker:
             lambda *_: self._policy,
             lambda: self._explorer.steps,
         )
-        self._observe = Routine(lambda: (self._collector.accept(), self._actor.note()))
+        self._observe = Routine.of(self._collector.accept, self._actor.note)
         reseed_within(self._explorer, assignment.seed)  # or all workers would explore alike
         self._explorer.reseed(derive(assignment.seed, "explore"))
         self._explorer.reset()

@@ -7,12 +7,9 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import ArrayLike
 
-from symrl.basics import checks, nests
-from symrl.basics.randomness import check_seed, derive
-from symrl.basics.types import State
-from symrl.compiler import tracing
-from symrl.compiler.randomness import Streams
-from symrl.compiler.tracing import Cell
+from symrl.compiler.frontend import tracing
+from symrl.compiler.frontend.randomness import Streams
+from symrl.compiler.frontend.tracing import Cell
 from symrl.errors import InvalidInputError, UsageError
 from symrl.executors.methods import (
     Array,
@@ -28,6 +25,9 @@ from symrl.executors.single import SingleExecutor, by_name
 from symrl.graphs import Graph, inject_gradient
 from symrl.graphs.initializers import Initializer
 from symrl.graphs.scope import Shape
+from symrl.utils import checks, nests
+from symrl.utils.seeds import check_seed, derive
+from symrl.utils.types import State
 
 _Tensors = tuple[tf.Tensor, ...]
 _Replay = tuple[_Tensors, dict[str, tf.Tensor]]

@@ -10,20 +10,20 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import DTypeLike
 
-from symrl.basics import checks, nests
-from symrl.basics.types import State
-from symrl.compiler import conditions, recording, tracing
-from symrl.compiler.arrays import is_traced
-from symrl.compiler.guards import Guards
-from symrl.compiler.plans import BlockPlan
-from symrl.compiler.randomness import Streams
-from symrl.compiler.recording import is_eager
-from symrl.compiler.staging import Stage, as_tensors, fill, present
-from symrl.compiler.tracing import T
+from symrl.compiler.frontend import conditions, recording, tracing
+from symrl.compiler.frontend.arrays import is_traced
+from symrl.compiler.frontend.guards import Guards
+from symrl.compiler.frontend.randomness import Streams
+from symrl.compiler.frontend.recording import is_eager
+from symrl.compiler.frontend.staging import Stage, as_tensors, fill, present
+from symrl.compiler.frontend.tracing import T
+from symrl.compiler.runtime.plans import BlockPlan
 from symrl.configs import AgentConfig
 from symrl.errors import DivergenceError, InvalidInputError, UsageError
 from symrl.executors.methods import active_trace
 from symrl.graphs.scope import static_shape
+from symrl.utils import checks, nests
+from symrl.utils.types import State
 
 # Each shape costs a compilation and megabytes. Beyond this many, the oldest is dropped.
 _MAX_PLANS = 16

@@ -1,26 +1,24 @@
 """Methods that are written once, on tensors, and also work on arrays."""
 
-import contextlib
-import contextvars
 import functools
 import math
 import operator
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Protocol, TypeAlias, cast
 
 import numpy as np
 import tensorflow as tf
 from numpy.typing import ArrayLike, DTypeLike
 
-from symrl.basics import checks, nests
-from symrl.compiler import tracing
-from symrl.compiler.ir import UnsupportedError
-from symrl.compiler.plans import BlockPlan, GraphPlan
-from symrl.compiler.randomness import Streams
-from symrl.compiler.recording import is_eager
-from symrl.compiler.staging import Stage, fill
-from symrl.compiler.tracing import T
+from symrl.compiler.frontend import tracing
+from symrl.compiler.frontend.randomness import Streams
+from symrl.compiler.frontend.recording import is_eager
+from symrl.compiler.frontend.staging import Stage, fill
+from symrl.compiler.frontend.tracing import T
+from symrl.compiler.ir.nodes import UnsupportedError
+from symrl.compiler.runtime.plans import BlockPlan, GraphPlan
 from symrl.errors import InvalidInputError
+from symrl.utils import checks, nests
 
 Array: TypeAlias = "np.ndarray | tf.Tensor"
 """What a graph method returns: an array, or a tensor inside `compile` and `minimize`."""
@@ -29,7 +27,6 @@ Operand: TypeAlias = "ArrayLike | tf.Tensor"
 
 # Each native shape costs a compilation. Other batches share one graph that TensorFlow runs.
 _NATIVE_SHAPES, _NATIVE_NUMBERS = 8, 2**22
-_is_native = contextvars.ContextVar("is_native", default=True)
 _shape_and_dtype = operator.attrgetter("shape", "dtype")
 
 
@@ -70,16 +67,6 @@ def _name_of(owner: object, method: Callable[..., object]) -> str:
     return f"{type(owner).__name__}.{method.__name__.lstrip('_')}"
 
 
-@contextlib.contextmanager
-def any_rows() -> Iterator[None]:
-    """Graph methods run in TensorFlow, so their rounding does not depend on earlier batch sizes."""
-    token = _is_native.set(False)
-    try:
-        yield
-    finally:
-        _is_native.reset(token)
-
-
 class _Plans:
     """Those of one method: native ones for its first shapes, and graphs for all others."""
 
@@ -92,9 +79,7 @@ class _Plans:
         self, function: Callable[..., object], leaves: list[np.ndarray], streams: Streams
     ) -> object:
         shapes = (*map(_shape_and_dtype, leaves),)
-        if _is_native.get() and (
-            plan := self._native.get(shapes) or self._compile(function, leaves, shapes)
-        ):
+        if plan := self._native.get(shapes) or self._compile(function, leaves, shapes):
             return fill(plan.template, [rows[0] for rows in plan.run(leaves, 1, streams)])
         kinds = tuple((leaf.ndim, leaf.shape[1:], leaf.dtype) for leaf in leaves)
         if kinds not in self._graphs:

@@ -7,14 +7,15 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from symrl.basics import checks
-from symrl.basics.randomness import check_seed
-from symrl.compiler import devices, tracing
-from symrl.compiler.tracing import Cell
+from symrl.compiler import devices
+from symrl.compiler.frontend import tracing
+from symrl.compiler.frontend.tracing import Cell
 from symrl.errors import CheckpointError, InvalidInputError
 from symrl.executors.methods import concatenate, is_tensor, operand, reshape
 from symrl.graphs import Graph
 from symrl.graphs.initializers import constant
+from symrl.utils import checks
+from symrl.utils.seeds import check_seed
 
 
 class Parameters(Mapping[str, Any]):

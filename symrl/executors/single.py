@@ -8,11 +8,12 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import ArrayLike
 
-from symrl.basics import checks, nests
-from symrl.compiler import acting, recording, tracing
+from symrl.compiler.frontend import recording, tracing
+from symrl.compiler.runtime import acting
 from symrl.errors import InvalidInputError
 from symrl.executors.parameters import Parameters
 from symrl.graphs import Graph
+from symrl.utils import checks, nests
 
 
 class HostFunction:
@@ -45,7 +46,6 @@ class HostFunction:
         self.backend, self.reason = acting.build(
             function, [*specs, *extra], len(self.cells), backend
         )
-        self.route = f"tensorflow: {self.reason}" if self.backend.name == "tensorflow" else "numpy"
 
     def __getstate__(self) -> dict[str, object]:
         """A copy follows its own cells."""
@@ -79,8 +79,8 @@ class HostFunction:
 class SingleExecutor:
     """Runs a graph on one example, and always sees the latest parameters.
 
-    `route` is "numpy" if it runs on NumPy's arrays without TensorFlow, as native code or as NumPy
-    calls. It is "tensorflow: <reason>" for a graph that needs TensorFlow, which is slower.
+    `backend` is "native", "numpy" or "tensorflow", and `backend_reason` says why it is not a
+    faster one.
     """
 
     def __init__(self, params: Parameters) -> None:
@@ -93,7 +93,7 @@ class SingleExecutor:
         self._function = HostFunction(params, 1, head)
         specs = params.graph.inputs
         self._inputs = {name: (tuple(x.shape[1:]), x.dtype.name) for name, x in specs.items()}
-        self.route = self._function.route
+        self.backend, self.backend_reason = self._function.backend.name, self._function.reason
 
     def forward(self, inputs: Mapping[str, ArrayLike]) -> Any:
         """The outputs for one example. Neither inputs nor outputs have a batch axis."""

@@ -1,5 +1,6 @@
 """Collecting and storing experience. Nothing here imports TensorFlow."""
 
+from symrl.experience.advantages import generalized_advantages
 from symrl.experience.exploration.explorers import EpsilonExplorer, Explorer
 from symrl.experience.exploration.noise import GaussianNoise, OrnsteinUhlenbeckNoise
 from symrl.experience.protocols import NoiseProtocol, ReplayProtocol
@@ -13,7 +14,6 @@ from symrl.experience.replay.smoothing import (
     gaussian_rewards,
     uniform_rewards,
 )
-from symrl.experience.returns import generalized_advantages
 
 __all__ = [
     "EpsilonExplorer",

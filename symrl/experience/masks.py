@@ -7,8 +7,8 @@ import numpy as np
 from gymnasium import spaces
 from numpy.typing import ArrayLike
 
-from symrl.basics.fields import Field
 from symrl.errors import InvalidInputError
+from symrl.utils.fields import Field
 
 MASK, NEXT_MASK = "action_mask", "next_action_mask"
 

@@ -5,13 +5,13 @@ import math
 
 import numpy as np
 
-from symrl.basics import checks
-from symrl.basics.types import Observation, State
-from symrl.compiler import recording
-from symrl.compiler.recording import Buffer, Held, traceable
+from symrl.compiler.frontend import recording
+from symrl.compiler.frontend.recording import Buffer, Held, traceable
 from symrl.errors import InvalidInputError
 from symrl.experience.slots import Slots
 from symrl.experience.transitions import ABSENT, Transitions, numbered
+from symrl.utils import checks
+from symrl.utils.types import Observation, State
 
 _NEGLIGIBLE = 1e-4  # as the discount of a reward
 _SCALARS = ("action", "reward", "terminated", "is_last", "worker")

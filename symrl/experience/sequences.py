@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from symrl.compiler.randomness import Streams
+from symrl.compiler.frontend.randomness import Streams
 
 
 def chained(worker: np.ndarray | None, is_last: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

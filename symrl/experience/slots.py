@@ -7,22 +7,22 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from symrl.basics import checks
-from symrl.basics.fields import Column, Field
-from symrl.basics.spaces import EnvSpec, ObservationFormat
-from symrl.basics.types import State
-from symrl.compiler import recording
-from symrl.compiler.arrays import as_array, is_traced
-from symrl.compiler.recording import Buffer, Held
-from symrl.compiler.routines import Routine
+from symrl.compiler.frontend import recording
+from symrl.compiler.frontend.arrays import as_array, is_traced
+from symrl.compiler.frontend.recording import Buffer, Held
+from symrl.compiler.runtime.routines import Routine
 from symrl.errors import InvalidInputError
 from symrl.experience.masks import MASK
 from symrl.experience.steps import LARGEST_REWARD, checked_reward
 from symrl.experience.transitions import ABSENT, Columns, Transitions
+from symrl.utils import checks
+from symrl.utils.fields import Column, Field
+from symrl.utils.spaces import EnvSpec, ObservationFormat
+from symrl.utils.types import State
 
 
 @dataclass(frozen=True)
-class Wants:
+class StepSpec:
     """What an agent needs of each step, beside what all get."""
 
     extras: Sequence[Column] = ()
@@ -47,12 +47,12 @@ class Slots:
     position = Held[int](np.int64)
     """The steps of the run that have been accepted."""
 
-    def __init__(self, spec: EnvSpec, dtype: DTypeLike, rows: int, wants: Wants) -> None:
+    def __init__(self, spec: EnvSpec, dtype: DTypeLike, rows: int, step_spec: StepSpec) -> None:
         def column(shape: tuple[int, ...], dtype: DTypeLike) -> Buffer:
             return Buffer.zeros((rows, *shape), dtype)
 
         self.format = ObservationFormat(spec.observation_space, dtype, "observation")
-        self.rows, self.wants, self.position = rows, wants, 0
+        self.rows, self.step_spec, self.position = rows, step_spec, 0
         self._action, fields = Field("action", spec.action_space, dtype), self.format.fields
         # As wide as the environment's own, so that a value too large for the policy can be named.
         self.latest = [column(x.shape, np.promote_types(x.dtype, x.space.dtype)) for x in fields]
@@ -66,12 +66,14 @@ class Slots:
             column((), bool),
             column((), bool),
             Buffer(np.arange(rows)),
-            {extra.name: column(extra.shape, extra.dtype) for extra in wants.extras},
+            {extra.name: column(extra.shape, extra.dtype) for extra in step_spec.extras},
         )
-        self.mask = next((column(x.shape, x.dtype) for x in wants.extras if x.name == MASK), None)
+        self.mask = next(
+            (column(x.shape, x.dtype) for x in step_spec.extras if x.name == MASK), None
+        )
         self.chosen: set[str] = set()
         """The extras that acting has given."""
-        self.infos: list[State] = [{}] * rows if wants.infos else []
+        self.infos: list[State] = [{}] * rows if step_spec.infos else []
         self.returns, self.lengths = column((), np.float64), column((), np.int64)
         self.is_pending = Buffer.zeros((), bool)
         """Whether environments may have moved in a way that the agent has not taken in."""
@@ -106,7 +108,7 @@ class Slots:
     def choose_extras(self, extras: Mapping[str, ArrayLike]) -> None:
         self.chosen = {*extras}
         if extras and recording.current() is None:
-            extras = self.wants.checked(extras, self.rows)
+            extras = self.step_spec.checked(extras, self.rows)
         for name, values in extras.items():
             self.columns.extras[name].set(values)
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from symrl.basics import checks
 from symrl.errors import InvalidInputError
+from symrl.utils import checks
 
 Step = Mapping[str, Any]
 Worker = int | str

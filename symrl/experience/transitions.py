@@ -6,9 +6,9 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
-from symrl.basics.spaces import ObservationFormat
-from symrl.basics.types import State
 from symrl.experience.steps import Step
+from symrl.utils.spaces import ObservationFormat
+from symrl.utils.types import State
 
 ABSENT = -1
 """In the place of an environment's number: that row holds no step."""

@@ -13,8 +13,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from symrl.basics import checks
 from symrl.export.model import Model
+from symrl.utils import checks
 
 
 def to_saved_model(model: Model, directory: Path) -> None:

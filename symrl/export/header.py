@@ -12,10 +12,11 @@ from pathlib import Path
 import numpy as np
 import tensorflow as tf
 
-from symrl.compiler import ir, reading
 from symrl.compiler.backends import c
 from symrl.compiler.backends.numpy import NumpyFunction
-from symrl.compiler.reading.operation import numpy_type
+from symrl.compiler.frontend import tf_ops
+from symrl.compiler.frontend.tf_ops.operation import numpy_type
+from symrl.compiler.ir import nodes as ir
 from symrl.errors import InvalidInputError
 from symrl.export.model import Arrays, Model
 
@@ -41,7 +42,7 @@ def to_header(model: Model, scratch: Path, stem: str) -> bytes:
     name = name if name[:1].isalpha() else f"policy_{name}".rstrip("_")
     inputs = {x.name: ir.placeholder(x.shape, numpy_type(x.dtype)) for x in model.inputs}
     given = dict(zip((x.name for x in model.concrete.inputs), inputs.values(), strict=False))
-    read = reading.read(model.concrete, [*inputs.values()], given)
+    read = tf_ops.read(model.concrete, [*inputs.values()], given)
     found = tf.nest.pack_sequence_as(model.concrete.structured_outputs, read.outputs)
     outputs = {key: found[key] for key in model.outputs}
     program = ir.Program(read.inputs, [*outputs.values()])

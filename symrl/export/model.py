@@ -7,11 +7,11 @@ import numpy as np
 import tensorflow as tf
 from gymnasium import spaces
 
-from symrl.basics import checks, nests
-from symrl.basics.fields import Field
-from symrl.basics.spaces import ActionBounds, EnvSpec, ObservationFormat, is_continuous
-from symrl.basics.types import State
 from symrl.errors import InvalidInputError
+from symrl.utils import checks, nests
+from symrl.utils.fields import Field
+from symrl.utils.spaces import ActionBounds, EnvSpec, ObservationFormat, is_continuous
+from symrl.utils.types import State
 
 DESCRIPTION_FORMAT = "symrl-export"
 Arrays = dict[str, np.ndarray]

@@ -6,12 +6,12 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from symrl.basics import checks
+from symrl.checkpoint import files
 from symrl.errors import InvalidInputError, StorageError, SymrlError
 from symrl.export.formats import to_litert, to_onnx, to_saved_model
 from symrl.export.header import to_header
 from symrl.export.model import DESCRIPTION_FORMAT, Model
-from symrl.storage import files
+from symrl.utils import checks
 
 FORMATS = ("savedmodel", "onnx", "litert", "c")
 _BY_SUFFIX = {".onnx": "onnx", ".tflite": "litert", ".h": "c"}

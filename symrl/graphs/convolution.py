@@ -4,12 +4,12 @@ import math
 
 import tensorflow as tf
 
-from symrl.basics import checks
-from symrl.basics.images import sides
 from symrl.errors import InvalidInputError
 from symrl.graphs.initializers import Initializer, orthogonal
 from symrl.graphs.layers import dense
 from symrl.graphs.scope import Scope
+from symrl.utils import checks
+from symrl.utils.images import sides
 
 # The least side of an image; the channels, size and stride of each layer; the features.
 _NETWORKS = (

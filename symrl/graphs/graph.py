@@ -8,11 +8,11 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import DTypeLike
 
-from symrl.basics import checks, nests
 from symrl.errors import InvalidInputError, SymrlError
 from symrl.graphs.concrete import concrete_function
 from symrl.graphs.keras_network import as_network, frozen_in
 from symrl.graphs.scope import Draw, Scope, Shape
+from symrl.utils import checks, nests
 
 STATE = "state"
 

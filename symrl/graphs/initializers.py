@@ -6,7 +6,7 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import ArrayLike
 
-from symrl.basics import checks
+from symrl.utils import checks
 
 __all__ = ["constant", "fan_in_uniform", "glorot_uniform", "normal", "orthogonal", "uniform"]
 

@@ -8,11 +8,11 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from symrl.basics import checks, nests
 from symrl.errors import InvalidInputError
 from symrl.graphs.initializers import constant
 from symrl.graphs.layers import flatten
 from symrl.graphs.scope import Scope
+from symrl.utils import checks, nests
 
 Network = Callable[..., tf.Tensor]
 _SPELLINGS = {"obs": r"(.*_)?(obs|state).*|s", "action": r"(.*_)?act.*|a"}

@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 
-from symrl.basics import checks
 from symrl.errors import InvalidInputError
 from symrl.graphs.initializers import Initializer, constant, fan_in_uniform, orthogonal
 from symrl.graphs.scope import Scope
+from symrl.utils import checks
 
 
 def _silu(x: tf.Tensor) -> tf.Tensor:

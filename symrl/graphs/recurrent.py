@@ -2,10 +2,10 @@
 
 import tensorflow as tf
 
-from symrl.basics import checks
 from symrl.graphs.initializers import glorot_uniform, orthogonal
 from symrl.graphs.layers import dense
 from symrl.graphs.scope import Scope
+from symrl.utils import checks
 
 
 def lstm(params: Scope, name: str, x: tf.Tensor, units: int) -> tf.Tensor:

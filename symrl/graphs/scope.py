@@ -9,9 +9,9 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import DTypeLike
 
-from symrl.basics import checks
 from symrl.errors import InvalidInputError
 from symrl.graphs.initializers import Initializer, constant
+from symrl.utils import checks
 
 Shape = tuple[Any, ...]
 Constraint = Callable[[tf.Tensor], tf.Tensor]

@@ -7,12 +7,12 @@ from collections.abc import Container, Sequence
 import numpy as np
 import tensorflow as tf
 
-from symrl.basics.fields import Field
-from symrl.basics.images import brightest
 from symrl.errors import InvalidInputError
 from symrl.graphs import Scope, cnn
 from symrl.graphs.layers import flatten
 from symrl.parts.normalizer import ObservationNormalizer
+from symrl.utils.fields import Field
+from symrl.utils.images import brightest
 
 
 def as_floats(params: Scope, field: Field, leaf: tf.Tensor, scales_bytes: bool) -> tf.Tensor:

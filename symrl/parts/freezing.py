@@ -1,14 +1,14 @@
 """Keeps a Keras model's saved weights with their layers, whose numbers depend on what is frozen."""
 
-from symrl.basics.types import State
 from symrl.errors import CheckpointError
 from symrl.graphs.keras_network import KerasNetwork
+from symrl.utils.types import State
 
 
 def renamed(state: State, source: State, network: KerasNetwork) -> State:
     """A part's saved state, in the network's names. `source` is that of the part that trained."""
     mine = network.unfrozen_names
-    theirs = source.get("unfrozen_names") or _guessed(source, network)
+    theirs = source["unfrozen_names"] or _guessed(source, network)
     if theirs == mine or {*theirs.values()} != {*mine.values()}:
         return state | {"unfrozen_names": theirs}
     own = {unfrozen: name for name, unfrozen in mine.items()}
@@ -23,7 +23,7 @@ def renamed(state: State, source: State, network: KerasNetwork) -> State:
 
 
 def _guessed(state: State, network: KerasNetwork) -> dict[str, str]:
-    """The first release did not say what was frozen, but its optimiser lists what was not."""
+    """Where a state does not say what was frozen, its optimiser lists what was not."""
     mine, trained = network.unfrozen_names, state["updater"] and state["updater"]["slots"].keys()
     if not trained or trained == network.trainable:
         return mine

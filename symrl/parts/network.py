@@ -7,15 +7,15 @@ import gymnasium as gym
 import numpy as np
 import tensorflow as tf
 
-from symrl.basics import checks
-from symrl.basics.fields import Field
-from symrl.basics.spaces import EnvSpec
-from symrl.basics.types import Observation
 from symrl.errors import InvalidInputError
 from symrl.executors.methods import Array, Operand, graph_method, same_rows
 from symrl.graphs import Scope
 from symrl.graphs.layers import flatten
 from symrl.parts.observing import ObservingPart, batch_of
+from symrl.utils import checks
+from symrl.utils.fields import Field
+from symrl.utils.spaces import EnvSpec
+from symrl.utils.types import Observation
 
 
 @dataclass(eq=False, repr=False, kw_only=True)

@@ -3,18 +3,18 @@
 import numpy as np
 import tensorflow as tf
 
-from symrl.basics import checks
-from symrl.basics.images import image_leaves
-from symrl.basics.spaces import EnvSpec, ObservationFormat, as_spec
-from symrl.basics.types import Observation, State
-from symrl.compiler import recording
-from symrl.compiler.arrays import as_array
-from symrl.compiler.recording import Held
-from symrl.compiler.routines import ArrayRoutine
-from symrl.compiler.tracing import Cell
+from symrl.compiler.frontend import recording
+from symrl.compiler.frontend.arrays import as_array
+from symrl.compiler.frontend.recording import Held
+from symrl.compiler.frontend.tracing import Cell
+from symrl.compiler.runtime.routines import ArrayRoutine
 from symrl.errors import CheckpointError, InvalidInputError
 from symrl.executors.methods import same_rows
 from symrl.graphs import Scope
+from symrl.utils import checks
+from symrl.utils.images import image_leaves
+from symrl.utils.spaces import EnvSpec, ObservationFormat, as_spec
+from symrl.utils.types import Observation, State
 
 STATE_NAME = "normalizer"
 _CLIP = 10.0

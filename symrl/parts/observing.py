@@ -12,11 +12,6 @@ import tensorflow as tf
 from gymnasium import spaces
 from numpy.typing import DTypeLike
 
-from symrl.basics import checks, nests
-from symrl.basics.fields import Column, Field
-from symrl.basics.images import image_leaves
-from symrl.basics.spaces import EnvSpec, ObservationFormat, as_spec
-from symrl.basics.types import Observation, State
 from symrl.errors import InvalidInputError
 from symrl.executors import Executor
 from symrl.executors.methods import Array, is_tensor, operand, same_rows
@@ -28,10 +23,14 @@ from symrl.parts import encoding
 from symrl.parts.freezing import renamed
 from symrl.parts.normalizer import STATE_NAME, ObservationNormalizer
 from symrl.parts.part import Part
+from symrl.utils import checks, nests
+from symrl.utils.fields import Column, Field
+from symrl.utils.images import image_leaves
+from symrl.utils.spaces import EnvSpec, ObservationFormat, as_spec
+from symrl.utils.types import Observation, State
 
 _PASSING = {"Identity", "Cast", "Reshape", "ConcatV2", "Squeeze", "StridedSlice", "Transpose"}
 _PASSING |= {"Maximum", "Minimum"}
-_LATER = ("batch_norm", "masked", "dueling", "memory", "state_dependent")
 
 
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -241,10 +240,9 @@ class ObservingPart(Part):
         super()._adopt(executor)
 
     def get_state(self) -> State:
-        state = super().get_state()
-        if isinstance(self._network, KerasNetwork):
-            state["unfrozen_names"] = self._network.unfrozen_names
-        return state | {"normalizer": self.normalizer and self.normalizer.get_state()}
+        names = self._network.unfrozen_names if isinstance(self._network, KerasNetwork) else None
+        normalizer = self.normalizer and self.normalizer.get_state()
+        return super().get_state() | {"unfrozen_names": names, "normalizer": normalizer}
 
     def set_state(self, state: State) -> None:
         if (self.normalizer is None) != (state["normalizer"] is None):
@@ -259,10 +257,6 @@ class ObservingPart(Part):
     def _recipe(self) -> dict[str, object]:
         """It can be described only while `network` is None."""
         fields = {x.name for x in dataclasses.fields(self) if x.init} - {"spec", "normalizer"}
-        # Unused settings that the first release lacks are left out, so that it can read the rest.
-        fields -= {x for x in _LATER if not getattr(self, x, True)}
-        fields -= set() if self.images else {"encoder"}
-        fields -= set() if "memory" in fields else {"memory_size"}
         return {name: getattr(self, name) for name in sorted(fields)} | {
             "dtype": self.graph.dtype.name
         }

@@ -7,11 +7,8 @@ from typing import ClassVar, Self, TypeVar
 import numpy as np
 import tensorflow as tf
 
-from symrl.basics.randomness import check_seed, derive
-from symrl.basics.recipes import HasRecipe
-from symrl.basics.types import State
 from symrl.compiler import devices
-from symrl.compiler.randomness import Streams
+from symrl.compiler.frontend.randomness import Streams
 from symrl.errors import InvalidInputError, UsageError
 from symrl.executors import Executor, Parameters
 from symrl.executors.methods import Array, Operand, active_trace, is_tensor, run_now
@@ -19,6 +16,9 @@ from symrl.graphs import Graph
 from symrl.graphs.initializers import Initializer
 from symrl.updaters import Updater
 from symrl.updaters.optimizers import Optimizer
+from symrl.utils.recipes import HasRecipe
+from symrl.utils.seeds import check_seed, derive
+from symrl.utils.types import State
 
 GradReq = str | Mapping[str, str]
 T = TypeVar("T")

@@ -4,11 +4,11 @@ import functools
 
 from numpy.typing import DTypeLike
 
-from symrl.basics import checks
 from symrl.executors.methods import Array
 from symrl.graphs import Graph, Scope
 from symrl.graphs.initializers import constant
 from symrl.parts.part import Part
+from symrl.utils import checks
 
 
 def _scaled(start: float, params: Scope, x: Array) -> Array:

@@ -3,15 +3,15 @@
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
-from symrl.basics import checks
-from symrl.basics.words import counted
+from symrl.checkpoint.files import PathLike
 from symrl.plots import curves, drawing, pictures, timelines
 from symrl.plots.pictures import Picture
-from symrl.storage.files import PathLike
+from symrl.utils import checks
+from symrl.utils.spelling import counted
 
 if TYPE_CHECKING:
     from symrl.agents import Agent
-    from symrl.experience.environments.sources import Environment
+    from symrl.envs.sources import Environment
 
 __all__ = ["Picture", "episodes", "overview", "plot"]
 

@@ -9,14 +9,14 @@ from pathlib import Path
 
 import numpy as np
 
-from symrl.basics import checks
-from symrl.basics.types import State
+from symrl.checkpoint import files
 from symrl.errors import CheckpointError, InvalidInputError, StorageError
-from symrl.launching import keywords
-from symrl.launching.records import Launch
-from symrl.storage import files
+from symrl.experiments import env_kwargs
+from symrl.experiments.records import Launch
 from symrl.training.logs import column_name, read_metrics
-from symrl.training.runs import RECORD, RunDirectory
+from symrl.training.run_directory import RECORD, RunDirectory
+from symrl.utils import checks
+from symrl.utils.types import State
 
 _COUNTERS = ("steps", "episodes", "seconds", "updates", "eval_std")
 _MAX_PANELS = 16
@@ -154,7 +154,7 @@ def group_runs(runs: Iterable[Run]) -> list[list[Run]]:
 
 def _comparable(setting: object) -> object:
     """An array has no plain equality, and its text leaves out values."""
-    return keywords.to_record({"setting": [*setting] if isinstance(setting, tuple) else setting})
+    return env_kwargs.to_record({"setting": [*setting] if isinstance(setting, tuple) else setting})
 
 
 def label(run: Run, runs: Iterable[Run]) -> str:

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from symrl.basics import checks
-from symrl.storage import files
+from symrl.checkpoint import files
+from symrl.utils import checks
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

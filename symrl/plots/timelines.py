@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from symrl.basics import nests
-from symrl.basics.images import sides
-from symrl.basics.types import State
 from symrl.experience import generalized_advantages
 from symrl.plots.pictures import COLORS
+from symrl.utils import nests
+from symrl.utils.images import sides
+from symrl.utils.types import State
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

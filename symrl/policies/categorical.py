@@ -10,10 +10,6 @@ from gymnasium import spaces
 from numpy.typing import DTypeLike
 
 from symrl import graphs
-from symrl.basics import checks
-from symrl.basics.fields import Field
-from symrl.basics.spaces import EnvSpec, as_spec
-from symrl.basics.types import Observation
 from symrl.errors import InvalidInputError
 from symrl.executors import Executor
 from symrl.executors.methods import Array, Operand
@@ -23,6 +19,10 @@ from symrl.graphs.distributions import safe_log
 from symrl.graphs.initializers import normal, orthogonal
 from symrl.parts import ObservationNormalizer
 from symrl.policies.stochastic import StochasticPolicy
+from symrl.utils import checks
+from symrl.utils.fields import Field
+from symrl.utils.spaces import EnvSpec, as_spec
+from symrl.utils.types import Observation
 
 # Below any value, yet nothing in a KL once multiplied by the 1e-30 that stands in for 0.
 _FORBIDDEN = -1e20

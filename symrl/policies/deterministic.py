@@ -6,11 +6,7 @@ from typing import ClassVar, NoReturn
 
 import tensorflow as tf
 
-from symrl.basics import checks
-from symrl.basics.fields import Field
-from symrl.basics.spaces import ActionBounds, as_spec, continuous_bounds
-from symrl.basics.types import Observation
-from symrl.compiler import tracing
+from symrl.compiler.frontend import tracing
 from symrl.errors import UsageError
 from symrl.executors import Executor
 from symrl.executors.methods import Array, Operand, graph_method, same_rows
@@ -21,6 +17,10 @@ from symrl.graphs.keras_network import KerasNetwork
 from symrl.parts import minimize
 from symrl.parts.observing import batch_of
 from symrl.policies.policy import Policy
+from symrl.utils import checks
+from symrl.utils.fields import Field
+from symrl.utils.spaces import ActionBounds, as_spec, continuous_bounds
+from symrl.utils.types import Observation
 
 
 @dataclass(eq=False, repr=False, kw_only=True)

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 import numpy as np
 import tensorflow as tf
 
-from symrl.basics import checks
-from symrl.basics.spaces import ActionBounds, as_spec, continuous_bounds
-from symrl.basics.types import Observation
 from symrl.errors import InvalidInputError
 from symrl.graphs import DiagonalGaussian, Scope, SquashedGaussian, dense
 from symrl.graphs.initializers import constant, orthogonal, uniform
 from symrl.policies.stochastic import StochasticPolicy
+from symrl.utils import checks
+from symrl.utils.spaces import ActionBounds, as_spec, continuous_bounds
+from symrl.utils.types import Observation
 
 _LOG_STD_RANGE = (-20.0, 2.0)
 

@@ -10,10 +10,6 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import ArrayLike
 
-from symrl.basics import checks
-from symrl.basics.fields import Column, Field
-from symrl.basics.spaces import ActionBounds, ObservationFormat, is_continuous
-from symrl.basics.types import Observation, State
 from symrl.compiler.devices import CPU, refuse_if_forked
 from symrl.errors import InvalidInputError, UsageError
 from symrl.executors import Executor
@@ -24,6 +20,10 @@ from symrl.export import Model, format_of, write_model
 from symrl.graphs.concrete import concrete_function
 from symrl.graphs.graph import STATE
 from symrl.parts.observing import ObservingPart, batch_of
+from symrl.utils import checks
+from symrl.utils.fields import Column, Field
+from symrl.utils.spaces import ActionBounds, ObservationFormat, is_continuous
+from symrl.utils.types import Observation, State
 
 _MAX_HOST_FUNCTIONS = 8
 
@@ -49,8 +49,8 @@ class Policy(ObservingPart):
                 vars(self)["output"] = endings[operation]
 
     def adapt_to(self, state: State) -> None:
-        """Earlier releases applied that operation twice, and its weights were learned so."""
-        if self._is_inferred and not state.get("is_inferred"):
+        """Weights that were learned with that operation applied twice keep it that way."""
+        if self._is_inferred and not state["is_inferred"]:
             self._is_inferred = False
             if self._ENDINGS:
                 vars(self)["output"] = self._ENDINGS[None]
@@ -58,7 +58,7 @@ class Policy(ObservingPart):
             self._host_functions.clear()
 
     def get_state(self) -> State:
-        return super().get_state() | ({"is_inferred": True} if self._is_inferred else {})
+        return super().get_state() | {"is_inferred": bool(self._is_inferred)}
 
     def set_state(self, state: State) -> None:
         super().set_state(state)
@@ -147,7 +147,7 @@ class Policy(ObservingPart):
     ) -> tuple[np.ndarray, np.ndarray | None]:
         """As `predict`, and the next state. An episode starts from None, which stands for zeros."""
         if (field := self.state_field) is None:
-            return self.predict(obs) if mask is None else self.predict(obs, mask=mask), None
+            return self.predict(obs, mask=mask), None
         is_batch = self.observation_format.is_batch(obs)
         leaves = self.inputs(obs, mask, is_batch)
         states = np.zeros((rows := len(leaves[0]), field.size), field.dtype)
@@ -166,13 +166,8 @@ class Policy(ObservingPart):
         if self.observation_format.is_batch(obs):
             actions = self._actions(self._observations(obs, mask))
         else:
-            actions = self.get_action(obs) if mask is None else self.get_action(obs, mask=mask)
+            actions = self.get_action(obs, mask=mask)
         return actions.astype(self.action_space.dtype, copy=False)
-
-    @property
-    def route(self) -> str:
-        """How `get_action` runs: "numpy" (without TensorFlow), or "tensorflow: <why>"."""
-        return self.actor().route
 
     @property
     def backend(self) -> str:

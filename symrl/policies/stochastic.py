@@ -8,9 +8,7 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import ArrayLike
 
-from symrl.basics import checks, nests
-from symrl.basics.types import Observation
-from symrl.compiler import tracing
+from symrl.compiler.frontend import tracing
 from symrl.errors import InvalidInputError
 from symrl.executors.methods import (
     Array,
@@ -29,6 +27,8 @@ from symrl.parts import minimize
 from symrl.parts.observing import batch_of
 from symrl.parts.part import gradients
 from symrl.policies.policy import Policy
+from symrl.utils import checks, nests
+from symrl.utils.types import Observation
 
 SURROGATES = ("ratio", "log")
 _Leaves = tuple[tf.Tensor, ...]

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import numpy as np
 import tensorflow as tf
 
-from symrl.basics.spaces import EnvSpec
-from symrl.basics.types import State
 from symrl.errors import MissingCodeError
 from symrl.experience.masks import Mask
 from symrl.graphs import Scope
 from symrl.policies.policy import Policy
+from symrl.utils.spaces import EnvSpec
+from symrl.utils.types import State
 
 # A graph is a program. Operations without state only compute, except for the first of these;
 # the second have state only for the sake of their bodies, which are looked at too.

@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 
-from symrl.basics import checks
-from symrl.launching import planning
-from symrl.storage import classes
-from symrl.storage.files import PathLike
+from symrl.checkpoint import classes
+from symrl.checkpoint.files import PathLike
+from symrl.experiments import planning
 from symrl.sweeps import grid as grids
+from symrl.utils import checks
 
 __all__ = ["sweep"]
 
@@ -31,7 +31,7 @@ def sweep(
     agent and of `train`; `grid` may vary the former, and "env.KEY" for the environment's. Returns
     the rows of `summary.csv`, the best first.
     """
-    from symrl.sweeps import conducting
+    from symrl.sweeps import runner
 
     algo = planning.algorithm(agent if isinstance(agent, str) else classes.name_of(agent))
     for name in options:
@@ -39,5 +39,5 @@ def sweep(
     task = {"algo": algo, "env": env, "env_kwargs": dict(env_kwargs or {}), "eval_env": eval_env}
     given = options | task | {"steps": checks.integer("steps", steps), "wrappers": [*wrappers]}
     axes = grids.checked_axes([*(grid or {}).items()], algo)
-    rows = conducting.conduct(grids.plan(given, axes, seeds), out, parallel)
+    rows = runner.conduct(grids.plan(given, axes, seeds), out, parallel)
     return [row.values | row.scores for row in rows]

@@ -5,11 +5,11 @@ import json
 from collections.abc import Iterator
 from pathlib import Path
 
+from symrl.checkpoint import files
 from symrl.errors import StorageError
-from symrl.launching import running
-from symrl.storage import files
+from symrl.experiments import running
 from symrl.sweeps.grid import Sweep
-from symrl.training.runs import RunDirectory
+from symrl.training.run_directory import RunDirectory
 
 FORMAT, VERSION = "symrl-sweep", 1
 RECORD, LOCK, LOG = "sweep.json", "sweep.lock", "output.log"

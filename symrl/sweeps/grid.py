@@ -10,12 +10,12 @@ from pathlib import PurePath
 
 import numpy as np
 
-from symrl.basics import checks
-from symrl.basics.types import State
-from symrl.basics.words import fold
 from symrl.configs import CASES, RunOptions
 from symrl.errors import InvalidInputError
-from symrl.launching import keywords, planning
+from symrl.experiments import env_kwargs, planning
+from symrl.utils import checks
+from symrl.utils.spelling import fold
+from symrl.utils.types import State
 
 SEEDS, MAX_TRIALS = 5, 1000
 ENV = "env."
@@ -60,7 +60,7 @@ def plan(given: State, axes: Mapping[str, list[object]], seeds: object) -> Sweep
         records = [_record(given | {"seed": first + n}, chosen) for n in range(count)]
         flat = _flatten(records[0])
         recorded = {name: flat[name] for name in axes}
-        values = keywords.from_record(recorded)
+        values = env_kwargs.from_record(recorded)
         folder = f"{number:0{len(str(size))}}_{_folder(values)}/" if axes else ""
         trials = {f"{folder}seed-{first + n}": record for n, record in enumerate(records)}
         key = json.dumps(recorded)

@@ -13,8 +13,8 @@ from rich.console import Console
 from rich.table import Column, Table
 from scipy import special
 
+from symrl.checkpoint import files
 from symrl.plots.curves import Run
-from symrl.storage import files
 from symrl.sweeps.grid import Setting, spell
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from ray import tune
 
 from symrl.errors import SymrlError
-from symrl.launching import running
+from symrl.experiments import running
 from symrl.sweeps.directory import LOG
 
 
@@ -63,10 +63,10 @@ def _interrupted_by(file: Path) -> Iterator[None]:
                     return _thread.interrupt_main()
 
     signal.signal(signal.SIGINT, signal.default_int_handler)
-    watcher = threading.Thread(target=watch, daemon=True)
-    watcher.start()
+    callback = threading.Thread(target=watch, daemon=True)
+    callback.start()
     try:
         yield
     finally:
         is_over.set()
-        watcher.join()
+        callback.join()

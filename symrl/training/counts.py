@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from symrl.basics import checks
-from symrl.basics.types import State
-from symrl.compiler.recording import Held
+from symrl.compiler.frontend.recording import Held
+from symrl.utils import checks
+from symrl.utils.types import State
 
 
 class Counts:

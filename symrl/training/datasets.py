@@ -13,14 +13,14 @@ import numpy as np
 from gymnasium import spaces
 from numpy.typing import DTypeLike
 
-from symrl.basics import checks, nests
-from symrl.basics.fields import Column, Field
-from symrl.basics.spaces import ActionBounds, EnvSpec, ObservationFormat, is_continuous
-from symrl.basics.types import State
+from symrl.checkpoint import files
+from symrl.envs import infos
 from symrl.errors import InvalidInputError, StorageError
-from symrl.experience.environments import infos
 from symrl.experience.masks import MASK, NEXT_MASK, Mask, mask_within
-from symrl.storage import files
+from symrl.utils import checks, nests
+from symrl.utils.fields import Column, Field
+from symrl.utils.spaces import ActionBounds, EnvSpec, ObservationFormat, is_continuous
+from symrl.utils.types import State
 
 # What D4RL and Minari call them.
 _ELSEWHERE = {
@@ -245,7 +245,8 @@ def _check_actions(steps: State, columns: list[Column]) -> None:
         wrong = beyond.reshape(len(actions), -1).any(axis=1)
     for mask in (x for x in columns if isinstance(x, Mask) and x.name == MASK):
         wrong, complaint = ~mask.allows(steps[MASK], actions), f"is forbidden by its {MASK}"
-    for row in np.flatnonzero(wrong)[:1]:
+    if wrong.any():
+        row = wrong.argmax()
         raise InvalidInputError(f"action {complaint} in row {row:,}: {actions[row]!s:.80}.")
 
 

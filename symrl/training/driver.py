@@ -7,15 +7,15 @@ from typing import Protocol, runtime_checkable
 import numpy as np
 from numpy.typing import ArrayLike
 
-from symrl.basics import checks
-from symrl.basics.types import Observation
+from symrl.envs.sources import EnvSource
 from symrl.errors import InvalidInputError
-from symrl.experience.environments.collecting import Collector
-from symrl.experience.environments.local import open_collector
-from symrl.experience.environments.sources import EnvSource
+from symrl.experience.collectors.base import Collector
+from symrl.experience.collectors.single import open_collector
 from symrl.experience.masks import Mask
-from symrl.experience.slots import Wants
+from symrl.experience.slots import StepSpec
 from symrl.training.counts import Counts
+from symrl.utils import checks
+from symrl.utils.types import Observation
 
 
 @runtime_checkable
@@ -62,7 +62,7 @@ class Driver:
 
     def open(self, source: EnvSource, n_envs: int, seed: int) -> Collector:
         """The environments, whose slots it works on from now on."""
-        self._collector = open_collector(source, n_envs, seed, np.float32, Wants())
+        self._collector = open_collector(source, n_envs, seed, np.float32, StepSpec())
         return self._collector
 
     def catch_up(self) -> None:

@@ -10,17 +10,17 @@ from typing import Any
 
 import numpy as np
 
-from symrl.basics import checks
-from symrl.basics.randomness import check_seed, derive
-from symrl.basics.types import State
+from symrl.envs.sources import Environment, EnvSource, is_makeable
 from symrl.errors import UsageError
-from symrl.experience.environments.collecting import Collector, Episode
-from symrl.experience.environments.local import open_collector
-from symrl.experience.environments.sources import Environment, EnvSource, is_makeable
+from symrl.experience.collectors.base import Collector, Episode
+from symrl.experience.collectors.single import open_collector
 from symrl.experience.masks import NEXT_MASK, Mask
-from symrl.experience.slots import Wants
+from symrl.experience.slots import StepSpec
 from symrl.experience.transitions import Transitions, concatenated
 from symrl.training.players import player_of
+from symrl.utils import checks
+from symrl.utils.seeds import check_seed, derive
+from symrl.utils.types import State
 
 MAX_EPISODE_STEPS = 200_000
 
@@ -64,8 +64,10 @@ def evaluate(
 
 def open_evaluation(source: EnvSource, seed: int, mask: Mask | None, *, is_kept: bool) -> Collector:
     """A recording also has the masks after its steps, which Q-learning needs, and the infos."""
-    wants = Wants([mask, *[Mask(mask.action.space, NEXT_MASK)] * is_kept] if mask else [], is_kept)
-    return open_collector(source, 1, derive(seed, "evaluation"), np.float64, wants, reseed=True)
+    step_spec = StepSpec(
+        [mask, *[Mask(mask.action.space, NEXT_MASK)] * is_kept] if mask else [], is_kept
+    )
+    return open_collector(source, 1, derive(seed, "evaluation"), np.float64, step_spec, reseed=True)
 
 
 def play(

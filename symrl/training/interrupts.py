@@ -7,7 +7,7 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Self
 
-from symrl.training.turns import Turns
+from symrl.training.step_lock import StepLock
 
 # What schedulers send before they end a job. Not SIGALRM, which must break into a step that hangs.
 _NOTICES = ("SIGUSR1", "SIGUSR2", "SIGHUP", "SIGXCPU", "SIGQUIT")
@@ -19,8 +19,8 @@ class Interrupts:
     Leaving the block delivers the signal to whoever would have handled it.
     """
 
-    def __init__(self, turns: Turns | None = None) -> None:
-        self._turns, self._delayed = turns or Turns(), set[int]()
+    def __init__(self, step_lock: StepLock | None = None) -> None:
+        self._step_lock, self._delayed = step_lock or StepLock(), set[int]()
         self.received: int | None = None
         self._previous: dict[int, Callable[[int, FrameType | None], object] | int | None] = {}
 
@@ -50,7 +50,7 @@ class Interrupts:
         if number in self._delayed:
             return self._deliver(number, frame)
         self._delayed.add(number)
-        self._turns.after_the_step(functools.partial(self._deliver, number, frame))
+        self._step_lock.after_the_step(functools.partial(self._deliver, number, frame))
 
     def _deliver(self, number: int, frame: FrameType | None) -> None:
         self._delayed.discard(number)

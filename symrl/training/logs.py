@@ -13,9 +13,9 @@ from typing import cast
 
 import charset_normalizer
 
-from symrl.basics import checks, words
+from symrl.checkpoint import files
 from symrl.errors import StorageError
-from symrl.storage import files
+from symrl.utils import checks, spelling
 
 Row = Mapping[str, float | str]
 _ENCODINGS = ["utf_8", "utf_16", "cp1252"]  # those that spreadsheets write, the strictest first
@@ -31,7 +31,7 @@ _NUMBERS = {
 
 def column_name(typed: str) -> str:
     """One name for "Episode Return" and "episode_return"."""
-    return words.fold(typed).replace(" ", "_")
+    return spelling.fold(typed).replace(" ", "_")
 
 
 def read_metrics(path: Path) -> list[dict[str, float | str]]:
@@ -40,7 +40,7 @@ def read_metrics(path: Path) -> list[dict[str, float | str]]:
     plain = [*map(column_name, table.columns)]
     names = {x: k if plain.count(k) == 1 else x for x, k in zip(table.columns, plain, strict=True)}
     return [
-        {names[name]: cast(float | str, words.number(cell)) for name, cell in row.items()}
+        {names[name]: cast(float | str, spelling.number(cell)) for name, cell in row.items()}
         for row in table.rows
     ]
 
@@ -125,7 +125,7 @@ def _row(names: list[str], cells: list[str], number: int) -> dict[str, str]:
                     f"row {number} has {cell!r:.40} in a column with no name of its own"
                 )
             row[name] = cell
-    if not isinstance(words.number(steps := row.get("steps", "")), int | float):
+    if not isinstance(spelling.number(steps := row.get("steps", "")), int | float):
         raise ValueError(f"the steps of row {number} are {steps!r:.40}, not a plain number")
     return row
 

@@ -3,11 +3,11 @@
 import time
 from collections.abc import Callable
 
-from symrl.basics import checks
-from symrl.basics.types import Metrics
 from symrl.training.progress import Progress
 from symrl.training.reporting import Request
 from symrl.training.trainer import Trainer
+from symrl.utils import checks
+from symrl.utils.types import Metrics
 
 ROUND = 256
 """The most updates at once, which Ctrl-C waits for. Schedules move only between whole rounds."""

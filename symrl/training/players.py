@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import ArrayLike
 
-from symrl.basics.types import Observation
+from symrl.utils.types import Observation
 
 Act = Callable[..., tuple[np.ndarray, np.ndarray | None]]
 

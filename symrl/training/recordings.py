@@ -8,16 +8,16 @@ from typing import Any, Self
 
 import numpy as np
 
-from symrl.basics import checks, nests
-from symrl.basics.spaces import EnvSpec, ObservationFormat
-from symrl.basics.types import State
-from symrl.basics.words import counted
-from symrl.experience.environments import infos
+from symrl.checkpoint import files
+from symrl.envs import infos
 from symrl.experience.replay.goals import has_goals
 from symrl.experience.transitions import Transitions
-from symrl.storage import files
 from symrl.training.datasets import label
 from symrl.training.evaluation import Evaluation
+from symrl.utils import checks, nests
+from symrl.utils.spaces import EnvSpec, ObservationFormat
+from symrl.utils.spelling import counted
+from symrl.utils.types import State
 
 _MAX_INLINE_BYTES = 30 * 2**20
 

@@ -10,19 +10,19 @@ from typing import Any
 
 import numpy as np
 
-from symrl.basics import checks
-from symrl.basics.types import State
+from symrl.checkpoint import checkpoints, files
 from symrl.configs import RunOptions
+from symrl.envs.sources import Environment
 from symrl.errors import InvalidInputError, StorageError
-from symrl.experience.environments.collecting import Episode
-from symrl.experience.environments.sources import Environment
-from symrl.storage import checkpoints, files
+from symrl.experience.collectors.base import Episode
 from symrl.training.counts import Counts
 from symrl.training.driver import Driver
 from symrl.training.evaluation import Evaluation, mean_info, success_rate
 from symrl.training.logs import CsvLog, TensorBoardLog
-from symrl.training.runs import RunDirectory
-from symrl.training.watchers import Watcher, Watchers, says_stop
+from symrl.training.run_directory import RunDirectory
+from symrl.training.step_callbacks import StepCallback, StepCallbacks, says_stop
+from symrl.utils import checks
+from symrl.utils.types import State
 
 Callback = Callable[[Any, dict[str, float]], Any]
 """Called with the agent and each row of metrics. Returning True stops the training."""
@@ -40,12 +40,12 @@ class Request:
         eval_env: Environment | None,
         callbacks: Callbacks,
         options: Mapping[str, object],
-        on_step: Watcher | None = None,
-        on_episode: Watcher | None = None,
+        on_step: StepCallback | None = None,
+        on_episode: StepCallback | None = None,
     ) -> None:
         self.run_dir, self.eval_env = run_dir, eval_env
         is_watched = on_step is not None or on_episode is not None
-        self.watchers = Watchers(on_step, on_episode) if is_watched else None
+        self.step_callbacks = StepCallbacks(on_step, on_episode) if is_watched else None
         earlier = {} if run_dir is None else RunDirectory(run_dir).record.get("options", {})
         kept = {k: x for k, x in earlier.items() if k == "keep_checkpoints"}  # or they would go
         self.settings = settings = RunOptions.from_keywords(kept | dict(options))
@@ -75,7 +75,7 @@ class Reporter:
     ) -> None:
         """`task` describes the environment that `evaluate` plays in."""
         options, run_dir, self._callbacks = request.settings, request.run_dir, request.callbacks
-        self._driver, self._counts, self.watchers = driver, counts, request.watchers
+        self._driver, self._counts, self.step_callbacks = driver, counts, request.step_callbacks
         self.options, self._evaluate, self._task = options, evaluate, task
         self._run = None if run_dir is None else RunDirectory(run_dir)
         self._eval_env, self._target = request.eval_env, target
@@ -128,8 +128,8 @@ class Reporter:
         run.update(unreported=None)
 
     def report(self) -> None:
-        if self.watchers is not None:
-            self.wants_stop |= self.watchers.tell(self._driver.agent)
+        if self.step_callbacks is not None:
+            self.wants_stop |= self.step_callbacks.tell(self._driver.agent)
         due = {task for task, steps in self._next.items() if self._counts.steps >= steps}
         self._schedule()
         if "evaluate" in due:
@@ -208,7 +208,7 @@ class Reporter:
         if "best_task" in run.record or not checkpoints.exists(run.best):
             return "best_task" not in run.record
         best = checkpoints.read(run.best, None)
-        wrappers = best.get("wrappers"), best["parts"]["trainer"].get("statistics")
+        wrappers = best["wrappers"], best["parts"]["trainer"]["statistics"]
         is_same = self._eval_env is not None or best["env"] in (None, (self._task or {})["env"])
         return is_same and "Reward" not in str(wrappers)
 

@@ -9,26 +9,26 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from symrl.basics import checks
-from symrl.basics.randomness import check_seed
-from symrl.basics.types import State
+from symrl.checkpoint import files
+from symrl.envs.inspection import Tripwire
+from symrl.envs.sources import Environment, EnvSource, require_spec
+from symrl.envs.statistics import Statistics, set_statistics
 from symrl.errors import DivergenceError, InvalidInputError, UsageError
-from symrl.experience.environments.collecting import Collector
-from symrl.experience.environments.memory import Tripwire
-from symrl.experience.environments.sources import Environment, EnvSource, require_spec
-from symrl.experience.environments.statistics import Statistics, set_statistics
+from symrl.experience.collectors.base import Collector
 from symrl.experience.transitions import Transitions
-from symrl.storage import files
 from symrl.training import evaluation
 from symrl.training.counts import Counts
 from symrl.training.driver import AgentProtocol, Driver
-from symrl.training.filming import filmed
 from symrl.training.interrupts import Interrupts
 from symrl.training.progress import Progress
 from symrl.training.recordings import Recording
 from symrl.training.reporting import Callbacks, Reporter, Request
-from symrl.training.turns import Turns
-from symrl.training.watchers import Watcher
+from symrl.training.step_callbacks import StepCallback
+from symrl.training.step_lock import StepLock
+from symrl.training.video import filmed
+from symrl.utils import checks
+from symrl.utils.seeds import check_seed
+from symrl.utils.types import State
 
 
 class Trainer(Counts):
@@ -65,13 +65,13 @@ class Trainer(Counts):
         """Steps of the last vector step that lay beyond the target, and count towards the next."""
         self._identity = secrets.token_hex(8)
         self._recent: collections.deque[float] = collections.deque(maxlen=20)
-        self.turns, self._running = Turns(), threading.Lock()
+        self.step_lock, self._running = StepLock(), threading.Lock()
         self._tripwires: list[Tripwire] = []
 
     @property
     def statistics(self) -> list[State]:
         """Those of the normalising wrappers round the first environment."""
-        with self.turns:
+        with self.step_lock:
             if self._collector is not None:
                 return self._collector.statistics_of(0)
             if self.source.instance is not None:  # the user may be stepping it
@@ -90,8 +90,8 @@ class Trainer(Counts):
         run_dir: files.PathLike | None = None,
         eval_env: Environment | None = None,
         callbacks: Callbacks = (),
-        on_step: Watcher | None = None,
-        on_episode: Watcher | None = None,
+        on_step: StepCallback | None = None,
+        on_episode: StepCallback | None = None,
         **options: object,
     ) -> None:
         """Runs `steps` more environment steps. `options` are the fields of `RunOptions`."""
@@ -126,7 +126,7 @@ class Trainer(Counts):
     def resting(self) -> Iterator[None]:
         """Lets callbacks and other threads at the agent and its environments."""
         self._let_go()
-        with self.turns.resting():
+        with self.step_lock.resting():
             yield
         for tripwire in self._tripwires:
             tripwire.clear()
@@ -151,12 +151,12 @@ class Trainer(Counts):
 
         task = None if source is None else source.description
         reporter = Reporter(self.driver, counts, request, evaluate, task, target)
-        with Interrupts(self.turns) as interrupts:
+        with Interrupts(self.step_lock) as interrupts:
             self._interrupts = interrupts
             try:
                 # A directory's steps are of one kind.
                 reporter.begin(self._identity + "-offline" * (counts is self.offline), **record)
-                with self.turns:
+                with self.step_lock:
                     yield reporter, goes_on
                 is_cut = interrupts.received is not None and counts.steps < target
                 reporter.finish(interrupted=is_cut)
@@ -245,11 +245,11 @@ class Trainer(Counts):
         overshoot = checks.integer("overshoot", state["overshoot"], at_least=0)
         self.close()
         super().set_state(state)
-        self.offline.set_state(state.get("offline") or Counts().get_state())
+        self.offline.set_state(state["offline"])
         self._identity, self._overshoot = str(state["identity"]), overshoot
         self._recent = collections.deque(map(float, state["recent_returns"]), self._recent.maxlen)
         self._paused = state["environments"]
-        self.start_wrappers_from(state.get("statistics", []))
+        self.start_wrappers_from(state["statistics"])
 
     def start_wrappers_from(self, statistics: list[State]) -> None:
         self._saved_statistics = statistics
@@ -261,7 +261,7 @@ class Trainer(Counts):
             tripwire.set()
 
     def _on_foreign_use(self) -> None:
-        with self.turns:
+        with self.step_lock:
             self.abandon_episodes()
 
     def _loop(
@@ -277,14 +277,18 @@ class Trainer(Counts):
         try:
             driver.catch_up()
             while goes_on():
-                end = self.steps + 1 if reporter.watchers else min(target, reporter.due)
+                end = self.steps + 1 if reporter.step_callbacks else min(target, reporter.due)
                 try:
                     self._collect(collector, reporter, end, progress.due)
                     driver.learn()
                 finally:
                     reporter.metrics = driver.take_metrics() or reporter.metrics
                     self._overshoot = max(0, self.steps - target)
-                if self.steps >= reporter.due or self.turns.is_awaited() or reporter.watchers:
+                if (
+                    self.steps >= reporter.due
+                    or self.step_lock.is_awaited()
+                    or reporter.step_callbacks
+                ):
                     with self.resting():
                         reporter.report()
                     driver.catch_up()
@@ -297,7 +301,7 @@ class Trainer(Counts):
     def _collect(self, collector: Collector, reporter: Reporter, end: int, deadline: float) -> None:
         """Steps until `end`, or until anything needs Python, and learns from all but the last."""
         driver, slots, interrupts = self.driver, collector.slots, self._interrupts
-        step, advance, is_awaited = collector.step, driver.advance, self.turns.is_awaited
+        step, advance, is_awaited = collector.step, driver.advance, self.step_lock.is_awaited
         rounds = -((self.steps - end) // collector.count)
         try:
             collector.restart(self.steps)
@@ -323,9 +327,9 @@ class Trainer(Counts):
             self.episodes += 1
             self._recent.append(episode.total_reward)
             reporter.note_episode(episode)
-        if reporter.watchers is not None:
+        if reporter.step_callbacks is not None:
             steps = collector.slots.steps().present()
-            reporter.watchers.note(steps, episodes, self.driver.taken, collector.format)
+            reporter.step_callbacks.note(steps, episodes, self.driver.taken, collector.format)
 
     def _scores(self, reporter: Reporter) -> dict[str, float]:
         scores = {"return": float(np.mean(self._recent))} if self._recent else {}

@@ -2,7 +2,7 @@
 
 import tensorflow as tf
 
-from symrl.basics.recipes import HasRecipe
+from symrl.utils.recipes import HasRecipe
 
 
 class UnitLength(HasRecipe):

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from symrl.basics import checks
-from symrl.basics.recipes import HasRecipe
-from symrl.basics.schedules import Schedule
-from symrl.compiler import recording
-from symrl.compiler.arrays import is_traced
-from symrl.compiler.recording import Buffer
+from symrl.compiler.frontend import recording
+from symrl.compiler.frontend.arrays import is_traced
+from symrl.compiler.frontend.recording import Buffer
 from symrl.errors import InvalidInputError, UsageError
+from symrl.utils import checks
+from symrl.utils.recipes import HasRecipe
+from symrl.utils.schedules import Schedule
 
 LearningRate = float | Callable[[int], float]
 

@@ -8,15 +8,15 @@ from dataclasses import dataclass, replace
 import numpy as np
 import tensorflow as tf
 
-from symrl.basics import checks, recipes
-from symrl.basics.types import State
-from symrl.compiler.randomness import Streams
-from symrl.compiler.tracing import Cell, Clock
+from symrl.compiler.frontend.randomness import Streams
+from symrl.compiler.frontend.tracing import Cell, Clock
 from symrl.errors import CheckpointError, InvalidInputError, MissingCodeError, UsageError
 from symrl.executors.methods import Operand, active_trace, concatenate, graph_method, operand
 from symrl.executors.parameters import Parameters, match
 from symrl.graphs.scope import Constraint
 from symrl.updaters.optimizers import Optimizer
+from symrl.utils import checks, recipes
+from symrl.utils.types import State
 
 
 @dataclass
@@ -115,8 +115,8 @@ class Updater(recipes.HasRecipe):
             raise InvalidInputError(
                 "grads must map parameter names to gradients; run backward first."
             )
-        for name in grads.keys() - params.keys() - params.graph.inputs.keys():
-            raise checks.unknown("parameter", name, params)
+        if unknown := grads.keys() - params.keys() - params.graph.inputs.keys():
+            raise checks.unknown("parameter", unknown.pop(), params)
         pieces = []
         for name, declared in params.graph.parameters.items():
             grad = grads[name] if name in grads else np.zeros(declared.shape)

@@ -12,8 +12,8 @@ from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 import symrl
-from symrl.basics import nests
 from symrl.compiler.backends.native.sequences import Sequence
+from symrl.utils import nests
 from tests.envs import (
     SMALL,
     UNIT,

@@ -10,9 +10,9 @@ from gymnasium import spaces
 
 import symrl
 from symrl import graphs
-from symrl.agents.saving import content
-from symrl.basics import nests
-from symrl.basics.images import image_leaves, sides
+from symrl.agents.base.saving import content
+from symrl.utils import nests
+from symrl.utils.images import image_leaves, sides
 from tests.envs import UNIT, AnySpaces, small, weights
 from tests.runtimes import run_export
 
@@ -94,7 +94,7 @@ def test_each_leaf_has_its_own_encoder(name, format, tmp_path):
 
 
 def test_ppos_critic_shares_and_trains_the_convolutions(monkeypatch):
-    monkeypatch.setattr("symrl.agents.on_policy._MAX_ASSESSED_NUMBERS", 100)
+    monkeypatch.setattr("symrl.agents.base.on_policy._MAX_ASSESSED_NUMBERS", 100)
     agent, obs = (
         small("PPO", "Spot-v0", batch_size=6, entropy_weight=0),
         gym.make("Spot-v0").reset(seed=0)[0][None],
@@ -114,9 +114,9 @@ def test_ppos_critic_shares_and_trains_the_convolutions(monkeypatch):
 
 def test_a_checkpoint_from_before_the_encoder_keeps_its_flat_network(tmp_path):
     agent = small("DQN", "Spot-v0", encoder="flat")
-    state = content(agent, agent._blueprint, replay=True)
+    state = content(agent, agent._setup, replay=True)
     del state["config"]["encoder"]
-    symrl.storage.checkpoints.write(tmp_path, "agent", state)
+    symrl.checkpoint.checkpoints.write(tmp_path, "agent", state)
     assert symrl.load(tmp_path).policy.params["fc1_weight"].shape == (432, 8)
 
 

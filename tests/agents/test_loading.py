@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import symrl
+from symrl.checkpoint import checkpoints
 from symrl.graphs import dense
-from symrl.storage import checkpoints
 from tests.envs import Counter, small, weights
 from tests.stored.contents import assert_holds_all_of
 

@@ -9,8 +9,8 @@ from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 import symrl
-from symrl.basics import nests
 from symrl.graphs import dense
+from symrl.utils import nests
 from tests.envs import Choosy, Counter, small, weights
 from tests.runtimes import FORMATS, describe, run_export
 

@@ -11,7 +11,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 import symrl
 from symrl import graphs
-from symrl.compiler.randomness import Streams
+from symrl.compiler.frontend.randomness import Streams
 from symrl.experience import sequences
 from tests.envs import Choosy, Counter, small, weights
 from tests.runtimes import FORMATS, run_export
@@ -142,7 +142,7 @@ def test_an_export_plays_an_episode_as_a_player_does(format, way, tmp_path):
         env.reset()[0],
     )
     for count in range(9):
-        batch = symrl.basics.nests.stack([obs])
+        batch = symrl.utils.nests.stack([obs])
         outputs = run_export(path, format, batch, env.mask(count)[None], state)
         action, state = player(obs, env.mask(count)), outputs["next_state"]
         assert outputs["action"] == [action]

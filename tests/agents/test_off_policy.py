@@ -7,9 +7,9 @@ from gymnasium import spaces
 
 import symrl
 from symrl import SGD, ContinuousMLPQ, DeterministicMLPPolicy, EnvSpec, Updater
-from symrl.basics.randomness import derive
-from symrl.compiler.randomness import Streams
+from symrl.compiler.frontend.randomness import Streams
 from symrl.graphs.initializers import constant, normal
+from symrl.utils.seeds import derive
 from tests.envs import SPEC, UNIT, AnySpaces, Constant, Counter, small, weights
 
 RNG = np.random.default_rng(0)
@@ -368,8 +368,8 @@ def test_divergence_is_named_and_leaves_finite_weights():
 
 
 def test_dropped_agents_free_their_parameters_and_graphs():
-    from symrl.compiler.plans import Plan
-    from symrl.compiler.tracing import Cell
+    from symrl.compiler.frontend.tracing import Cell
+    from symrl.compiler.runtime.plans import Plan
 
     def alive():
         gc.collect()

@@ -10,7 +10,7 @@ import pytest
 import tensorflow as tf
 
 import symrl
-from symrl.storage import checkpoints
+from symrl.checkpoint import checkpoints
 from tests.agents.own import REDQ, Doubling, OffPolicyAuditor, OnPolicyAuditor, ThreeCritics
 from tests.envs import OFF_POLICY, ON_POLICY, SPEC, Counter, Telling, small
 from tests.stored.contents import assert_holds_all_of
@@ -255,7 +255,7 @@ def test_state_that_the_builder_was_not_told_of_is_saved_too(tmp_path):
     agent.save(tmp_path)
     loaded = symrl.load(tmp_path, gamma=0.5).train(1, progress=False)
     assert loaded.calls == agent.train(1, progress=False).calls
-    assert (loaded.scale, loaded.horizon, loaded.box.sum, loaded._inventory.explorer.rate) == (
+    assert (loaded.scale, loaded.horizon, loaded.box.sum, loaded._registry.explorer.rate) == (
         7,
         2,
         4,

@@ -262,8 +262,8 @@ def test_every_form_of_the_data_gives_the_same_agent(env, tmp_path, monkeypatch)
     recording.save(tmp_path / "steps.npz")
 
     def timeline(episode, name):
-        last = symrl.basics.nests.apply(lambda leaf: leaf[-1:], episode[f"next_{name}"])
-        return symrl.basics.nests.concatenate([episode[name], last])
+        last = symrl.utils.nests.apply(lambda leaf: leaf[-1:], episode[f"next_{name}"])
+        return symrl.utils.nests.concatenate([episode[name], last])
 
     buffers = [
         EpisodeBuffer(

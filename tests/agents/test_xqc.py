@@ -5,9 +5,9 @@ from scipy.special import log_softmax, softmax
 
 import symrl
 from symrl import SGD, CategoricalQ, UnitLength, Updater
-from symrl.basics.randomness import derive
-from symrl.compiler.randomness import Streams
+from symrl.compiler.frontend.randomness import Streams
 from symrl.graphs.initializers import normal
+from symrl.utils.seeds import derive
 from tests.agents.test_off_policy import BATCH
 from tests.envs import SPEC, Constant, small, weights
 

@@ -10,9 +10,9 @@ import pytest
 
 import symrl
 from symrl.configs import CONFIGS, RunOptions
-from symrl.launching import running
-from symrl.launching.records import Launch
-from symrl.training.runs import RunDirectory
+from symrl.experiments import running
+from symrl.experiments.records import Launch
+from symrl.training.run_directory import RunDirectory
 
 TRAIN = "train ppo CartPole-v1 --out run"
 

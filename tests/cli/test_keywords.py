@@ -9,9 +9,9 @@ import pytest
 
 import symrl
 import symrl.sweeps
-from symrl.launching import running
+from symrl.experiments import running
 from symrl.plots import curves
-from symrl.sweeps import conducting
+from symrl.sweeps import runner
 from tests.envs import Counter, small
 
 MADE = []
@@ -54,7 +54,7 @@ def quickly(monkeypatch):
         for run in runs.values():
             running.resume(run.path, None, False)
 
-    monkeypatch.setattr(conducting, "_train", without_ray)
+    monkeypatch.setattr(runner, "_train", without_ray)
     MADE.clear()
     with symrl.eager():
         yield

@@ -17,7 +17,7 @@ from tests.runtimes import run_export
 REDQ = "mine:REDQ Pendulum-v1 --n-critics 3 --hidden 8 --batch-size 8 --warmup-steps 20"
 OBS = np.random.default_rng(0).normal(size=(9, 3)).astype(np.float32)
 KILLS_ITSELF = """
-import os, symrl.cli, symrl.storage.checkpoints as checkpoints
+import os, symrl.cli, symrl.checkpoint.checkpoints as checkpoints
 write = checkpoints.write
 checkpoints.write = lambda to, *x: os.kill(os.getpid(), 9) if "200" in to.name else write(to, *x)
 symrl.cli.main()

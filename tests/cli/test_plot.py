@@ -6,7 +6,7 @@ from xml.etree import ElementTree
 
 from symrl.plots import curves
 from symrl.training.logs import CsvLog
-from symrl.training.runs import RunDirectory
+from symrl.training.run_directory import RunDirectory
 
 
 def write_run(path, returns, algo="PPO", env="Maze-v0", env_kwargs=None, pace=1, **config):

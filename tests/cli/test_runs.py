@@ -15,7 +15,7 @@ import pytest
 
 import symrl
 from symrl.cli import main
-from symrl.training.runs import RunDirectory
+from symrl.training.run_directory import RunDirectory
 
 OPTIONS = "--steps 600 --episodes-per-update 4 --eval-every 200 --eval-episodes 2"
 TRAIN = f"train pgpe CartPole-v1 {OPTIONS}"

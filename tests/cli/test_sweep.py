@@ -12,10 +12,10 @@ from pathlib import Path
 import psutil
 import pytest
 
-from symrl.launching import running
-from symrl.sweeps import conducting, directory
+from symrl.experiments import running
+from symrl.sweeps import directory, runner
 from symrl.training.logs import read_metrics
-from symrl.training.runs import RunDirectory
+from symrl.training.run_directory import RunDirectory
 
 SWEEP = "sweep ppo Pendulum-v1 --steps 2000 --out sweep"
 
@@ -51,7 +51,7 @@ gym.register("Fickle-v0", Fickle, max_episode_steps=20)
 def plan(cli, monkeypatch):
     """The sweep that a command would run."""
     sweeps = []
-    monkeypatch.setattr(conducting, "conduct", lambda sweep, *rest: sweeps.append(sweep))
+    monkeypatch.setattr(runner, "conduct", lambda sweep, *rest: sweeps.append(sweep))
 
     def run(*words):
         result = cli(*words)
@@ -74,7 +74,7 @@ def finish(sweep, scores):
 def finished(cli, monkeypatch):
     def run(words, scores):
         with monkeypatch.context() as patch:
-            patch.setattr(conducting, "conduct", lambda sweep, *rest: finish(sweep, scores))
+            patch.setattr(runner, "conduct", lambda sweep, *rest: finish(sweep, scores))
             assert cli(*words).status == 0
 
     return run

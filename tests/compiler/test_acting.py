@@ -61,7 +61,7 @@ OPERATIONS = [
 def test_lowered_operations_agree_with_tensorflow(operation):
     single = Executor(Graph(lambda params, x: operation(x), {"x": (6,)})).single()
     result = single.forward({"x": X[0]})
-    assert single.route == "numpy" and result.dtype == np.float32
+    assert single.backend != "tensorflow" and result.dtype == np.float32
     np.testing.assert_allclose(result, operation(tf.constant(X))[0], atol=1e-5)
 
 
@@ -70,7 +70,7 @@ def test_an_unknown_operation_runs_through_tensorflow_and_says_why():
         Graph(lambda params, x: tf.cumsum(x, 1) + params.get("b", (1,)), {"x": (6,)})
     )
     single = executor.single()
-    assert single.route.startswith("tensorflow") and "Cumsum" in single.route
+    assert single.backend == "tensorflow" and "Cumsum" in single.backend_reason
     for shift in (0, 2):
         executor.params["b"] = [shift]
         np.testing.assert_allclose(single.forward({"x": X[0]}), X[0].cumsum() + shift, atol=1e-6)
@@ -88,7 +88,7 @@ def test_a_keras_mlp_is_lowered_and_pickles():
         [keras.Input((2, 3)), *hidden, layers.Dropout(0.5), layers.Dense(2, "tanh")]
     )
     single = Executor(Graph(model, {"x": (2, 3)})).single()
-    assert single.route == "numpy"
+    assert single.backend != "tensorflow"
     program = pickle.loads(pickle.dumps(single._function.backend))
     (result,) = program.bind(*single._function.values())(X.reshape(1, 2, 3))
     np.testing.assert_allclose(result, model(X.reshape(1, 2, 3)), atol=1e-5)

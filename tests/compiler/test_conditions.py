@@ -126,7 +126,7 @@ def test_acting_raises_too(name, dtype):
         return tf.reduce_sum(tf.cast(function(tf.constant(X, dtype), i[0]), dtype))[None]
 
     single = Executor(Graph(network, {"i": tf.TensorSpec([], tf.int32)}, dtype=dtype)).single()
-    assert single.route == "numpy"
+    assert single.backend == "native"
     assert single.forward({"i": good}) == pytest.approx(network(None, tf.constant([good]))[0])
     with pytest.raises(symrl.ConditionError, match=words):
         single.forward({"i": bad})

@@ -54,9 +54,7 @@ def small(name, **options):
 def test_every_agent_is_native_by_default_and_learns_what_xla_does(name):
     native, xla = (small(name, **options) for options in ({}, {"backend": "xla"}))
     start = native.policy.get_parameters_flat()
-    assert (native.backend, native.policy.backend, native.policy.route) == ("native",) * 2 + (
-        "numpy",
-    )
+    assert native.backend == native.policy.backend == "native"
     assert native.backend_reason is native.policy.backend_reason is None
     assert (xla.backend, xla.policy.backend) == ("xla", "numpy") and "xla" in xla.backend_reason
     weights = [x.train(52, progress=False).policy.get_parameters_flat() for x in (native, xla)]
@@ -154,7 +152,7 @@ def test_acting_refuses_an_index_outside_its_table(dtype):
 
     inputs = {"i": tf.TensorSpec([], tf.int32)}
     single = Executor(Graph(network, inputs, dtype=dtype)).single()
-    assert single.route == "numpy" and [single.forward({"i": i}) for i in (1, 9)] == [1, 0]
+    assert single.backend == "native" and [single.forward({"i": i}) for i in (1, 9)] == [1, 0]
     with pytest.raises(symrl.InvalidInputError, match="outside an array"):
         single.forward({"i": 7})
 

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 import scipy.stats
 
-from symrl.compiler import recording
-from symrl.compiler.randomness import Streams
-from symrl.compiler.recording import Buffer, Held
-from symrl.compiler.routines import ArrayRoutine, Routine
+from symrl.compiler.frontend import recording
+from symrl.compiler.frontend.randomness import Streams
+from symrl.compiler.frontend.recording import Buffer, Held
+from symrl.compiler.runtime.routines import ArrayRoutine, Routine
 
 RNG = np.random.default_rng(0)
 X, N = RNG.normal(size=(7, 37)), RNG.integers(-9, 9, (7, 37))

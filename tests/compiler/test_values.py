@@ -7,9 +7,10 @@ import pytest
 import scipy.special
 import tensorflow as tf
 
-from symrl.compiler import ir, reading
 from symrl.compiler.backends.native.elementwise import operations
-from symrl.compiler.semantics import ELEMENTWISE
+from symrl.compiler.frontend import tf_ops
+from symrl.compiler.ir import nodes as ir
+from symrl.compiler.ir.semantics import ELEMENTWISE
 from tests.compiler import machines
 from tests.compiler.operations import OPERATIONS, SHARP, SMOOTH, WITHOUT_GRADIENT, size
 
@@ -69,7 +70,7 @@ def traced(function, inputs):
 def program_of(concrete, inputs):
     nodes = [ir.placeholder(x.shape, x.dtype) for x in inputs]
     given = {tensor.name: node for tensor, node in zip(concrete.inputs, nodes, strict=False)}
-    return reading.read(concrete, nodes, given)
+    return tf_ops.read(concrete, nodes, given)
 
 
 def compare(function, inputs, runners=machines.MACHINES):
@@ -100,7 +101,7 @@ def test_the_operations_cover_every_rule():
     for name in OPERATIONS:
         graph = traced(*one_operation(name, seed=0)).graph
         used |= {op.type for op in graph.get_operations()}
-    assert set(reading.RULES) - used == set()
+    assert set(tf_ops.RULES) - used == set()
     assert set(ELEMENTWISE) == {
         op for kind in ("f4", "i4", "u4") for op in operations(np.dtype(kind))
     }

@@ -7,8 +7,8 @@ import pytest
 import tensorflow as tf
 from tensorflow.python.eager import execute
 
-from symrl.compiler import process
 from symrl.compiler.backends.calling import DirectCall
+from symrl.compiler.runtime import process
 
 
 @pytest.mark.parametrize("jit", [False, True])
@@ -41,8 +41,8 @@ def test_a_failing_operation_is_traced_to_its_line():
 @pytest.mark.parametrize("is_own", [False, True])
 def test_only_the_owner_of_a_process_chooses_its_settings(is_own, tmp_path):
     code = f"""
-import os, symrl.compiler.process
-{"symrl.compiler.process.configure()" * is_own}
+import os, symrl.compiler.runtime.process
+{"symrl.compiler.runtime.process.configure()" * is_own}
 symrl.compile(lambda ctx, x: x + 1, backend="xla")(1.0)
 print(os.environ.get("TF_ENABLE_ONEDNN_OPTS"))
 """

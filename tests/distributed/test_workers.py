@@ -239,7 +239,7 @@ def test_a_network_that_cannot_be_lowered_acts_through_tensorflow(cluster):
         return dense(params, "out", tf.math.cumsum(obs * table, axis=1), 1)
 
     policy = symrl.DeterministicMLPPolicy(Counter(), network=network)
-    assert policy.route.startswith("tensorflow")
+    assert policy.backend == "tensorflow"
     options = {"workers": 1, "warmup": "policy", "exploration_noise": 0.0}
     with symrl.DDPG(Counter, policy=policy, **options) as agent:
         batch = agent.train(3, progress=False).replay.sample(16)

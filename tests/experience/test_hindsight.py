@@ -374,7 +374,7 @@ def test_minaris_infos_reach_the_reward(tmp_path, monkeypatch):
     env = kind()
     steps = [env.reset(), *(env.step(0) for _ in range(4))]
     episode = EpisodeBuffer(
-        observations=symrl.basics.nests.stack([step[0] for step in steps]),
+        observations=symrl.utils.nests.stack([step[0] for step in steps]),
         actions=np.zeros((4, 1), np.float32),
         rewards=[step[1] for step in steps[1:]],
         terminations=[False] * 4,

@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
-from symrl.basics import nests, recipes
 from symrl.errors import CheckpointError, InvalidInputError
 from symrl.experience.replay.buffer import ReplayBuffer
 from symrl.experience.replay.prioritized import PrioritizedReplayBuffer
+from symrl.utils import nests, recipes
 
 
 def steps(start, stop):

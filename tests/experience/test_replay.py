@@ -1,6 +1,7 @@
 import copy
 import json
 import pickle
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -8,10 +9,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from symrl.basics import nests, recipes
+from symrl.checkpoint.migrations import upgraded
 from symrl.errors import CheckpointError, InvalidInputError, UsageError
 from symrl.experience.replay.buffer import ReplayBuffer
-from symrl.storage.migrations import upgraded
+from symrl.utils import nests, recipes
 
 
 def vector(t):
@@ -368,7 +369,7 @@ def test_the_first_stored_format_opens():
     }
     replay = ReplayBuffer(2)
     state = {"steps": steps, "open_episodes": [], "generator": np.random.PCG64(0).state}
-    replay.set_state(upgraded(state, 1))
+    replay.set_state(upgraded(state, 1, Path()))
     batch = replay.sample(20, gamma=0.25, n_step=2)
     assert set(zip(batch["obs"]["x"], batch["reward"], strict=True)) == {(1, 6), (2, 8)}
 

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from symrl.errors import InvalidInputError
-from symrl.experience.returns import generalized_advantages
+from symrl.experience.advantages import generalized_advantages
 
 numbers = st.floats(-100, 100)
 rows = st.tuples(numbers, numbers, numbers, st.sampled_from("....tx"), st.integers(-1, 2))

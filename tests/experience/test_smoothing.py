@@ -9,7 +9,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.ndimage import gaussian_filter1d
 
-from symrl.basics import nests, recipes
 from symrl.errors import CheckpointError, InvalidInputError, UsageError
 from symrl.experience.replay.buffer import ReplayBuffer
 from symrl.experience.replay.prioritized import PrioritizedReplayBuffer
@@ -21,6 +20,7 @@ from symrl.experience.replay.smoothing import (
     gaussian_rewards,
     uniform_rewards,
 )
+from symrl.utils import nests, recipes
 from tests.envs import Counter, small
 
 FUNCTIONS = {

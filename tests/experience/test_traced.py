@@ -8,14 +8,14 @@ from gymnasium import spaces
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from symrl.basics.spaces import EnvSpec
-from symrl.compiler.recording import Buffer
-from symrl.compiler.routines import Routine
+from symrl.compiler.frontend.recording import Buffer
+from symrl.compiler.runtime.routines import Routine
 from symrl.experience import PrioritizedReplayBuffer, ReplayBuffer
-from symrl.experience.returns import advantages
+from symrl.experience.advantages import advantages
 from symrl.experience.rollout import Rollout
-from symrl.experience.slots import Slots, Wants
+from symrl.experience.slots import Slots, StepSpec
 from symrl.experience.transitions import ABSENT, Transitions
+from symrl.utils.spaces import EnvSpec
 
 ENVS, GAMMA, LAMBDA = 3, 0.5, 0.75
 SPEC = EnvSpec(spaces.Box(-1e4, 1e4, (1,)), spaces.Discrete(2))
@@ -48,7 +48,7 @@ def sequel(steps, place):
 
 @functools.cache
 def compiled_replay(kind, capacity, n_step):
-    slots, replay = Slots(SPEC, np.float32, ENVS, Wants()), kind(capacity)
+    slots, replay = Slots(SPEC, np.float32, ENVS, StepSpec()), kind(capacity)
     replay.reserve({"obs": np.zeros(1, np.float32), "action": 0})
     drawn = Buffer.zeros((5, 400), np.float64)
 
@@ -94,7 +94,7 @@ def test_the_replay(kind, capacity, n_step, rounds):
 
 @functools.cache
 def compiled_rollout(size):
-    slots, found = Slots(SPEC, np.float32, ENVS, Wants()), Buffer.zeros(size, np.float64)
+    slots, found = Slots(SPEC, np.float32, ENVS, StepSpec()), Buffer.zeros(size, np.float64)
     rollout = Rollout(slots, size)
 
     def estimate():

@@ -72,7 +72,7 @@ def older(last, ended):
 def test_each_convention_gives_the_true_steps_and_last_infos(envs, monkeypatch):
     monkeypatch.setitem(VectorEnv.metadata, "autoreset_mode", SAME)  # as making ALE's leaves it
     batch, episodes = played(envs)
-    ticks = (symrl.basics.nests.leaves(batch[key])[0][1][:, 0] for key in ("obs", "next_obs"))
+    ticks = (symrl.utils.nests.leaves(batch[key])[0][1][:, 0] for key in ("obs", "next_obs"))
     assert {*zip(*ticks, batch["reward"], strict=True)} == {(0, 1, 1), (1, 2, 1), (2, 3, 1)}
     assert {(x["length"], *x["info"].items()) for x in episodes} == {
         (2, ("score", 2)),

@@ -19,8 +19,8 @@ from gymnasium.wrappers import (
 
 import symrl
 from symrl.agents import pgpe
-from symrl.experience.environments import local
-from symrl.experience.scaling import RewardScale
+from symrl.experience.collectors import single
+from symrl.experience.reward_scale import RewardScale
 from symrl.experience.transitions import Transitions
 from tests.envs import SMALL, Counter, small, task_of, weights
 
@@ -280,7 +280,7 @@ class HiddenBonus(gym.RewardWrapper):
 )
 def test_a_resume_that_cannot_be_exact_says_why(env, wrappers, steps, cause, tmp_path, monkeypatch):
     if "longer" in cause:
-        monkeypatch.setattr(local, "MAX_REPLAYED_ACTIONS", 6)
+        monkeypatch.setattr(single, "MAX_REPLAYED_ACTIONS", 6)
     task = {"env_kwargs": SHORT, "wrappers": wrappers}
     small("PPO", env, rollout_steps=99, **task).train(steps, progress=False).save(tmp_path)
     with pytest.warns(UserWarning, match=f"not exact: .*{cause}"):
@@ -288,7 +288,7 @@ def test_a_resume_that_cannot_be_exact_says_why(env, wrappers, steps, cause, tmp
 
 
 def test_the_record_of_actions_has_one_bound_for_all_environments(monkeypatch):
-    monkeypatch.setattr(local, "_ROOM_FOR_ACTIONS", 400)
+    monkeypatch.setattr(single, "_ROOM_FOR_ACTIONS", 400)
     agent = small("PPO", "Pendulum-v1", n_envs=4, rollout_steps=999).train(600, progress=False)
     assert sum(map(len, agent._trainer._collector._history)) == 400
 

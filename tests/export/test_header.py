@@ -7,8 +7,8 @@ from gymnasium import spaces
 
 import symrl
 from symrl import DeterministicMLPPolicy, EnvSpec
-from symrl.basics import nests
 from symrl.compiler.backends.c import expressions
+from symrl.utils import nests
 from tests.envs import SPEC
 from tests.runtimes import STRICT, run_export
 

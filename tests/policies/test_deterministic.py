@@ -97,7 +97,7 @@ def test_single_batch_eager_xla_and_export_agree_after_every_kind_of_change(
             results.append(
                 model.signatures["serving_default"](tf.constant(OBS, "float32"))["action"]
             )
-        assert policy.route == "numpy" and not np.array_equal(single[0], before)
+        assert policy.backend == "native" and not np.array_equal(single[0], before)
         for result in results:
             np.testing.assert_allclose(result, single, atol=2e-5)
 

@@ -63,7 +63,7 @@ def test_both_executors_act_alike_and_inside_the_space(name):
     single = np.array([policy.get_action(OBS[0], sample=True) for _ in range(2000)])
     batch = policy.step(np.tile(OBS[0], (2000, 1)))["action"]
     batch = batch.clip(0, 3) if name == "gaussian" else batch
-    assert policy.route == policy.actor(1, True).route == "numpy"
+    assert "tensorflow" not in (policy.backend, policy.actor(1, True).backend.name)
     assert all(map(policy.action_space.contains, single[:200])) and single.std(axis=0).min() > 0.1
     np.testing.assert_allclose(single.mean(axis=0), batch.mean(axis=0), atol=0.1)
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from symrl.agents.saving import content
-from symrl.storage import checkpoints
+from symrl.agents.base.saving import content
+from symrl.checkpoint import checkpoints, codec
 
 # Draws follow from a count now, and observations that waited for a normaliser have entered it.
 _REPLACED = {"generator", "generators", "streams", "normalizer", "refilled"}
@@ -20,10 +20,8 @@ def numbers(state, path=()):
 def assert_holds_all_of(path, agent):
     """Every weight, moment, count and stored step would be saved again as it was."""
     manifest = checkpoints.read_manifest(path)
-    old = checkpoints._decode(
-        manifest["state"], lambda i: np.load(path / manifest["folder"] / f"{i}.npy")
-    )
-    new = content(agent, agent._blueprint, replay=True)
+    old = codec.decode(manifest["state"], lambda i: np.load(path / manifest["folder"] / f"{i}.npy"))
+    new = content(agent, agent._setup, replay=True)
     new["parts"] = new["parts"] | new["attached"]
     found = dict(numbers(new))
     wanted = dict(numbers({key: old[key] for key in ("parts", "replay", "progress", "updates")}))

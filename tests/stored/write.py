@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 import symrl
-from symrl.storage import checkpoints
+from symrl.checkpoint import checkpoints
 from tests.envs import varied, weights
 
 if __name__ == "__main__":

@@ -11,12 +11,12 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
+from symrl.launching import running
+from symrl.training.runs import RunDirectory
 
 import symrl
 from symrl.cli import main
-from symrl.launching import running
 from symrl.sweeps import conducting
-from symrl.training.runs import RunDirectory
 from tests.stored import own
 from tests.stored.facts import FACTS, QUIET, SWEEP
 

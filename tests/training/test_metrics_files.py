@@ -8,7 +8,7 @@ import pytest
 import symrl
 from symrl.plots import curves
 from symrl.training.logs import CsvLog, read_metrics
-from symrl.training.runs import RunDirectory
+from symrl.training.run_directory import RunDirectory
 
 TEXT = """steps,seconds,eval_return,policy_loss,info/Höhe,note
 1000,1.234,-1234.5,1.5e-05,0.25,très bien

@@ -15,10 +15,10 @@ import numpy as np
 import pytest
 
 import symrl
-from symrl.basics import checks
+from symrl.checkpoint import checkpoints
 from symrl.cli import main
-from symrl.storage import checkpoints
 from symrl.training.logs import read_metrics
+from symrl.utils import checks
 from tests.envs import SMALL, SPEC, Counter, small, varied, weights
 
 OPTIONS = {"log_every": 10, "eval_every": 20, "eval_episodes": 1, "progress": False}
@@ -124,7 +124,7 @@ def test_a_run_that_moves_on_while_it_is_read(run, what, monkeypatch):
 @pytest.mark.parametrize("step", [20, 40])
 def test_an_evaluation_that_a_full_disk_cut_short_is_made_up_for(run, step, tmp_path, monkeypatch):
     learner = agent("PGPE")
-    replace = symrl.storage.files.replace
+    replace = symrl.checkpoint.files.replace
 
     def full(path, *rest):
         if learner.steps == step and "best" in path.parts:
@@ -132,7 +132,7 @@ def test_an_evaluation_that_a_full_disk_cut_short_is_made_up_for(run, step, tmp_
         replace(path, *rest)
 
     with monkeypatch.context() as patch, pytest.raises(symrl.StorageError, match="No space"):
-        patch.setattr(symrl.storage.files, "replace", full)
+        patch.setattr(symrl.checkpoint.files, "replace", full)
         patch.setattr(symrl.training.Evaluation, "mean", property(lambda _: learner.steps))
         learner.train(40, run_dir=tmp_path / "broken", **OPTIONS)
     assert main(["resume", str(tmp_path / "broken")]) == 0

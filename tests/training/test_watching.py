@@ -7,7 +7,7 @@ from gymnasium import spaces
 from PIL import Image, ImageSequence
 
 import symrl
-from symrl.storage import videos
+from symrl.training import video_files
 from tests.envs import UNIT, AnySpaces, Choosy, small
 
 SHORT = {"env_kwargs": {"max_episode_steps": 3}}
@@ -25,7 +25,7 @@ def test_a_gif_keeps_its_pixels_and_its_pace(fps, tmp_path):
     frames = np.zeros((50, 9, 60, 3), np.uint8)
     for i in range(50):
         frames[i, 2:5, i // 2 * 2] = 200, i // 2, 7  # each picture comes twice
-    with videos.writing(tmp_path / "v.gif", fps) as write:
+    with video_files.writing(tmp_path / "v.gif", fps) as write:
         for frame in frames:
             write(frame)
     written, delays = zip(*frames_of(tmp_path / "v.gif"), strict=True)

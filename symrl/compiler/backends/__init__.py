@@ -10,7 +10,7 @@ from typing import Protocol, TypeVar
 import numpy as np
 
 from symrl.compiler.banks import Banks
-from symrl.compiler.ir import UnsupportedError
+from symrl.compiler.ir.nodes import UnsupportedError
 from symrl.errors import InvalidInputError
 
 Run = Callable[..., Sequence[np.ndarray]]

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from symrl.compiler import conditions, recording
 from symrl.compiler.backends import Function, Run, State
+from symrl.compiler.frontend import conditions, recording
 
 
 class CheckedFunction:

@@ -7,10 +7,10 @@ from typing import Any, NoReturn, Self
 import numpy as np
 import tensorflow as tf
 
-from symrl.compiler import conditions
 from symrl.compiler.backends import Run, State, rebinding
 from symrl.compiler.backends.calling import DirectCall
-from symrl.compiler.ir import UnsupportedError
+from symrl.compiler.frontend import conditions
+from symrl.compiler.ir.nodes import UnsupportedError
 from symrl.errors import InvalidInputError
 
 

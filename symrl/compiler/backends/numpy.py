@@ -7,7 +7,7 @@ from typing import NoReturn
 import numpy as np
 
 from symrl.compiler.backends import Run, State, rebinding
-from symrl.compiler.ir import Node, Program, UnsupportedError
+from symrl.compiler.ir.nodes import Node, Program, UnsupportedError
 
 # NumPy is twice as quick on equal strides, so small broadcasts of the weights are written out.
 _MAX_TILED = 4096

@@ -6,16 +6,17 @@ from collections.abc import Callable, Sequence
 import numpy as np
 import tensorflow as tf
 
-from symrl.basics import checks
-from symrl.compiler import banks, conditions
+from symrl.compiler import banks
 from symrl.compiler.backends import Explain
 from symrl.compiler.backends.calling import DirectCall
 from symrl.compiler.backends.packing import Packing
-from symrl.compiler.blocks import Block
-from symrl.compiler.conditions.rewriting import CheckedCall, CheckedGraph
 from symrl.compiler.devices import has_gpu, view
-from symrl.compiler.ir import UnsupportedError
-from symrl.compiler.staging import GraphTrace, as_tensors, present
+from symrl.compiler.frontend import conditions
+from symrl.compiler.frontend.blocks import Block
+from symrl.compiler.frontend.conditions.rewriting import CheckedCall, CheckedGraph
+from symrl.compiler.frontend.staging import GraphTrace, as_tensors, present
+from symrl.compiler.ir.nodes import UnsupportedError
+from symrl.utils import checks
 
 
 class XlaSteps:

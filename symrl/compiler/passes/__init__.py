@@ -1,6 +1,6 @@
 """Rewritings of a program that keep its values. Constants fold as nodes are made."""
 
-from symrl.compiler.ir import Program
+from symrl.compiler.ir.nodes import Program
 from symrl.compiler.passes.merge import merge_equal_nodes
 from symrl.compiler.passes.narrow import narrow_products
 from symrl.compiler.passes.sums import gather_sparse_sums

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable
 
-from symrl.compiler.ir import Node, Program
+from symrl.compiler.ir.nodes import Node, Program
 
 
 def merge_equal_nodes(program: Program) -> Program:

@@ -3,8 +3,8 @@
 import functools
 from collections.abc import Callable
 
-from symrl.compiler import recording
-from symrl.compiler.routines import Routine
+from symrl.compiler.frontend import recording
+from symrl.compiler.runtime.routines import Routine
 from symrl.experience.exploration.explorers import Explorer, PolicyFunction
 from symrl.experience.slots import Slots
 from symrl.experience.transitions import ABSENT
@@ -42,7 +42,7 @@ class Actor:
         is_random = warmup > 0 and (steps < warmup) & (explorer.is_primed == 0)
         recording.when(is_random, self._act_at_random)
         recording.when(is_random == 0, self._act_by_policy)
-        if slots.wants.extras or not recording.is_traceable(explorer, "extras"):
+        if slots.step_spec.extras or not recording.is_traceable(explorer, "extras"):
             slots.choose_extras(explorer.extras(slots.seen()))
 
     def _act_at_random(self) -> None:

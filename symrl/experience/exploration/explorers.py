@@ -7,18 +7,18 @@ import gymnasium as gym
 import numpy as np
 from numpy.typing import ArrayLike
 
-from symrl.basics.fields import Field
-from symrl.basics.randomness import derive, generator_from
-from symrl.basics.schedules import CosineSchedule, LinearSchedule, Schedule, Scheduled
-from symrl.basics.types import State
-from symrl.compiler import recording
-from symrl.compiler.arrays import as_array, is_traced
-from symrl.compiler.randomness import Streams
-from symrl.compiler.recording import Held, traceable
+from symrl.compiler.frontend import recording
+from symrl.compiler.frontend.arrays import as_array, is_traced
+from symrl.compiler.frontend.randomness import Streams
+from symrl.compiler.frontend.recording import Held, traceable
 from symrl.errors import UsageError
 from symrl.experience.masks import Mask
 from symrl.experience.transitions import ABSENT
 from symrl.search import SearchDistribution
+from symrl.utils.fields import Field
+from symrl.utils.schedules import CosineSchedule, LinearSchedule, Schedule, Scheduled
+from symrl.utils.seeds import derive, generator_from
+from symrl.utils.types import State
 
 
 class PolicyFunction(Protocol):
@@ -124,7 +124,7 @@ class Explorer:
     def set_state(self, state: State) -> None:
         self.generator = generator_from(state["generator"])
         self._streams.set_state(state["generator"])
-        self.is_primed = bool(state.get("is_primed"))
+        self.is_primed = bool(state["is_primed"])
 
 
 class NoisyExplorer(Explorer):

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from symrl.basics import checks
-from symrl.basics.randomness import check_seed
-from symrl.basics.recipes import HasRecipe
-from symrl.basics.types import State
-from symrl.compiler import recording
-from symrl.compiler.arrays import as_array
-from symrl.compiler.randomness import Streams
-from symrl.compiler.recording import Buffer, Held, traceable
+from symrl.compiler.frontend import recording
+from symrl.compiler.frontend.arrays import as_array
+from symrl.compiler.frontend.randomness import Streams
+from symrl.compiler.frontend.recording import Buffer, Held, traceable
+from symrl.utils import checks
+from symrl.utils.recipes import HasRecipe
+from symrl.utils.seeds import check_seed
+from symrl.utils.types import State
 
 
 class Noise(HasRecipe):

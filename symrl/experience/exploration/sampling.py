@@ -6,12 +6,12 @@ import gymnasium as gym
 import numpy as np
 from numpy.typing import ArrayLike
 
-from symrl.basics.fields import Column
-from symrl.basics.types import State
-from symrl.compiler import recording
-from symrl.compiler.arrays import as_array
-from symrl.compiler.recording import Buffer, Held, traceable
+from symrl.compiler.frontend import recording
+from symrl.compiler.frontend.arrays import as_array
+from symrl.compiler.frontend.recording import Buffer, Held, traceable
 from symrl.experience.exploration.explorers import Explorer, PolicyFunction
+from symrl.utils.fields import Column
+from symrl.utils.types import State
 
 
 class SamplingExplorer(Explorer):

@@ -9,16 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from symrl.basics import checks
-from symrl.basics.recipes import HasRecipe
-from symrl.basics.spaces import ObservationFormat
-from symrl.basics.types import State
-from symrl.compiler import banks, recording
-from symrl.compiler.randomness import Streams
-from symrl.compiler.recording import Buffer, traceable
-from symrl.compiler.routines import ArrayRoutine, Routine
+from symrl.compiler import banks
+from symrl.compiler.frontend import recording
+from symrl.compiler.frontend.randomness import Streams
+from symrl.compiler.frontend.recording import Buffer, traceable
+from symrl.compiler.runtime.routines import ArrayRoutine, Routine
 from symrl.errors import InvalidInputError, UsageError
-from symrl.experience.replay import states
+from symrl.experience.replay import serialization
 from symrl.experience.replay.hindsight import Hindsight
 from symrl.experience.replay.layout import Layout
 from symrl.experience.replay.ring import OPEN, Ring, check_capacity
@@ -32,6 +29,10 @@ from symrl.experience.steps import (
     worker_key,
 )
 from symrl.experience.transitions import MAX_ENVS, Transitions
+from symrl.utils import checks
+from symrl.utils.recipes import HasRecipe
+from symrl.utils.spaces import ObservationFormat
+from symrl.utils.types import State
 
 PATIENCE = 50
 """The calls that NumPy serves before compiling pays."""
@@ -306,25 +307,28 @@ class ReplayBuffer(HasRecipe):
     def get_state(self) -> State:
         """The steps, open episodes and generator. Its arrays are views that `add` overwrites."""
         return {
-            "steps": None if self._ring is None else states.save_ring(self._ring),
+            "steps": None if self._ring is None else serialization.save_ring(self._ring),
             "open_episodes": [[worker, number] for worker, number in self._open_episodes().items()],
             "generator": self._streams.get_state(),
-        } | ({} if self.hindsight is None else {"hindsight": self.hindsight.get_state()})
+            "hindsight": self.hindsight and self.hindsight.get_state(),
+        }
 
     def set_state(self, state: State) -> None:
         """Restores a copy of what `get_state` gave. A smaller capacity keeps the newest steps."""
-        with states.reading(self):
+        with serialization.reading(self):
             Streams(0).set_state(state["generator"])
             layout = None if self._ring is None else self._ring.layout
             if state["steps"] is None:
                 ring, newest = None if layout is None else Ring(layout, self._capacity), {}
             else:
-                ring = states.load_ring(state["steps"], self._capacity, layout)
+                ring = serialization.load_ring(state["steps"], self._capacity, layout)
                 newest = _saved_episodes(state, ring)
             if self.hindsight is not None:
                 saved = state["steps"] or {"count": 0, "link": ()}
-                slots = states.moved_slots(int(saved["count"]), len(saved["link"]), self._capacity)
-                self.hindsight.set_state(state.get("hindsight"), slots)
+                slots = serialization.moved_slots(
+                    int(saved["count"]), len(saved["link"]), self._capacity
+                )
+                self.hindsight.set_state(state["hindsight"], slots)
         self._streams.set_state(state["generator"])
         self._named.clear()
         if ring is not None:

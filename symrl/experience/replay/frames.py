@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from symrl.basics.fields import Column
-from symrl.basics.types import State
+from symrl.utils.fields import Column
+from symrl.utils.types import State
 
 _LEAST_FRAME_BYTES, _MOST_FRAMES = 1024, 32
 

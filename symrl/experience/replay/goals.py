@@ -9,10 +9,10 @@ from dataclasses import dataclass
 import numpy as np
 from gymnasium import spaces
 
-from symrl.basics import checks
-from symrl.basics.types import State
 from symrl.errors import InvalidInputError
 from symrl.experience.steps import Step
+from symrl.utils import checks
+from symrl.utils.types import State
 
 ACHIEVED, DESIRED = "achieved_goal", "desired_goal"
 _SUCCESS = ("is_success", "success")

@@ -6,14 +6,14 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from symrl.basics import nests
-from symrl.basics.randomness import generator_from
-from symrl.basics.types import State
-from symrl.experience.environments.infos import of_steps
-from symrl.experience.replay import states
+from symrl.envs.infos import of_steps
+from symrl.experience.replay import serialization
 from symrl.experience.replay.goals import ACHIEVED, DESIRED, Task
 from symrl.experience.replay.ring import TERMINATED, Ring
 from symrl.experience.steps import Step, boundaries, episode_ends, flags, series
+from symrl.utils import nests
+from symrl.utils.seeds import generator_from
+from symrl.utils.types import State
 
 
 class Hindsight:
@@ -118,7 +118,7 @@ class Hindsight:
         numbers = {key: number for number, key in enumerate(distinct)}
         return {
             "generator": self._generator.bit_generator.state,
-            "infos": states.save_values([{}, *distinct.values()]),
+            "infos": serialization.save_values([{}, *distinct.values()]),
             "which": np.array([numbers[id(info)] + 1 for info in self._infos], np.int32),
             "seen": sorted(self._task.seen),
         }
@@ -128,8 +128,8 @@ class Hindsight:
         self.clear()
         if state is not None:
             self._generator, which = generator_from(state["generator"]), state["which"]
-            self._task.seen = frozenset(state.get("seen", ()))
-            distinct = states.load_values(state["infos"], int(which.max(initial=0)) + 1)
+            self._task.seen = frozenset(state["seen"])
+            distinct = serialization.load_values(state["infos"], int(which.max(initial=0)) + 1)
             self._infos = [{}] * int((slots >= 0).sum())
             for slot, number in zip(slots.tolist(), which.tolist(), strict=False):
                 if slot >= 0:

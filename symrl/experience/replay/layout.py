@@ -8,12 +8,12 @@ from typing import TypeAlias, cast
 import numpy as np
 from numpy.typing import ArrayLike
 
-from symrl.basics import checks, nests
-from symrl.basics.fields import Column
-from symrl.basics.spaces import ObservationFormat
 from symrl.errors import InvalidInputError
 from symrl.experience.steps import Step, episode_ends, flags, require
 from symrl.experience.transitions import Transitions
+from symrl.utils import checks, nests
+from symrl.utils.fields import Column
+from symrl.utils.spaces import ObservationFormat
 
 _FLOATS = (float, np.float32)
 Template: TypeAlias = "dict[str | int, Template] | tuple[Template, ...] | None"

@@ -3,17 +3,17 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-from symrl.basics import checks
-from symrl.basics.types import State
-from symrl.compiler import recording
-from symrl.compiler.arrays import as_array
-from symrl.compiler.recording import Buffer, Held, traceable
-from symrl.compiler.routines import ArrayRoutine
+from symrl.compiler.frontend import recording
+from symrl.compiler.frontend.arrays import as_array
+from symrl.compiler.frontend.recording import Buffer, Held, traceable
+from symrl.compiler.runtime.routines import ArrayRoutine
 from symrl.errors import InvalidInputError
-from symrl.experience.replay import states
+from symrl.experience.replay import serialization
 from symrl.experience.replay.buffer import PATIENCE, ReplayBuffer
 from symrl.experience.replay.ring import Ring
 from symrl.experience.steps import series
+from symrl.utils import checks
+from symrl.utils.types import State
 
 # Priorities are float32 and never zero, which marks an empty slot.
 _LOWEST, _HIGHEST = 1e-30, 1e30
@@ -96,7 +96,7 @@ class PrioritizedReplayBuffer(ReplayBuffer):
 
     def set_state(self, state: State) -> None:
         """As for `ReplayBuffer`, whose state fits too: its steps all get the same priority."""
-        with states.reading(self):
+        with serialization.reading(self):
             saved = state.get("priorities") if state["steps"] is not None else None
             if saved is not None:
                 values = series("priorities", saved["values"], len(state["steps"]["link"]))
@@ -107,7 +107,7 @@ class PrioritizedReplayBuffer(ReplayBuffer):
         self._reset_priorities()
         if saved is None:
             return self._entered(np.arange(len(self)))
-        slots = states.moved_slots(int(state["steps"]["count"]), len(values), self._capacity)
+        slots = serialization.moved_slots(int(state["steps"]["count"]), len(values), self._capacity)
         self._tree.set(slots, values)
         self._highest = highest
 

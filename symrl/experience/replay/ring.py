@@ -6,15 +6,15 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from symrl.basics import checks, nests
-from symrl.basics.fields import Column
-from symrl.basics.types import Observation
-from symrl.compiler import recording
-from symrl.compiler.recording import Buffer, Held
+from symrl.compiler.frontend import recording
+from symrl.compiler.frontend.recording import Buffer, Held
 from symrl.errors import InvalidInputError
 from symrl.experience.replay.frames import Frames, is_stack
 from symrl.experience.replay.layout import Layout
 from symrl.experience.transitions import ABSENT, MAX_ENVS, Transitions, numbered
+from symrl.utils import checks, nests
+from symrl.utils.fields import Column
+from symrl.utils.types import Observation
 
 # A row's link says how many rows later its episode goes on. Two values say that it does not:
 OPEN = 0  # Truncated, cut, or its worker's newest step: the value of next_obs counts.

@@ -8,13 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from symrl.basics import checks
-from symrl.basics.recipes import HasRecipe
-from symrl.basics.types import State
 from symrl.errors import InvalidInputError, UsageError
-from symrl.experience.replay import kernels, states
+from symrl.experience.replay import serialization, smoothing_kernels
 from symrl.experience.replay.buffer import ReplayBuffer
-from symrl.experience.replay.kernels import Kernel
+from symrl.experience.replay.smoothing_kernels import Kernel
 from symrl.experience.steps import (
     Step,
     Worker,
@@ -25,6 +22,9 @@ from symrl.experience.steps import (
     require,
     worker_key,
 )
+from symrl.utils import checks
+from symrl.utils.recipes import HasRecipe
+from symrl.utils.types import State
 
 Episode = MutableMapping[str, Any]
 
@@ -38,13 +38,13 @@ def gaussian_rewards(episode: Episode, sigma: float, *, preserve_return: bool = 
     that key already, or if `sigma` is 0.
     """
     sigma, preserve = _sigma(sigma), checks.flag("preserve_return", preserve_return)
-    _smooth_episode(episode, sigma, kernels.gaussian(sigma, preserve))
+    _smooth_episode(episode, sigma, smoothing_kernels.gaussian(sigma, preserve))
 
 
 def exponential_rewards(episode: Episode, alpha: float, *, preserve_return: bool = False) -> None:
     """As `gaussian_rewards`, with the average of `ExponentialSmoothing`."""
     alpha, preserve = _alpha(alpha), checks.flag("preserve_return", preserve_return)
-    _smooth_episode(episode, alpha, kernels.exponential(alpha, preserve))
+    _smooth_episode(episode, alpha, smoothing_kernels.exponential(alpha, preserve))
 
 
 def uniform_rewards(
@@ -52,8 +52,8 @@ def uniform_rewards(
 ) -> None:
     """As `gaussian_rewards`, with the window of `UniformSmoothing`."""
     delta, preserve = _delta(delta), checks.flag("preserve_return", preserve_return)
-    kind = checks.choice("kernel_type", kernel_type, kernels.UNIFORM_KINDS)
-    _smooth_episode(episode, delta, kernels.uniform(delta, kind, preserve))
+    kind = checks.choice("kernel_type", kernel_type, smoothing_kernels.UNIFORM_KINDS)
+    _smooth_episode(episode, delta, smoothing_kernels.uniform(delta, kind, preserve))
 
 
 class _Held:
@@ -98,7 +98,9 @@ class _Held:
     def get_state(self) -> State:
         earlier = np.array([column[: len(column) - len(self.steps)] for column in self.rewards]).T
         return {
-            "steps": states.save_values([step for step, _ in self.steps]) if self.steps else None,
+            "steps": serialization.save_values([step for step, _ in self.steps])
+            if self.steps
+            else None,
             "load": np.array([load for _, load in self.steps], bool),
             "earlier": earlier if len(earlier) else None,
         }
@@ -202,12 +204,10 @@ class _Smoothing(HasRecipe):
 
     def set_state(self, state: State) -> None:
         """Restores a copy of what `get_state` gave."""
-        with states.reading(self):
+        with serialization.reading(self):
             if state["smoothing"] != self._KIND:
                 raise ValueError(f"it comes from {state['smoothing']} smoothing.")
             held = {worker_key(part["worker"]): self._load_held(part) for part in state["held"]}
-            for worker, average in state.get("averages", []):  # as 0.2 kept exponential ones
-                held[worker_key(worker)] = _Held(checks.finite("average", average)[None])
             inner = state["replay"]
             if inner is not None and not hasattr(self.replay, "set_state"):
                 raise ValueError(f"{type(self.replay).__name__} has no set_state for its steps.")
@@ -246,8 +246,8 @@ class _Smoothing(HasRecipe):
 
     def _load_held(self, saved: State) -> _Held:
         loads = [flag("load", load) for load in saved["load"]]
-        steps = states.load_values(saved["steps"], len(loads)) if loads else []
-        if (earlier := saved.get("earlier")) is None:
+        steps = serialization.load_values(saved["steps"], len(loads)) if loads else []
+        if (earlier := saved["earlier"]) is None:
             earlier = np.zeros((0, np.size(steps[0]["reward"])))
         held, buffer = _Held(checks.finite("earlier", earlier)), self._buffer()
         for step, load in zip(steps, loads, strict=True):
@@ -278,7 +278,7 @@ class GaussianSmoothing(_Smoothing):
 
     @property
     def _kernel(self) -> Kernel:
-        return kernels.gaussian(self.sigma, self.preserve_return)
+        return smoothing_kernels.gaussian(self.sigma, self.preserve_return)
 
     def _recipe(self) -> State:
         return super()._recipe() | {"sigma": self.sigma}
@@ -303,11 +303,13 @@ class UniformSmoothing(_Smoothing):
     ) -> None:
         super().__init__(replay, preserve_return)
         self.delta = _delta(delta)
-        self.kernel_type = checks.choice("kernel_type", kernel_type, kernels.UNIFORM_KINDS)
+        self.kernel_type = checks.choice(
+            "kernel_type", kernel_type, smoothing_kernels.UNIFORM_KINDS
+        )
 
     @property
     def _kernel(self) -> Kernel:
-        return kernels.uniform(self.delta, self.kernel_type, self.preserve_return)
+        return smoothing_kernels.uniform(self.delta, self.kernel_type, self.preserve_return)
 
     def _recipe(self) -> State:
         return super()._recipe() | {"delta": self.delta, "kernel_type": self.kernel_type}
@@ -330,7 +332,7 @@ class ExponentialSmoothing(_Smoothing):
 
     @property
     def _kernel(self) -> Kernel:
-        return kernels.exponential(self.alpha, self.preserve_return)
+        return smoothing_kernels.exponential(self.alpha, self.preserve_return)
 
     def _recipe(self) -> State:
         return super()._recipe() | {"alpha": self.alpha}

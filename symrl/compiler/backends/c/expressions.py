@@ -5,7 +5,7 @@ No value makes any of them undefined: integers wrap round, and dividing them by 
 
 import numpy as np
 
-from symrl.compiler.ir import UnsupportedError
+from symrl.compiler.ir.nodes import UnsupportedError
 
 _FUNCTIONS = ("sqrt", "floor", "rint", "exp", "expm1", "log", "log1p", "tanh", "sin", "cos")
 _COMMON = {

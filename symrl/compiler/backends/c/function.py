@@ -9,11 +9,11 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from symrl.compiler import ops, semantics
 from symrl.compiler.backends.c import expressions
 from symrl.compiler.backends.c.expressions import c_type, literal
-from symrl.compiler.ir import Node, Program, broadcast, in_order
-from symrl.compiler.semantics import REDUCTIONS, Shape, row_major
+from symrl.compiler.ir import ops, semantics
+from symrl.compiler.ir.nodes import Node, Program, broadcast, in_order
+from symrl.compiler.ir.semantics import REDUCTIONS, Shape, row_major
 
 _POINTWISE = {*semantics.ELEMENTWISE, "cast", "take"}
 Index = Sequence[str]

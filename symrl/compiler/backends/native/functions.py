@@ -8,12 +8,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from symrl.compiler import arrays, banks
+from symrl.compiler import banks
 from symrl.compiler.backends import Run, State
 from symrl.compiler.backends.native import target
 from symrl.compiler.backends.native.linking import Module, Port
 from symrl.compiler.backends.native.lowering import lowered
-from symrl.compiler.ir import Program
+from symrl.compiler.frontend import arrays
+from symrl.compiler.ir.nodes import Program
 
 # A call keeps the GIL, since it is short.
 _RUN = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_int64, ctypes.c_void_p)

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from symrl.compiler.backends.native.lowering import SERIAL
-from symrl.compiler.ir import Node
-from symrl.compiler.semantics import REDUCTIONS, Shape, row_major
+from symrl.compiler.ir.nodes import Node
+from symrl.compiler.ir.semantics import REDUCTIONS, Shape, row_major
 
 HEADS = ("matmul", "transpose", *SERIAL)
 Guard = tuple[tuple[Node, bool], ...]

@@ -19,7 +19,7 @@ from symrl.compiler.backends.native.kernels import Kernel, Place
 from symrl.compiler.backends.native.lowering import lowered
 from symrl.compiler.backends.native.scheduling import Schedule
 from symrl.compiler.backends.native.target import Target
-from symrl.compiler.ir import Node, Program
+from symrl.compiler.ir.nodes import Node, Program
 
 _EMITTERS = {
     "matmul": products.emit,

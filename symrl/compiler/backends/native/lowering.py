@@ -7,11 +7,11 @@ followed by as much room to work in.
 
 import numpy as np
 
-from symrl.compiler import ops
 from symrl.compiler.backends.native.elementwise import operations
-from symrl.compiler.ir import Node, Program, UnsupportedError, view
+from symrl.compiler.ir import ops
+from symrl.compiler.ir.nodes import Node, Program, UnsupportedError, view
+from symrl.compiler.ir.semantics import ELEMENTWISE, Shape, row_major
 from symrl.compiler.passes.merge import merge_equal_nodes
-from symrl.compiler.semantics import ELEMENTWISE, Shape, row_major
 
 POINTWISE = {*ELEMENTWISE, "cast", "copy", "take"}
 """Operations that can be computed for one element at a time."""

@@ -7,7 +7,7 @@ from symrl.compiler.backends.native import elementwise
 from symrl.compiler.backends.native.body import Body, Span
 from symrl.compiler.backends.native.code import Value, Variable
 from symrl.compiler.backends.native.target import Target
-from symrl.compiler.ir import Node
+from symrl.compiler.ir.nodes import Node
 
 
 def emit_transpose(body: Body, target: Target) -> int:

@@ -2,13 +2,15 @@
 
 import numpy as np
 
-from symrl.compiler import banks, commands, ir
+from symrl.compiler import banks
 from symrl.compiler.backends.native import target
 from symrl.compiler.backends.native.linking import Module, Port
 from symrl.compiler.banks import Banks
-from symrl.compiler.commands import Command
-from symrl.compiler.ir import Node, Program
-from symrl.compiler.recording import Branch, Buffer, Phase, Recording
+from symrl.compiler.frontend import commands
+from symrl.compiler.frontend.commands import Command
+from symrl.compiler.frontend.recording import Branch, Buffer, Phase, Recording
+from symrl.compiler.ir import nodes as ir
+from symrl.compiler.ir.nodes import Node, Program
 
 
 def linked(recording: Recording) -> list[Command]:

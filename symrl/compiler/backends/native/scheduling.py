@@ -8,11 +8,11 @@ import collections
 import dataclasses
 from collections.abc import Iterable, Sequence
 
-from symrl.compiler import ops
 from symrl.compiler.backends.native.kernels import HEADS, Buffer, Guard, Kernel, Place
 from symrl.compiler.backends.native.lowering import POINTWISE, copy
-from symrl.compiler.ir import Node, Program, in_order, placeholder
-from symrl.compiler.semantics import REDUCTIONS
+from symrl.compiler.ir import ops
+from symrl.compiler.ir.nodes import Node, Program, in_order, placeholder
+from symrl.compiler.ir.semantics import REDUCTIONS
 
 _PLACEABLE = {*POINTWISE, *REDUCTIONS, "matmul", "concat", "when"}
 

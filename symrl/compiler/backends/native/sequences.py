@@ -8,7 +8,7 @@ import numpy as np
 from symrl.compiler import banks
 from symrl.compiler.backends.native import target
 from symrl.compiler.backends.native.code import Code, Value, Variable
-from symrl.compiler.commands import Command, Op
+from symrl.compiler.frontend.commands import Command, Op
 
 _WORDS = 8
 _RUN = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p)

@@ -2,16 +2,17 @@
 
 import numpy as np
 
-from symrl.basics import checks
-from symrl.compiler import banks, commands, recording
+from symrl.compiler import banks
 from symrl.compiler.backends import Explain
 from symrl.compiler.backends.native import target
 from symrl.compiler.backends.native.helpers import Helpers, thread_count
 from symrl.compiler.backends.native.linking import Module, Port
 from symrl.compiler.backends.native.sequences import Sequence
-from symrl.compiler.blocks import Block
 from symrl.compiler.devices import CPU
-from symrl.compiler.ir import UnsupportedError
+from symrl.compiler.frontend import commands, recording
+from symrl.compiler.frontend.blocks import Block
+from symrl.compiler.ir.nodes import UnsupportedError
+from symrl.utils import checks
 
 
 class NativeSteps:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import llvmlite.binding as llvm
 
 from symrl.compiler.backends.native.code import Code
-from symrl.compiler.ir import UnsupportedError
+from symrl.compiler.ir.nodes import UnsupportedError
 
 
 @dataclass(frozen=True)

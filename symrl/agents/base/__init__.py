@@ -1,0 +1,1 @@
+"""What all agents are made of: `Agent`, its builder, and the off-policy and on-policy learners."""

@@ -1,0 +1,54 @@
+"""Finds what `hindsight` needs of an agent's environment and replay."""
+
+import functools
+from collections.abc import Callable
+
+from symrl.agents.base.builder import Builder
+from symrl.agents.base.goal_wrappers import layers_of, wrapping_of
+from symrl.agents.base.registry import GOAL_FUNCTIONS
+from symrl.envs.layers import Env
+from symrl.envs.sources import EnvSource
+from symrl.errors import InvalidInputError
+from symrl.experience import ReplayBuffer
+from symrl.experience.replay.goals import Functions, GoalFunction, Task, require_goals
+from symrl.experience.replay.hindsight import Hindsight
+
+
+def add_hindsight(builder: Builder, replay: object, source: EnvSource, ratio: int) -> Hindsight:
+    require_goals(source.spec.observation_space)
+    if not isinstance(replay, ReplayBuffer):
+        raise InvalidInputError(
+            f"hindsight needs a ReplayBuffer or a PrioritizedReplayBuffer, got {replay!r:.80}. "
+            "Smoothing would apply to the real rewards alone."
+        )
+    task = Task(functools.partial(_functions, source, *map(builder.function, GOAL_FUNCTIONS)))
+    if not builder.is_loading:  # a loaded agent needs no environment until it learns
+        task.reward  # noqa: B018
+    replay.hindsight = Hindsight(ratio, task, builder.seed("hindsight"))
+    return replay.hindsight
+
+
+def _functions(
+    source: EnvSource, reward: Callable[..., object] | None, ends: Callable[..., object] | None
+) -> Functions:
+    layers = [] if reward and ends else layers_of(source)
+    if (paying := _function("compute_reward", reward, layers)) is None:
+        lack = "The environment lacks it" if layers else "There is no environment to ask"
+        raise InvalidInputError(
+            f"hindsight needs compute_reward(achieved_goal, desired_goal, info). {lack}: pass "
+            "compute_reward=."
+        )
+    return paying, _function("compute_terminated", ends, layers)
+
+
+def _function(
+    name: str, given: Callable[..., object] | None, layers: list[Env]
+) -> GoalFunction | None:
+    """The user's speaks of what the agent sees. An environment's knows nothing of its wrappers."""
+    if given is not None:
+        return GoalFunction(name, given)
+    for depth, layer in enumerate(layers):
+        if callable(method := getattr(layer, name, None)):
+            wrapping = wrapping_of(layers, depth, name, rewards=name == "compute_reward")
+            return GoalFunction(name, method, wrapping)
+    return None

@@ -1,0 +1,1 @@
+"""Traces TensorFlow functions and NumPy functions, and reads both into the IR."""

@@ -1,0 +1,1 @@
+"""Chooses a back end for what has been traced, feeds it, and runs it."""

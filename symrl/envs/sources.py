@@ -1,0 +1,221 @@
+"""Where environments come from: an id, a function, an instance, or nowhere."""
+
+import importlib.util
+import inspect
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import gymnasium as gym
+from gymnasium.wrappers import OrderEnforcing, TimeLimit
+
+from symrl.envs import wrappers as wrapping
+from symrl.envs.wrappers import Wrapper
+from symrl.errors import InvalidInputError, MissingExtraError, SymrlError, UsageError
+from symrl.utils import checks, recipes
+from symrl.utils.spaces import EnvSpec, old_gym_error
+from symrl.utils.types import State
+
+Environment = str | gym.Env[Any, Any] | gym.vector.VectorEnv | Callable[..., object] | EnvSpec
+"""An id, an Env, a VectorEnv, a function that makes an Env, or only its spaces."""
+
+
+class EnvSource:
+    """Knows the spec of an environment, and makes copies of it where that is possible.
+
+    With `spec` given, nothing is made or imported before it is needed. `missing` says why an
+    `EnvSpec` stands in for the environment.
+    """
+
+    def __init__(
+        self,
+        env: Any,
+        kwargs: Mapping[str, object] | None = None,
+        wrappers: Iterable[Wrapper] | Wrapper | None = None,
+        *,
+        spec: EnvSpec | None = None,
+        missing: str = "This agent was given an EnvSpec: drive it with sample, observe and learn.",
+    ) -> None:
+        self.id = env.strip() if isinstance(env, str) else None
+        self.kwargs = keywords_of(kwargs)
+        self.wrappers = wrapping.checked(wrappers)
+        self.can_make = is_makeable(env)
+        self.instance = env if hasattr(env, "step") and not self.can_make else None
+        self.factory = env if self.can_make and self.id is None else None
+        self.origin = _origin(self.id, self.kwargs)
+        """The id and keywords as JSON data, if they are enough to make the environment again."""
+        self._missing = missing
+        self._spare: gym.Env | None = None
+        self._stand_in: gym.Env | None = None
+        """For a member of a vector environment that runs in another process."""
+        if self.kwargs and not self.can_make:
+            raise InvalidInputError("env_kwargs needs an environment id, or a function to call.")
+        if self.wrappers and not self.can_make:
+            raise InvalidInputError(
+                "wrappers apply to the environments that symrl makes, so they need an id or a "
+                "function. Wrap an environment of your own before you pass it."
+            )
+        if isinstance(env, EnvSpec):
+            self.spec = env
+        elif self.instance is not None:
+            self.spec = _inspected(env)
+        elif not self.can_make:
+            raise InvalidInputError(
+                "Expected an environment id, an Env, a VectorEnv, a function that makes an Env, "
+                f"or an EnvSpec; got {env!r:.80}."
+            )
+        elif spec is not None:
+            self.spec = spec
+        else:
+            self._spare = self._construct()
+            self.spec = _inspected(self._spare)
+
+    @property
+    def at_hand(self) -> gym.Env | gym.vector.VectorEnv | None:
+        """The user's environment, or one that is made and not yet in use."""
+        return self.instance if self._spare is None else self._spare
+
+    @property
+    def description(self) -> State:
+        """What tells this task from another, as far as that can be known, as JSON data."""
+        env, spec = self.instance or self.factory, getattr(core(self.instance), "spec", None)
+        kwargs = getattr(env, "keywords", {}) | getattr(spec, "kwargs", {}) | self.kwargs
+        made = {"id": _name(getattr(env, "func", core(env))), "kwargs": {}}
+        made["kwargs"] = {key: recipes.describe_if_plain(x) for key, x in kwargs.items()}
+        wrappers = [x if isinstance(x, str) else _name(x) for x in self.wrappers]
+        return {"env": self.origin or made, "wrappers": wrappers}
+
+    @property
+    def fixed_count(self) -> int | None:
+        """The number of environments, where it is not ours to choose."""
+        if isinstance(env := self.at_hand, gym.vector.VectorEnv):
+            return env.num_envs
+        return None if self.instance is None else 1
+
+    def make(self) -> gym.Env:
+        """A new environment, which the caller closes."""
+        if not self.can_make:
+            reason = "symrl was handed an environment, and cannot make a second one: pass env=."
+            raise UsageError(self._missing if self.instance is None else reason)
+        if self._spare is not None:
+            env, self._spare = self._spare, None
+            return env
+        env = self._construct()
+        require_spec(_inspected(env), self.spec, "The new environment")
+        return env
+
+    def open(self, count: int) -> list[gym.Env] | gym.vector.VectorEnv:
+        """The vector environment, or a list of `count` single ones."""
+        first = self.make() if self.instance is None else self.instance
+        if isinstance(first, gym.vector.VectorEnv):
+            return first
+        envs = [first, *(self.make() for _ in range(count - 1))]
+        if len({id(core(env)) for env in envs}) < count:
+            raise InvalidInputError("With n_envs, the function must make a new Env at each call.")
+        return envs
+
+    def example(self) -> object:
+        """A single environment, only to call its methods; None if there is none."""
+        if self._spare is None and self.can_make:
+            self._spare = self.make()
+        env = self.at_hand
+        if isinstance(inner := core(env), gym.vector.SyncVectorEnv):
+            return inner.envs[0]
+        if isinstance(inner, gym.vector.AsyncVectorEnv):
+            self._stand_in = self._stand_in or inner.env_fns[0]()
+        return self._stand_in or env
+
+    def close(self) -> None:
+        if self._stand_in is not None:
+            self._stand_in.close()
+            self._stand_in = None
+        if self._spare is not None:
+            self._spare.close()
+            self._spare = None
+
+    def like(self, env: Environment) -> "EnvSource":
+        """For another environment, with these wrappers if symrl makes it and this id's keywords."""
+        kwargs, is_made = self.kwargs if env == self.id else None, is_makeable(env)
+        if is_made and self.wrappers and not self.can_make:  # saved ones, not known to be safe
+            raise UsageError(self._missing)
+        return EnvSource(env, kwargs, self.wrappers if is_made else None)
+
+    def _construct(self) -> gym.Env:
+        env = self.factory(**self.kwargs) if self.factory else make_by_id(str(self.id), self.kwargs)
+        return wrapping.wrap(env, self.wrappers)
+
+
+def is_makeable(env: object) -> bool:
+    """Whether it is an id, a class or a function, and not an environment itself."""
+    return isinstance(env, str | type) or (callable(env) and not hasattr(env, "step"))
+
+
+def make_by_id(name: str, kwargs: State) -> gym.Env:
+    """`gymnasium.make`, in any letter case, with errors that say what to do."""
+    # Atari's old ids, such as Pong-v4, look like any other, and exist only once ALE is imported.
+    is_unknown = ":" not in name and registered_name(name) not in gym.registry
+    is_atari = name.lower().startswith("ale/") or "noframeskip" in name.lower()
+    if is_atari or (is_unknown and importlib.util.find_spec("ale_py")):
+        ale = checks.optional_module("ale_py", extra="atari")
+        ale.ALEInterface.setLoggerMode(ale.LoggerMode.Error)
+    name = registered_name(name)
+    try:
+        # symrl checks every value itself, so Gymnasium's checker would only slow each step.
+        env: Any = gym.make(name, **{"disable_env_checker": True, **kwargs})
+    except SymrlError:
+        raise
+    except gym.error.DependencyNotInstalled as error:
+        extra = ' With symrl: pip install "symrl[mujoco]"' if "mujoco" in str(error).lower() else ""
+        raise MissingExtraError(f"{name} needs another package: {error}{extra}") from error
+    except Exception as error:  # an environment's own code raises what it likes on a bad keyword
+        reason = repr(error) if isinstance(error, LookupError) or not str(error) else error
+        raise InvalidInputError(f"Cannot make the environment {name!r}: {reason}") from error
+    if type(env) is TimeLimit and type(env.env) is OrderEnforcing:  # symrl always resets first
+        env.env = env.env.env
+    return env
+
+
+def registered_name(name: str) -> str:
+    """The id in the letter case of Gymnasium's registry."""
+    if name in gym.registry:
+        return name
+    return {known.lower(): known for known in gym.registry}.get(name.lower(), name)
+
+
+def keywords_of(kwargs: object) -> State:
+    if not isinstance(kwargs, Mapping | None):
+        raise InvalidInputError(f"env_kwargs must be a dict, got {kwargs!r:.80}.")
+    return dict(kwargs or {})
+
+
+def core(env: object) -> object:
+    """The environment under all its wrappers."""
+    return getattr(env, "unwrapped", env)
+
+
+def method_of(env: object, name: str) -> Callable[..., object] | None:
+    """That of the outermost wrapper that has it, or of the environment."""
+    while not hasattr(env, name) and isinstance(env, gym.Wrapper | gym.vector.VectorWrapper):
+        env = env.env
+    return method if callable(method := getattr(env, name, None)) else None
+
+
+def require_spec(found: EnvSpec, wanted: EnvSpec, what: str) -> None:
+    if found != wanted:
+        raise InvalidInputError(f"{what} has the spaces {found}, but these must be {wanted}.")
+
+
+def _name(thing: object) -> str:
+    return getattr(thing, "__name__", type(thing).__name__)
+
+
+def _origin(env_id: str | None, kwargs: State) -> State | None:
+    described = recipes.describe_if_plain(kwargs)
+    return None if env_id is None or described is None else {"id": env_id, "kwargs": described}
+
+
+def _inspected(env: gym.Env) -> EnvSpec:
+    spec = EnvSpec.from_env(env)
+    parameters = inspect.signature(getattr(env, "unwrapped", env).reset).parameters.values()
+    if not any(p.name == "seed" or p.kind is p.VAR_KEYWORD for p in parameters):
+        raise old_gym_error("its reset takes no seed")
+    return spec

@@ -1,0 +1,1 @@
+"""Step single or vector environments, and write what they return into slots."""

@@ -1,0 +1,58 @@
+"""The user's functions for each step and each episode."""
+
+import collections
+import copy
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from symrl.errors import InvalidInputError
+from symrl.experience.collectors.base import Episode
+from symrl.experience.transitions import Transitions
+from symrl.utils.spaces import ObservationFormat
+from symrl.utils.types import State
+
+StepCallback = Callable[[Any, State], object]
+"""Called with the agent and a step or an episode. Returning True stops the training."""
+
+
+class StepCallbacks:
+    """Holds events back until the agent has learned from them, when a function may save it."""
+
+    def __init__(self, on_step: StepCallback | None, on_episode: StepCallback | None) -> None:
+        if not all(x is None or callable(x) for x in (on_step, on_episode)):
+            raise InvalidInputError("on_step and on_episode must be functions of two arguments.")
+        self._on_step, self._on_episode = on_step, on_episode
+        self._waiting: collections.deque[tuple[StepCallback, State]] = collections.deque()
+
+    def note(
+        self,
+        steps: Transitions,
+        episodes: Mapping[int, Episode],
+        taken: Callable[[ArrayLike], ArrayLike | None],
+        format: ObservationFormat,
+    ) -> None:
+        for env, step in steps.each(format) if self._on_step else ():
+            told = {key: step[key] for key in ("obs", "reward", "next_obs", "terminated")}
+            told |= {"truncated": step["is_last"] and not step["terminated"], "env": env}
+            told["action"] = taken(step["action"])
+            assert self._on_step is not None
+            self._waiting.append((self._on_step, copy.deepcopy(told)))
+        for env, one in episodes.items():
+            if self._on_episode is not None:
+                told = {"return": one.total_reward, "length": one.length, "info": dict(one.info)}
+                self._waiting.append((self._on_episode, told | {"env": env}))
+
+    def tell(self, agent: object) -> bool:
+        """Whether any of them asks to stop."""
+        stops = False
+        while self._waiting:
+            callback, event = self._waiting.popleft()
+            stops |= says_stop(callback(agent, event))
+        return stops
+
+
+def says_stop(answer: object) -> bool:
+    return isinstance(answer, bool | np.bool_) and bool(answer)
