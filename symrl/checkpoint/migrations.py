@@ -129,7 +129,7 @@ def _smoothing_with_its_past(state: State) -> State:
     """Held steps come with the rewards before them, for which an exponential average stands."""
     if not {"smoothing", "held"} <= state.keys():
         return state
-    averages = [
+    averages: list[State] = [
         {"worker": worker, "load": [], "steps": None, "earlier": np.asarray(average)[None]}
         for worker, average in state.get("averages", [])
     ]

@@ -36,6 +36,7 @@ class Rollout:
             raise InvalidInputError(
                 f"action must have shape {shape}, got {steps.action.shape[1:]}."
             )
+        recording.fixed(self, "_columns")
         numbers, self.count = numbered(steps.worker, self.count)
         slots = np.where(numbers == ABSENT, ABSENT, numbers % self._capacity)
         for column, values in zip(self._columns.flat(), steps.flat(), strict=True):
@@ -52,6 +53,14 @@ class Rollout:
         """The newest `size` steps, stacked. All are removed: after an update they are stale."""
         steps, self.count = self._steps(size), 0
         return self._stacked(steps)
+
+    def reserve(self, capacity: int) -> None:
+        """Makes room for at least so many steps, and keeps those that it has."""
+        if capacity > self._capacity:
+            kept, self.count = self._steps(self.count), min(self.count, self._capacity)
+            self._allocate(capacity)
+            for column, values in zip(self._columns.flat(), kept.flat(), strict=True):
+                column.array[: len(values)] = values
 
     def get_state(self) -> State | None:
         steps = self._steps(self.count)
@@ -80,6 +89,7 @@ class Rollout:
         return (self.count - size + np.arange(size)) % self._capacity
 
     def _steps(self, size: int) -> Transitions:
+        recording.fixed(self, "_columns")
         slots = self._newest(size if recording.current() else min(size, self.count, self._capacity))
         return self._columns.map(lambda column: column.rows(slots))
 
@@ -110,10 +120,7 @@ class EpisodeRollout(Rollout):
     def add(self, steps: Transitions) -> None:
         steps, start = steps.present(), self.count
         if (end := start + len(steps)) > self._capacity:
-            kept = self._columns
-            self._allocate(2 * end)
-            for column, old in zip(self._columns.flat(), kept.flat(), strict=True):
-                column.array[:start] = old.array[:start]
+            self.reserve(2 * end)
         for column, values in zip(self._columns.flat(), steps.flat(), strict=True):
             column.array[start:end] = values
         self.count = end

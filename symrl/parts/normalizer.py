@@ -111,6 +111,7 @@ class ObservationNormalizer:
         pairs = ((self._format.fields[i], leaves[i]) for i in self.leaves)
         boxes = [leaf.reshape(len(leaf), -1) for field, leaf in pairs if field.counts is None]
         if not boxes:
+            self._is_young = self._is_reviewing() and not is_present.any()
             self.count += is_present.sum()
             return
         rows = as_array(np.concatenate(boxes, axis=1), np.float64)

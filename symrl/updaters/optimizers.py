@@ -2,8 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import KW_ONLY, dataclass, fields
-from typing import Any
+from dataclasses import KW_ONLY, dataclass, fields, replace
+from typing import Any, Self
 
 import numpy as np
 import tensorflow as tf
@@ -61,6 +61,9 @@ class Optimizer(HasRecipe, ABC):
             held.set(value)
             value = held
         super().__setattr__(name, value)
+
+    def __copy__(self) -> Self:
+        return replace(self)
 
     def __getattribute__(self, name: str) -> Any:
         value = object.__getattribute__(self, name)

@@ -105,7 +105,7 @@ def test_a_released_checkpoint_of_a_subclass_opens_whole(stored, tmp_path):
 
     shutil.copytree(stored / "ThreeCritics", tmp_path / "orphan")
     state = checkpoints.read(tmp_path / "orphan", "agent")
-    checkpoints.write(tmp_path / "orphan", "agent", state | {"class": "Gone"})
+    checkpoints.write(tmp_path / "orphan", "agent", state | {"home": "Gone"})
     with pytest.warns(UserWarning, match="Gone can predict"):
         orphan = symrl.load(tmp_path / "orphan")
     np.testing.assert_allclose(orphan.predict(expected["obs"]), expected["action"], atol=1e-5)

@@ -2,6 +2,7 @@ import copy
 import json
 import pickle
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.ndimage import gaussian_filter1d
 
+from symrl.checkpoint.migrations import upgraded
 from symrl.errors import CheckpointError, InvalidInputError, UsageError
 from symrl.experience.replay.buffer import ReplayBuffer
 from symrl.experience.replay.prioritized import PrioritizedReplayBuffer
@@ -351,7 +353,7 @@ def test_held_steps_of_a_foreign_replay_come_back_as_they_were():
 
 @pytest.mark.parametrize(
     "damage",
-    [{"smoothing": "uniform"}, {"held": [{"worker": 0}]}, {"averages": 3}, {"replay": {}}],
+    [{"smoothing": "uniform"}, {"held": [{"worker": 0}]}, {"held": 3}, {"replay": {}}],
 )
 def test_a_damaged_state_changes_nothing(damage):
     replay = play(GaussianSmoothing(ReplayBuffer(9)), [1, 2])
@@ -427,5 +429,6 @@ def test_many_endless_environments_are_learned_from():
 
 def test_an_average_as_earlier_releases_saved_it_goes_on():
     replay = ExponentialSmoothing(Foreign(), 0.25)
-    replay.set_state(replay.get_state() | {"averages": [[0, np.array([8.0])]]})
+    state = replay.get_state() | {"averages": [[0, np.array([8.0])]]}
+    replay.set_state(upgraded(state, 1, Path()))
     assert play(replay, [0, 2]).column("reward") == [2, 2]

@@ -156,7 +156,7 @@ def test_a_final_softmax_or_tanh_is_applied_once_unless_the_weights_learned_othe
     policy = symrl.DeterministicMLPPolicy(PENDULUM, network=squashed)
     policy.set_state(state := policy.get_state())
     np.testing.assert_allclose(policy.get_actions(OBS), 2 * squashed(OBS), atol=1e-6)
-    del state["is_inferred"]  # as the first release saved it
+    state["is_inferred"] = False  # as the first release saved it
     policy.set_state(state)
     np.testing.assert_allclose(policy.get_actions(OBS), 2 * tf.tanh(squashed(OBS)), atol=1e-6)
 
@@ -298,7 +298,7 @@ def test_a_gaussian_policy_bounds_its_means_once_but_an_older_one_stays_as_it_wa
     policy = symrl.GaussianMLPPolicy(PENDULUM, network=network, squash=squash)
     policy.set_state(state := policy.get_state())
     np.testing.assert_allclose(policy.get_actions(OBS), 2 * tanh(OBS), atol=1e-5)
-    del state["is_inferred"]
+    state["is_inferred"] = False
     policy.set_state(state)
     twice = 2 * (np.tanh(network(OBS)) if squash else np.clip(network(OBS), -1, 1))
     np.testing.assert_allclose(policy.get_actions(OBS), twice, atol=1e-5)

@@ -5,31 +5,34 @@ from collections.abc import Mapping
 import numpy as np
 
 from symrl.compiler.frontend import recording
+from symrl.compiler.frontend.arrays import as_array
 from symrl.compiler.frontend.recording import Buffer, Held
 from symrl.utils.types import Metrics
 
 
 class LatestMetrics:
-    _is_fresh = Held[bool](bool)
+    _latest = Held[int](np.int64)
+    """Which of `_places` compiled code has written last, or -1."""
 
     def __init__(self) -> None:
-        self._is_fresh, self._given = False, Metrics()
-        self._buffers: dict[str, Buffer] = {}
+        self._latest, self._given = -1, Metrics()
+        self._places: dict[tuple[str, ...], Buffer] = {}
 
     def put(self, metrics: Mapping[str, float]) -> None:
-        self._is_fresh = recording.current() is not None
         if recording.current() is None:
-            self._given = dict(metrics)
-            return
-        for name, value in metrics.items():
-            self._buffers.setdefault(name, Buffer.zeros((), np.float64)).set(value)
+            self._latest, self._given = -1, dict(metrics)
+        elif names := tuple(metrics):
+            place = self._places.setdefault(names, Buffer.zeros(len(names), np.float64))
+            place.set(np.stack([as_array(value, np.float64) for value in metrics.values()]))
+            self._latest = [*self._places].index(names)
 
     def take(self) -> Metrics:
         """Nothing, if there has been no update since the last call."""
         if recording.current() is not None:
             return {}
-        found = (
-            {k: x.array.item() for k, x in self._buffers.items()} if self._is_fresh else self._given
-        )
-        self._is_fresh, self._given = False, {}
+        found = self._given
+        if (latest := self._latest) >= 0:
+            names, place = [*self._places.items()][latest]
+            found = dict(zip(names, place.array.tolist(), strict=True))
+        self._latest, self._given = -1, {}
         return found

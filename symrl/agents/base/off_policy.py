@@ -227,7 +227,7 @@ class OffPolicyAgent(Agent):
         replay, format, new = self.replay, self.policy.observation_format, steps.count
         is_plain = isinstance(replay, ReplayBuffer) and recording.is_traceable(replay, "add")
         if is_plain and cast(ReplayBuffer, replay).append(steps, format):
-            self._intake.count += new
+            self._intake.add(new)
         else:
             recording.on_host("its replay takes the steps one at a time, as hindsight needs")
             self._intake.catch_up(replay)

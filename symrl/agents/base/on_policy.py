@@ -216,6 +216,7 @@ class OnPolicyAgent(Agent):
         )
         self._learn = Routine(self._learn_from_rollout)
         self._registry.routines.append(self._learn)
+        self._registry.catch_ups.append(lambda: self.rollout.reserve(self.config.rollout_size))
         builder.remember("rollout")
         self._extra_names = [column.name for column in self._registry.extras]
         self._shuffler = builder.keep("shuffler", Streams(builder.seed("shuffle")))

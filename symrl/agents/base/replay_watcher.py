@@ -19,6 +19,7 @@ _ROWS_AT_ONCE = 1024
 class ReplayWatcher:
     """The agent calls `catch_up` before it stores steps itself, and `skip` after."""
 
+    _seen = Held[int](np.int64)
     count = Held[int](np.int64)
     """The steps that have entered the replay, by whatever way."""
 
@@ -49,6 +50,11 @@ class ReplayWatcher:
 
     def skip(self, stored: int) -> None:
         self._seen = self._added()
+        self.count += stored
+
+    def add(self, stored: int) -> None:
+        """As `skip`, in a form that can be traced, for a replay that holds no step back."""
+        self._seen += stored
         self.count += stored
 
     def get_state(self) -> State:

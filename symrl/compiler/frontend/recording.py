@@ -6,6 +6,7 @@ notes what is to be done. See `routines`.
 
 import contextlib
 import contextvars
+import functools
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -60,7 +61,11 @@ class Buffer:
     """An array that outlives calls, and is changed in place."""
 
     def __init__(self, array: np.ndarray) -> None:
-        self.array, self.shape, self.dtype = array, array.shape, array.dtype
+        self.array = np.require(array, requirements="CW")  # native code relies on both
+        self.shape, self.dtype = array.shape, array.dtype
+
+    def __reduce__(self) -> tuple[type, tuple[np.ndarray]]:
+        return Buffer, (self.array,)
 
     @classmethod
     def zeros(cls, shape: int | tuple[int, ...], dtype: DTypeLike) -> "Buffer":
@@ -98,22 +103,30 @@ class Buffer:
 
 
 class Held(Generic[T]):
-    """An attribute that lives in a `Buffer`, so that compiled code reads and changes it too."""
+    """An attribute that lives in a `Buffer`, so that compiled code reads and changes it too.
 
-    def __init__(self, dtype: DTypeLike) -> None:
-        self._dtype = dtype
+    One that `resizes` takes values of any shape, and is watched for that.
+    """
+
+    def __init__(self, dtype: DTypeLike, resizes: bool = False) -> None:
+        self._dtype, self._resizes = dtype, resizes
 
     def __set_name__(self, owner: type, name: str) -> None:
         self._name = name
 
     def __get__(self, owner: object, kind: type | None = None) -> T:
+        if self._resizes and owner is not None:
+            fixed(owner, self._name)
         try:
             return cast(T, self) if owner is None else owner.__dict__[self._name].get()
         except KeyError:
             raise AttributeError(self._name) from None
 
     def __set__(self, owner: object, value: T | ArrayLike) -> None:
-        if (buffer := owner.__dict__.get(self._name)) is None:
+        buffer = owner.__dict__.get(self._name)
+        if buffer is None or (self._resizes and as_array(cast(float, value)).shape != buffer.shape):
+            if self._resizes:
+                on_host(f"{self._name} changes its shape")
             owner.__dict__[self._name] = Buffer(np.array(value, self._dtype))
         else:
             buffer.set(value)
@@ -233,7 +246,15 @@ def is_traceable(owner: object, name: str) -> bool:
 
 
 def require_traceable(owner: object, *names: str) -> None:
-    for name in names if current() is not None else ():
+    if (recording := current()) is None:
+        return
+    for name in names:
         if not is_traceable(owner, name):
             on_host(f"{type(owner).__name__}.{name} runs in Python")
         fixed(owner, name)
+        if (method := getattr(owner, name)).__self__ is not owner:  # a wrapper passes it on
+            recording.doubts[functools.partial(_has_moved, owner, name, method)] = None
+
+
+def _has_moved(owner: object, name: str, method: object) -> bool:
+    return getattr(owner, name) != method

@@ -1,6 +1,8 @@
 """Exploration noise, in units of half the action range."""
 
+import copy
 from collections.abc import Sequence
+from typing import Self
 
 import numpy as np
 
@@ -17,12 +19,15 @@ from symrl.utils.types import State
 class Noise(HasRecipe):
     """Without a `seed` of its own, a noise takes one from its agent, or else uses 0."""
 
-    sigma = Held[float](np.float64)
+    sigma = Held[float](np.float64, resizes=True)
 
     def __init__(self, sigma: float, seed: int | None) -> None:
         self.sigma = checks.number("sigma", sigma, at_least=0)
         self.seed = None if seed is None else check_seed(seed)
         self._streams = Streams(self.seed or 0)
+
+    def __copy__(self) -> Self:
+        return copy.deepcopy(self)
 
     def reseed(self, seed: int) -> None:
         self._streams.set_state({"seed": seed, "count": 0})
@@ -42,6 +47,9 @@ class Noise(HasRecipe):
         self._streams.set_state(state["generator"])
 
     def _kick(self, shape: int | Sequence[int]) -> np.ndarray:
+        for name in ("sigma", "theta", "mu") if recording.current() else ():
+            if not isinstance(getattr(type(self), name, Noise.sigma), Held):
+                recording.on_host(f"{type(self).__name__} has a {name} of its own")
         sizes = (shape,) if isinstance(shape, int | np.integer) else tuple(shape)
         return self.sigma * as_array(self._streams.draw("normal", sizes), np.float64)
 
@@ -63,7 +71,7 @@ class GaussianNoise(Noise):
 class OrnsteinUhlenbeckNoise(Noise):
     """x += theta * (mu - x) + sigma * N(0, 1), which starts each episode at `mu`."""
 
-    theta, mu = Held[float](np.float64), Held[float](np.float64)
+    theta, mu = Held[float](np.float64, resizes=True), Held[float](np.float64, resizes=True)
 
     def __init__(
         self, sigma: float = 0.3, *, theta: float = 0.15, mu: float = 0.0, seed: int | None = None
@@ -76,12 +84,21 @@ class OrnsteinUhlenbeckNoise(Noise):
     @traceable
     def sample(self, shape: int | Sequence[int]) -> np.ndarray:
         kick = self._kick(shape)
-        if self._x is None or self._x.shape != kick.shape:
+        rows = np.arange(len(kicks := kick if kick.ndim else kick.reshape(1)))
+        state = self._state_for(kicks.shape)
+        x = state.rows(rows)
+        state.put(rows, x := x + self.theta * (self.mu - x) + kicks)
+        return x.reshape(kick.shape)
+
+    def _state_for(self, shape: tuple[int, ...]) -> Buffer:
+        """With at least so many rows. Those that it has keep their values."""
+        old = self._x.array if self._x and self._x.shape[1:] == shape[1:] else np.zeros(0)
+        if self._x is None or len(old) < shape[0]:
             with recording.into(None):
-                self._x = Buffer(np.full(kick.shape, self.mu))
+                self._x = Buffer(np.full(shape, self.mu, np.float64))
+            self._x.array[: len(old)] = old.reshape(-1, *shape[1:])
         recording.fixed(self, "_x")
-        self._x.set((x := self._x.get()) + self.theta * (self.mu - x) + kick)
-        return as_array(self._x.get())
+        return self._x
 
     @traceable
     def reset(self, worker: int | None = None) -> None:

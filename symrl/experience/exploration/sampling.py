@@ -36,14 +36,14 @@ class SamplingExplorer(Explorer):
         fresh = self._streams.draw(self._kind, (rows, self._size))
         if self._period == 1:
             return fresh
-        if self._held.shape != fresh.shape:
+        if self._held.shape[0] < rows:
             with recording.into(None):
                 self._held, self._age = Buffer.zeros(fresh.shape, np.float32), self._period
         recording.fixed(self, "_held")
         is_over = self._age >= self._period
-        self._held.set(np.where(is_over, fresh, self._held.get()))
+        self._held.put(np.arange(rows), draws := np.where(is_over, fresh, self._held.get()[:rows]))
         self._age = np.where(is_over, 0, self._age) + 1
-        return self._held.get()
+        return draws
 
     def reseed(self, seed: int) -> None:
         super().reseed(seed)

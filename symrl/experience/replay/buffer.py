@@ -12,7 +12,7 @@ import numpy as np
 from symrl.compiler import banks
 from symrl.compiler.frontend import recording
 from symrl.compiler.frontend.randomness import Streams
-from symrl.compiler.frontend.recording import Buffer, traceable
+from symrl.compiler.frontend.recording import Buffer, Held, traceable
 from symrl.compiler.runtime.routines import ArrayRoutine, Routine
 from symrl.errors import InvalidInputError, UsageError
 from symrl.experience.replay import serialization
@@ -53,6 +53,8 @@ class ReplayBuffer(HasRecipe):
     """
 
     _BYTES_PER_DRAW = 48
+    added = Held[int](np.int64)
+    """The steps that this object has been given, kept or not."""
     hindsight: Hindsight | None = None
     """Relabels goals in what is drawn. An agent's `hindsight` option sets it."""
 
@@ -66,7 +68,6 @@ class ReplayBuffer(HasRecipe):
         self._named: dict[Worker, int] = {}
         """What the ring's `following` would hold for the workers that are no row of it."""
         self.added = 0
-        """The steps that `add` and `extend` have given this object, kept or not."""
 
     @property
     def capacity(self) -> int:
@@ -92,6 +93,12 @@ class ReplayBuffer(HasRecipe):
     @traceable
     def __len__(self) -> int:
         return 0 if self._ring is None else min(self._ring.count, self._capacity)
+
+    def __setstate__(self, state: State) -> None:
+        """A copy gets slots of its own, since those that came with it may be read-only."""
+        vars(self).update(state | {"_ring": None})
+        if state["_ring"] is not None:
+            self._adopt(state["_ring"])
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} with {len(self):,} of {self._capacity:,} steps>"
@@ -124,7 +131,6 @@ class ReplayBuffer(HasRecipe):
             self._add_row()
             if lane == MAX_ENVS and not last:
                 self._named[worker] = ring.count
-            self.added += 1
         if self.hindsight is not None:
             self.hindsight.note(ring, told)
 
@@ -213,6 +219,7 @@ class ReplayBuffer(HasRecipe):
         recording.fixed(self, "_ring")
         ring = self._ring
         if ring is None or not (recording.current() or ring.count):
+            recording.on_host("the replay is empty")
             raise UsageError(
                 "The replay is empty: add steps before sampling. A smoothing wrapper may hold "
                 "them back until their episode ends."
@@ -285,8 +292,9 @@ class ReplayBuffer(HasRecipe):
     def _store_columns(
         self, ring: Ring, like: Transitions, *columns: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
-        slots, before = ring.append(like.like(columns))
+        slots, before = ring.append(steps := like.like(columns))
         self._entered(slots)
+        self.added += steps.count
         return slots, before
 
     def _open_episodes(self) -> dict[Worker, int]:
