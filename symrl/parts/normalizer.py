@@ -3,6 +3,7 @@
 import numpy as np
 import tensorflow as tf
 
+from symrl.checkpoint.declared import HasState
 from symrl.compiler.frontend import recording
 from symrl.compiler.frontend.arrays import as_array
 from symrl.compiler.frontend.recording import Held
@@ -11,7 +12,6 @@ from symrl.compiler.runtime.routines import ArrayRoutine
 from symrl.errors import CheckpointError, InvalidInputError
 from symrl.executors.methods import same_rows
 from symrl.graphs import Scope
-from symrl.utils import checks
 from symrl.utils.images import image_leaves
 from symrl.utils.spaces import EnvSpec, ObservationFormat, as_spec
 from symrl.utils.types import Observation, State
@@ -22,7 +22,7 @@ _GROUP = 64
 _FARTHEST = 30
 
 
-class ObservationNormalizer:
+class ObservationNormalizer(HasState):
     """Standardises each Box feature by its running mean and variance, and clips it to ±10.
 
     Parts made with `normalizer=` do this inside their graphs, so their clones and exports do
@@ -31,6 +31,7 @@ class ObservationNormalizer:
     A stray value counts as 30 deviations at most, or one would flatten its feature for good.
     """
 
+    _SAVED = ("count", "mean", "variance", "_strays", "_first", "_applied")
     count = Held[int](np.int64)
     mean, variance = Held[np.ndarray](np.float64), Held[np.ndarray](np.float64)
     _strays = Held[np.ndarray](np.float64)
@@ -69,13 +70,13 @@ class ObservationNormalizer:
         return self._is_reviewing() and not self.count
 
     def update(self, obs: Observation) -> None:
-        """Takes a batch of observations into the statistics."""
+        """Takes a batch of observations, each leaf `(B, ...)`, into the statistics."""
         leaves = tuple(self._format.split(obs if recording.current() else self._format.batch(obs)))
         same_rows(obs=leaves)
         self._observe_rows(np.ones(len(leaves[0]), bool), *leaves)
 
     def observe(self, obs: Observation) -> None:
-        """Takes one observation."""
+        """Takes one observation, without a batch axis, into the statistics."""
         self.observe_rows(np.ones(1, bool), *self._format.row(obs))
 
     def apply(self, params: Scope, features: tf.Tensor) -> tf.Tensor:
@@ -84,22 +85,15 @@ class ObservationNormalizer:
         statistics = tf.cast(statistics, features.dtype)
         return tf.clip_by_value((features - statistics[:1]) * statistics[1:], -_CLIP, _CLIP)
 
-    def get_state(self) -> State:
-        statistics = {"count": self.count, "mean": self.mean, "variance": self.variance}
-        return statistics | {"strays": self._strays, "first": self._first, "applied": self._applied}
-
     def set_state(self, state: State) -> None:
-        mean, variance, strays, first = (
-            checks.finite(key, state[key], float) for key in ("mean", "variance", "strays", "first")
-        )
-        if not mean.shape == variance.shape == strays.shape == first.shape[1:] == self.mean.shape:
+        """Restores what `get_state` gave, for observations with as many features."""
+        if (size := np.size(state["mean"])) != self.mean.size:
             raise CheckpointError(
-                f"The saved normaliser has {mean.size} features, but this one {self.mean.size}."
+                f"The saved normaliser has {size} features, but this one {self.mean.size}."
             )
-        self.count = checks.integer("count", state["count"], at_least=0)
-        self.mean, self.variance, self._strays, self._first = mean, variance, strays, first.copy()
-        self._is_young = self.count == len(first)
-        self._publish(checks.finite("applied", state["applied"]))
+        super().set_state(state)
+        self._is_young = self.count == len(self._first)
+        self._publish(self._applied)
 
     def _is_reviewing(self) -> bool:
         recording.fixed(self, "_is_young")

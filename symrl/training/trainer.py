@@ -1,6 +1,5 @@
 """`Trainer`: the loop between an agent and its environments."""
 
-import collections
 import contextlib
 import secrets
 import threading
@@ -34,8 +33,21 @@ from symrl.utils.types import State
 class Trainer(Counts):
     """Trains any object that fits `AgentProtocol`. `steps` counts its environment steps.
 
-    `env` is an id, an Env, a VectorEnv, or a function that makes an Env.
+    Args:
+        agent: Has `sample`, `observe`, `learn` and `predict`.
+        env: An id, an Env, a VectorEnv, or a function that makes an Env.
+        n_envs: How many environments to make from an id or a function.
+        seed: Decides the environments' episodes; None picks one.
     """
+
+    _SAVED = (
+        "_identity",
+        "_overshoot",
+        "offline",
+        "_recent_returns",
+        "statistics",
+        "_environments",
+    )
 
     def __init__(
         self,
@@ -64,7 +76,7 @@ class Trainer(Counts):
         self._overshoot = 0
         """Steps of the last vector step that lay beyond the target, and count towards the next."""
         self._identity = secrets.token_hex(8)
-        self._recent: collections.deque[float] = collections.deque(maxlen=20)
+        self._recent_returns: list[float] = []
         self.step_lock, self._running = StepLock(), threading.Lock()
         self._tripwires: list[Tripwire] = []
 
@@ -77,6 +89,15 @@ class Trainer(Counts):
             if self.source.instance is not None:  # the user may be stepping it
                 return Statistics(self.source.instance).get() or self._saved_statistics
             return self._saved_statistics
+
+    @statistics.setter
+    def statistics(self, statistics: list[State]) -> None:
+        self._saved_statistics = statistics
+        if self.source.instance is not None:
+            set_statistics(self.source.instance, statistics)
+
+    def start_wrappers_from(self, statistics: list[State]) -> None:
+        self.statistics = statistics
 
     @property
     def credited_steps(self) -> int:
@@ -94,7 +115,7 @@ class Trainer(Counts):
         on_episode: StepCallback | None = None,
         **options: object,
     ) -> None:
-        """Runs `steps` more environment steps. `options` are the fields of `RunOptions`."""
+        """Runs `steps` more environment steps. The other arguments are those of `Agent.train`."""
         request = Request(run_dir, eval_env, callbacks, options, on_step, on_episode)
         steps = checks.integer("steps", steps, at_least=0)
         with self.alone():
@@ -229,32 +250,18 @@ class Trainer(Counts):
             self._collector, self._tripwires = None, []
         self.source.close()
 
-    def get_state(self) -> State:
-        return super().get_state() | {
-            "identity": self._identity,
-            "overshoot": self._overshoot,
-            "offline": self.offline.get_state(),
-            "recent_returns": list(self._recent),
-            "statistics": self.statistics,
-            "environments": self._paused
-            if self._collector is None
-            else self._collector.get_state(),
-        }
-
     def set_state(self, state: State) -> None:
-        overshoot = checks.integer("overshoot", state["overshoot"], at_least=0)
+        """Restores what `get_state` gave. The environments follow when they are next opened."""
         self.close()
         super().set_state(state)
-        self.offline.set_state(state["offline"])
-        self._identity, self._overshoot = str(state["identity"]), overshoot
-        self._recent = collections.deque(map(float, state["recent_returns"]), self._recent.maxlen)
-        self._paused = state["environments"]
-        self.start_wrappers_from(state["statistics"])
 
-    def start_wrappers_from(self, statistics: list[State]) -> None:
-        self._saved_statistics = statistics
-        if self.source.instance is not None:
-            set_statistics(self.source.instance, statistics)
+    @property
+    def _environments(self) -> list[State] | None:
+        return self._paused if self._collector is None else self._collector.get_state()
+
+    @_environments.setter
+    def _environments(self, states: list[State] | None) -> None:
+        self._paused = states
 
     def _let_go(self) -> None:
         for tripwire in self._tripwires:
@@ -325,14 +332,14 @@ class Trainer(Counts):
         episodes = collector.take_episodes()
         for episode in episodes.values():
             self.episodes += 1
-            self._recent.append(episode.total_reward)
+            self._recent_returns = [*self._recent_returns[-19:], episode.total_reward]
             reporter.note_episode(episode)
         if reporter.step_callbacks is not None:
             steps = collector.slots.steps().present()
             reporter.step_callbacks.note(steps, episodes, self.driver.taken, collector.format)
 
     def _scores(self, reporter: Reporter) -> dict[str, float]:
-        scores = {"return": float(np.mean(self._recent))} if self._recent else {}
+        scores = {"return": float(np.mean(self._recent_returns))} if self._recent_returns else {}
         return scores | reporter.scores
 
     def _open(self) -> Collector:

@@ -8,7 +8,7 @@ from typing import Any, cast
 from symrl.agents.base.attributes import PlainAttributes, as_stateful, parts_in
 from symrl.agents.base.metrics import LatestMetrics
 from symrl.agents.base.scheduled_rates import ScheduledRates
-from symrl.checkpoint import classes
+from symrl.checkpoint import classes, declared
 from symrl.checkpoint.checkpoints import restoring
 from symrl.compiler.runtime.routines import Routine
 from symrl.errors import CheckpointError, InvalidInputError, UsageError
@@ -125,15 +125,12 @@ class Registry:
     def get_state(self, agent: object) -> State:
         self.audit(agent)
         attached = {name: part.get_state() for name, part in self.attached(agent).items()}
-        values = {name.lstrip("_"): getattr(agent, name) for name in self.remembered}
         return {
             "parts": {k: attached.pop(k, None) or x.get_state() for k, x in self.kept.items()},
             "sampled": [[env, *choice] for env, choice in self.sampled.items()],
             "attached": self._homeless | attached,
             "attributes": {k: self._plain[k].changed(x) for k, x in self._owners(agent).items()},
-            "progress": {
-                k: x.get_state() if isinstance(x, Stateful) else x for k, x in values.items()
-            },
+            "progress": declared.state_of(agent, self.remembered),
         }
 
     def set_state(self, agent: object, state: State) -> None:
@@ -155,12 +152,7 @@ class Registry:
         for key, owner in self._owners(agent).items():
             PlainAttributes.restore(owner, state["attributes"].get(key, {}))
         self.sampled = {env: copy.deepcopy(choice) for env, *choice in state["sampled"]}
-        for name in self.remembered:
-            if (key := name.lstrip("_")) in state["progress"]:
-                if isinstance(place := getattr(agent, name), Stateful):
-                    place.set_state(state["progress"][key])
-                else:
-                    setattr(agent, name, copy.deepcopy(state["progress"][key]))
+        declared.restore(agent, self.remembered, state["progress"])
 
     def rehome(self, name: str, value: object) -> None:
         """A saved part that `build` does not make gets its state when it is attached again."""

@@ -61,7 +61,7 @@ class Buffer:
     """An array that outlives calls, and is changed in place."""
 
     def __init__(self, array: np.ndarray) -> None:
-        self.array = np.require(array, requirements="CW")  # native code relies on both
+        self.array = np.require(array, requirements=["C", "W"])  # native code relies on both
         self.shape, self.dtype = array.shape, array.dtype
 
     def __reduce__(self) -> tuple[type, tuple[np.ndarray]]:

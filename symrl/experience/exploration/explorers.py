@@ -20,6 +20,8 @@ from symrl.utils.schedules import CosineSchedule, LinearSchedule, Schedule, Sche
 from symrl.utils.seeds import derive, generator_from
 from symrl.utils.types import State
 
+_Run = Callable[..., Sequence[np.ndarray]]
+
 
 class PolicyFunction(Protocol):
     """A policy on the host, for a fixed number of rows."""
@@ -29,7 +31,7 @@ class PolicyFunction(Protocol):
     def values(self) -> list[np.ndarray]:
         """The flat parameters, then the state."""
 
-    def bind(self, *values: np.ndarray) -> Callable[..., Sequence[np.ndarray]]: ...
+    def bind(self, *values: np.ndarray) -> _Run: ...
 
 
 class Explorer:
@@ -105,6 +107,7 @@ class Explorer:
         """Begins an episode in one environment, or in all."""
 
     def reseed(self, seed: int) -> None:
+        """Starts its draws again from `seed`, as each worker does."""
         self.generator = np.random.default_rng(seed)
         self._streams.set_state({"seed": seed, "count": 0})
 
@@ -113,15 +116,17 @@ class Explorer:
         return {"steps": self.steps, "is_primed": self.is_primed}
 
     def set_settings(self, settings: State) -> None:
-        """Takes any of them."""
+        """Takes any of those that `get_settings` gives."""
         self.steps = settings.get("steps", self.steps)
         self.is_primed = settings.get("is_primed", self.is_primed)
 
     def get_state(self) -> State:
+        """What a checkpoint keeps of it. Plain attributes of yours are saved without this."""
         generators = {**self.generator.bit_generator.state, **self._streams.get_state()}
         return {"generator": generators, "is_primed": self.is_primed}
 
     def set_state(self, state: State) -> None:
+        """Restores what `get_state` gave."""
         self.generator = generator_from(state["generator"])
         self._streams.set_state(state["generator"])
         self.is_primed = bool(state["is_primed"])
@@ -187,7 +192,7 @@ class NoisyExplorer(Explorer):
 
 
 class EpsilonExplorer(Explorer):
-    """Acts greedily, but with probability `epsilon` uniformly.
+    """Acts greedily in `space`, but uniformly with probability `epsilon`, a number or a schedule.
 
     A schedule from 1 is a warm-up, so a policy that has learned from recorded data gets its end.
     """
@@ -225,21 +230,30 @@ class ParameterExplorer(Explorer):
         super().__init__(space)
         self.search = search
         self._draws: dict[int, tuple[np.ndarray, np.ndarray]] = {}
+        self._bound: tuple[object, dict[int, tuple[np.ndarray, _Run]]] = None, {}
 
     def choose(
         self, actor: PolicyFunction, leaves: list[np.ndarray]
     ) -> tuple[np.ndarray, ArrayLike]:
         flat, *state = actor.values()
         actions, scores = [], []
+        if state or actor is not self._bound[0]:  # a normaliser's statistics keep changing
+            self._bound = actor, {}
+        bound = self._bound[1]
         for env in range(len(leaves[0])):
             if env not in self._draws:
                 self.search.mean = flat.astype(np.float64)
                 theta = self.search.sample(self.generator)
                 self._draws[env] = theta.astype(flat.dtype), self.search.diff_log(theta)
             theta, score = self._draws[env]
-            actions.append(actor.bind(theta, *state)(*[x[env : env + 1] for x in leaves])[0][0])
+            if bound.get(env, (None,))[0] is not theta:
+                bound[env] = theta, actor.bind(theta, *state)
+            actions.append(bound[env][1](*[x[env : env + 1] for x in leaves])[0][0])
             scores.append(score)
         return np.array(actions), scores
+
+    def __getstate__(self) -> State:
+        return vars(self) | {"_bound": (None, {})}
 
     def taken(self, stored: ArrayLike) -> None:
         return None

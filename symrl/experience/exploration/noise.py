@@ -2,10 +2,11 @@
 
 import copy
 from collections.abc import Sequence
-from typing import Self
+from typing import ClassVar, Self
 
 import numpy as np
 
+from symrl.checkpoint.declared import HasState
 from symrl.compiler.frontend import recording
 from symrl.compiler.frontend.arrays import as_array
 from symrl.compiler.frontend.randomness import Streams
@@ -13,24 +14,25 @@ from symrl.compiler.frontend.recording import Buffer, Held, traceable
 from symrl.utils import checks
 from symrl.utils.recipes import HasRecipe
 from symrl.utils.seeds import check_seed
-from symrl.utils.types import State
 
 
-class Noise(HasRecipe):
+class Noise(HasRecipe, HasState):
     """Without a `seed` of its own, a noise takes one from its agent, or else uses 0."""
 
+    _SAVED: ClassVar[tuple[str, ...]] = ("_generator",)
     sigma = Held[float](np.float64, resizes=True)
 
     def __init__(self, sigma: float, seed: int | None) -> None:
         self.sigma = checks.number("sigma", sigma, at_least=0)
         self.seed = None if seed is None else check_seed(seed)
-        self._streams = Streams(self.seed or 0)
+        self._generator = Streams(self.seed or 0)
 
     def __copy__(self) -> Self:
         return copy.deepcopy(self)
 
     def reseed(self, seed: int) -> None:
-        self._streams.set_state({"seed": seed, "count": 0})
+        """Starts its draws again from `seed`."""
+        self._generator.set_state({"seed": seed, "count": 0})
 
     def sample(self, shape: int | Sequence[int]) -> np.ndarray:
         """The next values, for one action or, as `(environments, *action_shape)`, for several."""
@@ -40,25 +42,22 @@ class Noise(HasRecipe):
     def reset(self, worker: int | None = None) -> None:
         """Begins an episode in one environment, or in all."""
 
-    def get_state(self) -> State:
-        return {"generator": self._streams.get_state()}
-
-    def set_state(self, state: State) -> None:
-        self._streams.set_state(state["generator"])
-
     def _kick(self, shape: int | Sequence[int]) -> np.ndarray:
         for name in ("sigma", "theta", "mu") if recording.current() else ():
             if not isinstance(getattr(type(self), name, Noise.sigma), Held):
                 recording.on_host(f"{type(self).__name__} has a {name} of its own")
         sizes = (shape,) if isinstance(shape, int | np.integer) else tuple(shape)
-        return self.sigma * as_array(self._streams.draw("normal", sizes), np.float64)
+        return self.sigma * as_array(self._generator.draw("normal", sizes), np.float64)
 
     def _recipe(self) -> dict[str, object]:
         return {"sigma": self.sigma, "seed": self.seed}
 
 
 class GaussianNoise(Noise):
-    """Independent normal draws with standard deviation `sigma`."""
+    """Independent normal draws with standard deviation `sigma`, in half action ranges.
+
+    Without a `seed` of its own it takes one from its agent.
+    """
 
     def __init__(self, sigma: float = 0.1, *, seed: int | None = None) -> None:
         super().__init__(sigma, seed)
@@ -69,8 +68,13 @@ class GaussianNoise(Noise):
 
 
 class OrnsteinUhlenbeckNoise(Noise):
-    """x += theta * (mu - x) + sigma * N(0, 1), which starts each episode at `mu`."""
+    """Noise that drifts (Uhlenbeck and Ornstein, 1930), as in DDPG's paper.
 
+    Each step is x += theta * (mu - x) + sigma * N(0, 1), in half action ranges. Each environment
+    has its own x, which starts an episode at `mu`.
+    """
+
+    _SAVED = ("_x",)
     theta, mu = Held[float](np.float64, resizes=True), Held[float](np.float64, resizes=True)
 
     def __init__(
@@ -79,7 +83,7 @@ class OrnsteinUhlenbeckNoise(Noise):
         super().__init__(sigma, seed)
         self.theta = checks.number("theta", theta, at_least=0, at_most=1)
         self.mu = checks.number("mu", mu)
-        self._x: Buffer | None = None
+        self._state: Buffer | None = None
 
     @traceable
     def sample(self, shape: int | Sequence[int]) -> np.ndarray:
@@ -92,28 +96,31 @@ class OrnsteinUhlenbeckNoise(Noise):
 
     def _state_for(self, shape: tuple[int, ...]) -> Buffer:
         """With at least so many rows. Those that it has keep their values."""
-        old = self._x.array if self._x and self._x.shape[1:] == shape[1:] else np.zeros(0)
-        if self._x is None or len(old) < shape[0]:
+        old = (
+            self._state.array if self._state and self._state.shape[1:] == shape[1:] else np.zeros(0)
+        )
+        if self._state is None or len(old) < shape[0]:
             with recording.into(None):
-                self._x = Buffer(np.full(shape, self.mu, np.float64))
-            self._x.array[: len(old)] = old.reshape(-1, *shape[1:])
-        recording.fixed(self, "_x")
-        return self._x
+                self._state = Buffer(np.full(shape, self.mu, np.float64))
+            self._state.array[: len(old)] = old.reshape(-1, *shape[1:])
+        recording.fixed(self, "_state")
+        return self._state
 
     @traceable
     def reset(self, worker: int | None = None) -> None:
-        recording.fixed(self, "_x")
-        if self._x is not None and worker is None:
-            self._x.set(self.mu)
-        elif self._x is not None:
-            self._x.put(worker, self.mu)  # type: ignore[arg-type]
+        recording.fixed(self, "_state")
+        if self._state is not None and worker is None:
+            self._state.set(self.mu)
+        elif self._state is not None:
+            self._state.put(worker, self.mu)  # type: ignore[arg-type]
 
-    def get_state(self) -> State:
-        return super().get_state() | {"x": self._x and self._x.array.copy()}
+    @property
+    def _x(self) -> np.ndarray | None:
+        return None if self._state is None else self._state.array.copy()
 
-    def set_state(self, state: State) -> None:
-        super().set_state(state)
-        self._x = None if state["x"] is None else Buffer(np.array(checks.finite("x", state["x"])))
+    @_x.setter
+    def _x(self, x: np.ndarray | None) -> None:
+        self._state = None if x is None else Buffer(np.array(checks.finite("x", x), np.float64))
 
     def _recipe(self) -> dict[str, object]:
         return super()._recipe() | {"theta": self.theta, "mu": self.mu}
