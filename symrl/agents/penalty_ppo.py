@@ -144,5 +144,5 @@ class PenaltyPPO(OnPolicyAgent):
 
     def prepare_learning(self) -> None:
         super().prepare_learning()
-        self._objective.prepare(self.penalty, self.blank_data())
-        self._measure.prepare(self.blank_data())
+        self._objective.prepare(self.penalty, self._blank_data())
+        self._measure.prepare(self._blank_data())

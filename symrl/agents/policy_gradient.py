@@ -75,7 +75,7 @@ class PolicyGradient(OnPolicyAgent):
     def learn_due(self, limit: int | None) -> Metrics:
         if not isinstance(self.rollout, EpisodeRollout):
             return super().learn_due(limit)
-        return self.iterate(self.rollout.take_complete())
+        return self._iterate(self.rollout.take_complete())
 
     def learn_batch(self, batch: Batch) -> Metrics:
         masks = [self.policy.mask_field] if self.policy.mask_field else []
@@ -90,7 +90,7 @@ class PolicyGradient(OnPolicyAgent):
 
     def prepare_learning(self) -> None:
         super().prepare_learning()
-        data = self.blank_data()
+        data = self._blank_data()
         self._step.prepare(self._padded(data))
         if self.critic is None:  # a rollout that waits for its episode's end
             self._step.prepare(self._padded(take(data, [0] * (self.config.rollout_size + 1))))

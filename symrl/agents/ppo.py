@@ -98,7 +98,7 @@ class PPO(OnPolicyAgent):
         super().prepare_learning()
         if self.config.target_kl is not None:
             shape = self._minibatch_shape(self.config.rollout_size)
-            self._drift.prepare(np.zeros(shape, np.int32), self.blank_data())
+            self._drift.prepare(np.zeros(shape, np.int32), self._blank_data())
 
 
 def _approx_kl(log_ratio: tf.Tensor) -> tf.Tensor:

@@ -40,7 +40,7 @@ class TD3(DDPG):
 
         def update_policy_and_targets() -> None:
             if config.bc_weight:
-                self.update_policy_towards(obs, batch["action"])
+                self._update_policy_towards(obs, batch["action"])
             else:
                 self.update_policy(obs)
             self.policy.sync_weights_to(self.target_policy, tau=config.tau)
@@ -50,7 +50,7 @@ class TD3(DDPG):
         ctx.every(config.policy_delay, update_policy_and_targets)
         return metrics | {"target_q": tf.reduce_mean(y)}
 
-    def update_policy_towards(self, obs: tf.Tensor, recorded: tf.Tensor) -> None:
+    def _update_policy_towards(self, obs: tf.Tensor, recorded: tf.Tensor) -> None:
         """TD3+BC (Fujimoto and Gu, 2021): up the critic, but not far from the recorded actions."""
 
         def loss() -> tf.Tensor:

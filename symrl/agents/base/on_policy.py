@@ -115,7 +115,7 @@ class OnPolicyAgent(Agent):
         return length, rows // length
 
     @traceable
-    def iterate(self, steps: Batch) -> Metrics:
+    def _iterate(self, steps: Batch) -> Metrics:
         """Finds the advantages of what `rollout.take` gave, and calls `improve`."""
         config, normalizer = self.config, self._registry.normalizer
         recording.require_traceable(self, "improve")
@@ -151,7 +151,7 @@ class OnPolicyAgent(Agent):
             {} if self.critic is None else {"explained_variance": as_number(explained)}
         )
 
-    def blank_data(self) -> Batch:
+    def _blank_data(self) -> Batch:
         """Arrays like those that `improve` gets, to compile against."""
         size = self.config.rollout_size
         blank = blank_batch(self.policy, (size,), self._registry.extras)
@@ -183,8 +183,8 @@ class OnPolicyAgent(Agent):
 
     def _learn_from_rollout(self) -> None:
         recording.fixed(self, "config")
-        recording.require_traceable(self, "iterate")
-        self._registry.metrics.put(self.iterate(self.rollout.take(self.config.rollout_size)))
+        recording.require_traceable(self, "_iterate")
+        self._registry.metrics.put(self._iterate(self.rollout.take(self.config.rollout_size)))
 
     def learn_batch(self, batch: Batch) -> Metrics:
         required = ("obs", "action", "reward", "next_obs", "terminated")
@@ -193,10 +193,10 @@ class OnPolicyAgent(Agent):
         if (rewards := self._registry.rewards) is not None:
             lasts = [*steps["is_last"][:-1], True]
             rewards.observe_series(RECORDED, steps["reward"], steps["terminated"], lasts)
-        return self.iterate(steps | {"worker": None})
+        return self._iterate(steps | {"worker": None})
 
     def prepare_learning(self) -> None:
-        config, data = self.config, self.blank_data()
+        config, data = self.config, self._blank_data()
         part = take(data, slice(self._part_size(config.rollout_size)))
         self._assess.prepare(self._acted_on(part), part["obs"])
         if self.critic is not None or type(self).update is not OnPolicyAgent.update:
