@@ -175,7 +175,8 @@ class Executor:
             )
             pairs = zip(nests.leaves(outputs), seeds, strict=True)
             hooks = [inject_gradient(x, seed) for (_, x), seed in pairs if x.dtype.is_floating]
-        grads = tape.gradient(hooks + losses * training, wanted, unconnected_gradients="zero")
+        targets = hooks + losses if training else hooks
+        grads = tape.gradient(targets, wanted, unconnected_gradients="zero")
         return {name: tf.convert_to_tensor(grads[name]) for name in wanted}
 
 

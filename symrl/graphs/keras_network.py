@@ -90,8 +90,9 @@ class KerasNetwork:
         mapping = [(self._variables[name], value) for name, value in values.items()]
         with _Updates(mapping, collect_losses=params.training) as scope, self._adjusted(params):
             outputs = self._model(x, training=params.training)
-            for loss in self._model.losses if params.training else ():
-                params.add_loss(loss)
+            if params.training:
+                for loss in self._model.losses:
+                    params.add_loss(loss)
         for name, variable in self._variables.items():
             if id(variable) in scope.changed:  # dropout's seed too: unfed, its mask repeats
                 params.set_state(name, scope.get_current_value(variable))

@@ -54,7 +54,7 @@ def by_metric(figure: "Figure", panels: Mapping[str, Sequence[Curve]], x: str) -
             key = curve.env, curve.label
             lines[key] = _draw(axes, curve, [*groups].index(key))
         axes.set_title(_AXES.get(metric, metric), fontsize=10)
-        axes.set_xlabel(_AXES[x] * (place > len(panels) - columns))
+        axes.set_xlabel(_AXES[x] if place > len(panels) - columns else "")
         if metric.endswith(("loss", "second")) and _spans_decades(panel):
             axes.set_yscale("log")  # or the start would flatten all the rest
             axes.yaxis.set_major_formatter("{x:,g}")

@@ -34,7 +34,7 @@ def draw(
         column[0].set_title(title, fontsize=10)
         for axes, (name, numbers) in zip(column, panels[i].items(), strict=False):
             _show(axes, numbers, is_last)
-            axes.set_ylabel(name * (i == 0))
+            axes.set_ylabel(name if i == 0 else "")
         _show(column[-2], reward[:, None], has_key=False)
         _compare(column[-1], episode, values[i], gamma)
         column[-1].set(xlabel="Step", xlim=(0, len(reward)))
@@ -95,7 +95,7 @@ def _show(axes: "Axes", numbers: np.ndarray, has_key: bool) -> None:
 
 
 def _compare(axes: "Axes", episode: State, values: np.ndarray | None, gamma: float) -> None:
-    cut = ", up to the time limit" * (not episode["terminated"][-1])
+    cut = "" if episode["terminated"][-1] else ", up to the time limit"
     followed = returns_to_go(episode["reward"], gamma)
     axes.plot(followed, color=COLORS[0], label=f"What followed{cut}")
     if values is not None:

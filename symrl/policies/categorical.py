@@ -66,7 +66,7 @@ class CategoricalMLPPolicy(StochasticPolicy):
         super().__post_init__()
         if self.output == "probabilities":
             leaves = self.typical_observations()
-            masks = [np.ones((len(leaves[0]), self.pdist_size))] * self.masked
+            masks = [np.ones((len(leaves[0]), self.pdist_size))] if self.masked else []
             state = [np.zeros((len(leaves[0]), self.graph.state_size))]
             inputs = dict(zip(self.graph.inputs, leaves + masks + state, strict=False))
             with tf.init_scope():

@@ -205,7 +205,7 @@ class Policy(ObservingPart):
         if batch is not None:
             batch = checks.integer("batch", batch, at_most=4096)
         if format == "c":
-            needed = ["action", *["next_state"] * bool(self.graph.state_size)]
+            needed = ["action", "next_state"] if self.graph.state_size else ["action"]
             batch, outputs = batch or 1, needed if outputs is None else outputs
 
         def constant(*leaves: tf.Tensor) -> dict[str, tf.Tensor]:
@@ -240,7 +240,8 @@ class Policy(ObservingPart):
     def _frozen_graph(self) -> tuple[State, list[np.ndarray]] | None:
         fields = ObservationFormat(self.observation_space).fields + self._further_fields()
         specs = [tf.TensorSpec([None, *field.shape], field.dtype) for field in fields]
-        specs += [tf.TensorSpec([None, self.graph.state_size])] * bool(self.graph.state_size)
+        if self.graph.state_size:
+            specs.append(tf.TensorSpec([None, self.graph.state_size]))
         count = len(specs)
         specs += [tf.TensorSpec(x.shape, x.dtype) for x in _as_float32(self._values())]
         try:

@@ -71,11 +71,9 @@ class StochasticPolicy(Policy):
 
     def _layer_names(self) -> list[str]:
         *names, last = super()._layer_names()
-        return [
-            *names,
-            *([f"{self.memory.upper()} {self.memory_size}"] if self.memory else []),
-            last,
-        ]
+        if self.memory:
+            names.append(f"{self.memory.upper()} {self.memory_size}")
+        return [*names, last]
 
     def get_action(
         self, obs: Observation, *, sample: bool = False, mask: ArrayLike | None = None
@@ -109,7 +107,8 @@ class StochasticPolicy(Policy):
         outputs, shared, after = nests.apply(tf.convert_to_tensor, self._whole(inputs))
         distribution = self.from_outputs(outputs)
         distribution.draw = self._draw
-        distribution.features, distribution.next_state = (*shared, None)[0], (*after, None)[0]
+        distribution.features = shared[0] if shared else None
+        distribution.next_state = after[0] if after else None
         return distribution
 
     def get_pdist(self, obs: Observation, *, mask: "Operand | None" = None) -> Array:

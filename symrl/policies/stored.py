@@ -26,7 +26,8 @@ class StoredPolicy(Policy):
         self._definition = tf.compat.v1.GraphDef.FromString(frozen["graph"].tobytes())
         nodes = [*self._definition.node]
         nodes += [node for body in self._definition.library.function for node in body.node_def]
-        for op in () if is_trusted else {node.op for node in nodes}.difference(_HARMLESS):
+        doubtful = set() if is_trusted else {node.op for node in nodes}.difference(_HARMLESS)
+        for op in doubtful:
             if tf.Graph().op_def_for_type(op).is_stateful or any(x in op for x in _REACHING_OUT):
                 raise MissingCodeError(
                     f"its policy uses {op}, which may do more than compute. If you trust it, pass "

@@ -31,7 +31,8 @@ def conduct(sweep: Sweep, path: files.PathLike, parallel: int | None) -> list[su
     _check_environments(sweep.trials.values())
     with directory.claim(path, sweep) as runs:
         if pending := _unfinished(runs):
-            done = f", of which {len(runs) - len(pending):,} finished" * (len(pending) < len(runs))
+            finished = len(runs) - len(pending)
+            done = f", of which {finished:,} finished" if finished else ""
             print(f"The sweep in {path} has {counted(len(runs), 'trial')}{done}.", file=sys.stderr)
             try:
                 _train(sweep, path, pending, parallel)

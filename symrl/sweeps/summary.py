@@ -82,4 +82,4 @@ def save(rows: Sequence[Row], path: Path) -> None:
 def _cell(value: object) -> str:
     """A spreadsheet would run text that begins like a formula."""
     is_risky = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
-    return "'" * is_risky + spell(value)
+    return f"'{spell(value)}" if is_risky else spell(value)

@@ -64,9 +64,10 @@ def evaluate(
 
 def open_evaluation(source: EnvSource, seed: int, mask: Mask | None, *, is_kept: bool) -> Collector:
     """A recording also has the masks after its steps, which Q-learning needs, and the infos."""
-    step_spec = StepSpec(
-        [mask, *[Mask(mask.action.space, NEXT_MASK)] * is_kept] if mask else [], is_kept
-    )
+    masks = [mask] if mask else []
+    if mask and is_kept:
+        masks.append(Mask(mask.action.space, NEXT_MASK))
+    step_spec = StepSpec(masks, is_kept)
     return open_collector(source, 1, derive(seed, "evaluation"), np.float64, step_spec, reseed=True)
 
 
@@ -109,7 +110,8 @@ def _play(
         for player, length in zip(players, slots.lengths.array.tolist(), strict=True):
             if not length:
                 player.reset()
-        slots.choose(*[np.array([*map(operator.call, players, rows, *masks)])] * 2)
+        actions = np.array([*map(operator.call, players, rows, *masks)])
+        slots.choose(actions, actions)
         collector.step()
         collector.accept()
         if kept is not None:

@@ -69,9 +69,10 @@ class Recording:
         ]
         if has_goals(spec.observation_space):  # hindsight may need them to recompute rewards
             columns, end = infos.as_columns([x for steps in played for x in steps.infos]), 0
-            for episode in episodes if columns else ():
-                rows = slice(end, end := end + len(episode["reward"]))
-                episode["info"] = nests.apply(operator.itemgetter(rows), columns)
+            if columns:
+                for episode in episodes:
+                    start, end = end, end + len(episode["reward"])
+                    episode["info"] = nests.apply(operator.itemgetter(slice(start, end)), columns)
         return cls(episodes, evaluation, video)
 
     @property
@@ -107,7 +108,7 @@ class Recording:
 
     def __repr__(self) -> str:
         steps = sum(len(episode["reward"]) for episode in self)
-        film = f", filmed in {self.video}" * (self.video is not None)
+        film = "" if self.video is None else f", filmed in {self.video}"
         return f"<Recording of {counted(len(self), 'episode')} and {steps:,} steps{film}>"
 
     def _repr_html_(self) -> str | None:

@@ -53,9 +53,8 @@ class Optimizer(HasRecipe, ABC):
             value = checks.flag(name, value)
         elif name != "learning_rate" or not (callable(value) or is_traced(value)):
             value = checks.number(name, value, **_LIMITS[name])
-        if name == "learning_rate" and not callable(
-            value
-        ):  # compiled code reads it, and may set it
+        if name == "learning_rate" and not callable(value):
+            # Compiled code reads it, and may set it.
             held = vars(self).get(name)
             held = held if isinstance(held, Buffer) else Buffer.zeros((), np.float64)
             held.set(value)

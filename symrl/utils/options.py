@@ -163,11 +163,13 @@ def _describe(config: type) -> dict[str, Option]:
     hints = typing.get_type_hints(config)
     for base in reversed(config.__mro__):
         own = vars(base)
-        if own.get("__annotations__") and "__dataclass_fields__" not in own:
-            raise InvalidInputError(
-                f"{base.__name__} needs @dataclasses.dataclass(frozen=True, kw_only=True)."
-            )
-        for field in dataclasses.fields(base) if "__dataclass_fields__" in own else ():
+        if "__dataclass_fields__" not in own:
+            if own.get("__annotations__"):
+                raise InvalidInputError(
+                    f"{base.__name__} needs @dataclasses.dataclass(frozen=True, kw_only=True)."
+                )
+            continue
+        for field in dataclasses.fields(base):
             hint = hints[field.name]
             is_union = typing.get_origin(hint) in (typing.Union, types.UnionType)
             found[field.name] = dataclasses.replace(

@@ -119,8 +119,9 @@ class Builder:
         grad_req = recipes.build(recipe.get("grad_req", "write"))
         part.equip(updater, seed=self.seed(name), device=self._device, grad_req=grad_req)
         assert part.updater is not None
-        for option, other in () if name in self._given else self._registry.rates:
-            if option != rate and other.optimizer is part.updater.optimizer:
+        is_given = name in self._given
+        for option, other in self._registry.rates:
+            if not is_given and option != rate and other.optimizer is part.updater.optimizer:
                 raise InvalidInputError(
                     f"{name} shares its optimiser with the part that follows {option}, so it "
                     f"cannot follow {rate}. Make it with builder.network."
@@ -141,9 +142,8 @@ class Builder:
         """Saves and loads anything that has `get_state` and `set_state`."""
         require_methods(name, thing, Stateful)
         if self._registry.kept.setdefault(name, thing) is not thing:
-            raise InvalidInputError(
-                f"{self._agent} has two parts named {name!r}. " + _SWAP * (name in PARTS)
-            )
+            hint = _SWAP if name in PARTS else ""
+            raise InvalidInputError(f"{self._agent} has two parts named {name!r}. {hint}")
         return thing
 
     def remember(self, *attributes: str) -> None:

@@ -311,9 +311,8 @@ class OffPolicyAgent(Agent):
     def _make_updates(self) -> None:
         """In whole blocks, and the rest one at a time, so that every shape is known beforehand."""
         recording.fixed(self, "replay", "config")
-        recording.require_traceable(
-            self.replay, "sample", *["update_priorities"] * self._is_prioritized
-        )
+        methods = ["sample", "update_priorities"] if self._is_prioritized else ["sample"]
+        recording.require_traceable(self.replay, *methods)
         self._guide.require_no_tracing()
         if not self._is_prepared:  # one program for all block lengths, so a resumed run has it too
             with recording.into(None):
@@ -361,7 +360,7 @@ class OffPolicyAgent(Agent):
     def prepare_learning(self) -> None:
         rows = (self._block, self.config.batch_size)
         blank = blank_batch(self.policy, rows, self._registry.extras)
-        names = ["reward", "discount"] + ["weight"] * self._is_prioritized
+        names = ["reward", "discount", "weight"] if self._is_prioritized else ["reward", "discount"]
         blank |= dict.fromkeys(names, np.zeros(rows, np.float32))
         batch = self._ordered(blank | {"next_obs": blank["obs"]})
         self._step.prepare(batch)
@@ -377,9 +376,6 @@ class OffPolicyAgent(Agent):
         if missing := [key for key in self._keys if key not in batch]:
             raise InvalidInputError(f"The replay's batches lack {', '.join(missing)}.")
         batch = {key: batch[key] for key in (*self._keys, "weight") if key in batch}
-        rewards = batch["reward"]
-        return batch | {
-            "reward": rewards
-            if self._rewards is None
-            else as_array(rewards, np.float64) / self.reward_scale
-        }
+        if self._rewards is not None:
+            batch["reward"] = as_array(batch["reward"], np.float64) / self.reward_scale
+        return batch

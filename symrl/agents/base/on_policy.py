@@ -147,9 +147,9 @@ class OnPolicyAgent(Agent):
         if normalizer is not None and not is_first:
             normalizer.update(steps["obs"])
         self.updates += 1
-        return metrics | (
-            {} if self.critic is None else {"explained_variance": as_number(explained)}
-        )
+        if self.critic is None:
+            return metrics
+        return metrics | {"explained_variance": as_number(explained)}
 
     def _blank_data(self) -> Batch:
         """Arrays like those that `improve` gets, to compile against."""

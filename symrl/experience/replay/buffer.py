@@ -119,15 +119,10 @@ class ReplayBuffer(HasRecipe):
         following = ring.following.array
         with _adding:
             if first or lane == MAX_ENVS:
-                following[lane] = self._named.pop(worker, 0) * (not first)
-            list(
-                map(
-                    banks.assign,
-                    self._slots,
-                    itertools.repeat(0),
-                    (*values, terminated, last, lane),
-                )
-            )
+                earlier = self._named.pop(worker, 0)
+                following[lane] = 0 if first else earlier
+            row = (*values, terminated, last, lane)
+            list(map(banks.assign, self._slots, itertools.repeat(0), row))  # faster than a loop
             self._add_row()
             if lane == MAX_ENVS and not last:
                 self._named[worker] = ring.count

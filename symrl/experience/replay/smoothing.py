@@ -176,7 +176,8 @@ class _Smoothing(HasRecipe):
 
     def flush(self, worker: Worker | None = None) -> None:
         """Ends the episode of `worker`, or of all, and passes its held steps on."""
-        for key in [*self._held] if worker is None else [worker_key(worker)]:
+        keys = [*self._held] if worker is None else [worker_key(worker)]
+        for key in keys:
             self._release(key)
         # The rewards are smoothed up to here, so an n-step return must stop here too.
         if (buffer := self._buffer()) is not None:
