@@ -52,7 +52,10 @@ class RunOptions(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class AgentConfig(Options):
-    """The options of every agent."""
+    """The options of every agent.
+
+    `SUITED` maps special tasks, such as images, to the defaults that hold for them.
+    """
 
     SUITED: ClassVar[Mapping[str, State]] = {}
     """Other defaults for special tasks. Of two that apply, the later wins."""
@@ -196,6 +199,8 @@ class ReplayConfig(AgentConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class DQNConfig(ReplayConfig):
+    """The options of `DQN`."""
+
     SUITED: ClassVar = {
         IMAGES: {"policy_lr": 2.5e-4, "updates_per_step": 0.25},
         ONLY_IMAGES: {"hidden": ()},
@@ -217,7 +222,7 @@ class DQNConfig(ReplayConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class OffPolicyConfig(ReplayConfig):
-    """The options of those that have critics."""
+    """The options of agents that learn from a replay and have critics."""
 
     critic_hidden: tuple[int, ...] | None = _critic_widths()
     critic_lr: Scheduled = option(1e-3, "The critic's learning rate", at_least=0)
@@ -232,6 +237,8 @@ class OffPolicyConfig(ReplayConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class DDPGConfig(OffPolicyConfig):
+    """The options of `DDPG`."""
+
     tau: float = 0.005  # a single critic overestimates; slower targets and less noise steady it
     exploration_noise: Scheduled = option(
         0.1, "The standard deviation of Gaussian exploration, in half action ranges", at_least=0
@@ -262,6 +269,8 @@ class DDPGConfig(OffPolicyConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class TD3Config(DDPGConfig):
+    """The options of `TD3`."""
+
     tau: float = 0.01
     exploration_noise: Scheduled = 0.2
     policy_delay: int = option(2, "Critic updates for each one of policy and targets", at_least=1)
@@ -278,6 +287,8 @@ class TD3Config(DDPGConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class SACConfig(OffPolicyConfig):
+    """The options of `SAC`."""
+
     initial_temperature: float = option(0.2, "The entropy's first weight", above=0, fixed=True)
     temperature_lr: Scheduled = option(
         1e-3, "The learning rate of the log temperature; 0 keeps it fixed", at_least=0
@@ -290,6 +301,8 @@ class SACConfig(OffPolicyConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class XQCConfig(SACConfig):
+    """The options of `XQC`."""
+
     normalize_observations: bool = False
     normalize_rewards: bool = True
     critic_hidden: tuple[int, ...] | None = (96, 96, 96, 96)
@@ -350,6 +363,8 @@ class OnPolicyConfig(AgentConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class PolicyGradientConfig(OnPolicyConfig):
+    """The options of `PolicyGradient`."""
+
     policy_lr: Scheduled = 3e-3
     gae_lambda: float = 1.0
     baseline: bool = option(True, "Subtract a learned value from the reward-to-go", fixed=True)
@@ -363,6 +378,8 @@ class PolicyGradientConfig(OnPolicyConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class PPOConfig(OnPolicyConfig):
+    """The options of `PPO`."""
+
     SUITED: ClassVar = {
         CONTINUOUS: {
             "normalize_observations": True,
@@ -402,6 +419,8 @@ class PPOConfig(OnPolicyConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class PenaltyPPOConfig(OnPolicyConfig):
+    """The options of `PenaltyPPO`."""
+
     penalty: float = option(0.5, "The weight of the KL penalty at the start", at_least=0)
     adapt_penalty: bool = option(True, "Move the penalty so that each KL nears target_kl")
     target_kl: float = option(0.01, "The KL to aim for", above=0)
@@ -416,6 +435,8 @@ class PenaltyPPOConfig(OnPolicyConfig):
 
 @dataclass(frozen=True, kw_only=True)
 class PGPEConfig(AgentConfig):
+    """The options of `PGPE`."""
+
     hidden: tuple[int, ...] = ()
     gamma: float = 1.0
     policy_lr: Scheduled = option(0.1, "The learning rate of the search distribution", at_least=0)
@@ -438,5 +459,5 @@ CONFIGS: dict[str, type[AgentConfig]] = {
 }
 """The built-in agents by name."""
 
-__all__ = ["RunOptions"]
+__all__ = ["AgentConfig", "OffPolicyConfig", "OnPolicyConfig", "RunOptions"]
 __all__ += [config.__name__ for config in CONFIGS.values()]

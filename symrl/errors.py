@@ -2,7 +2,7 @@
 
 
 class SymrlError(Exception):
-    """The base of all errors below."""
+    """The base of every error that symrl raises on purpose."""
 
 
 class InvalidInputError(SymrlError, ValueError):

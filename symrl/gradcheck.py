@@ -38,10 +38,16 @@ _WIDER_STEPS = 1e-5 * 3.0 ** np.arange(9)
 def numerical_diff_function(
     function: Callable[[np.ndarray], ArrayLike], params: ArrayLike, eps: float = 1e-6
 ) -> np.ndarray:
-    """The gradient of `function` at `params`, shaped `(*params.shape, *result.shape)`.
+    """Differentiates a function by central differences.
 
-    `function` receives float64 copies. If it turns out to be too noisy for `eps`, as anything
-    that passes through float32 is, each element gets the step with the least error instead.
+    Args:
+        function: A function of one array, which receives float64 copies.
+        params: Where to differentiate.
+        eps: The step. If the function turns out to be too noisy for it, as anything that passes
+            through float32 is, each element gets the step with the least error instead.
+
+    Returns:
+        The gradient, `(*params.shape, *result.shape)`.
     """
     eps = checks.number("eps", eps, above=0)
     point = np.array(checks.finite("params", params), np.float64)
@@ -83,9 +89,12 @@ def numerical_diff_function(
 def numerical_diff_policy(
     policy: _Density, state: Observation, action: ArrayLike, eps: float = 1e-6
 ) -> np.ndarray:
-    """The gradient of the density `policy(state, action)` with respect to the flat parameters.
+    """Differentiates the density `policy(state, action)` by central differences of `eps`.
 
     `policy` is one of symrl's stochastic policies, or has `get_weights` and `set_weights`.
+
+    Returns:
+        The gradient with respect to the flat parameters, as a vector.
     """
     if isinstance(policy, StochasticPolicy):
         inputs = dict(zip(policy.graph.inputs, policy.observation_format.row(state), strict=True))
@@ -100,9 +109,12 @@ def numerical_diff_policy(
 
 
 def numerical_diff_dist(dist: _Density, theta: ArrayLike, eps: float = 1e-6) -> np.ndarray:
-    """The gradient of the density `dist(theta)` with respect to the distribution's parameters.
+    """Differentiates the density `dist(theta)` by central differences of `eps`.
 
     `dist` has `get_parameters` and `set_parameters`, as those in `symrl.search` do.
+
+    Returns:
+        The gradient with respect to the distribution's parameters, as a vector.
     """
     return _diff_object(dist, "parameters", lambda: dist(theta), eps)
 
@@ -130,7 +142,10 @@ def _diff_object(
 
 @dataclass(frozen=True)
 class GradientReport:
-    """The worst relative error of each parameter's and each input's gradient. True if all pass."""
+    """The result of `check_gradients`, which is true if all gradients pass.
+
+    `errors` has the worst relative error of each parameter's and each input's gradient, by name.
+    """
 
     errors: dict[str, float]
     tolerance: float
@@ -142,6 +157,7 @@ class GradientReport:
 
     @property
     def failed(self) -> list[str]:
+        """The names whose error is above the tolerance."""
         return [name for name, error in self.errors.items() if error > self.tolerance]
 
     def __bool__(self) -> bool:
@@ -167,9 +183,20 @@ def check_gradients(
 ) -> GradientReport:
     """Compares autodiff with central differences, on a random projection of the outputs.
 
-    It checks up to `samples` elements of each parameter and float input, and changes nothing.
-    `inputs` are batches by name, random by default. For a stochastic policy the outputs include
-    the log-probability and the entropy. `tolerance` is 1e-4, or 5e-2 if only float32 is possible.
+    It changes nothing. For a stochastic policy the outputs include the log-probability and the
+    entropy.
+
+    Args:
+        target: A graph, an executor or a part.
+        inputs: Batches by name; by default random ones.
+        eps: The step of the differences.
+        tolerance: The largest relative error that passes; by default 1e-4, or 5e-2 if only float32
+            is possible.
+        samples: The most elements to check of each parameter and float input.
+        seed: The seed of the random choices.
+
+    Returns:
+        A `GradientReport`.
     """
     if isinstance(target, Graph):
         target = Executor(target, seed=seed)

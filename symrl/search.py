@@ -17,7 +17,10 @@ __all__ = ["CholeskySearch", "DiagonalSearch", "FixedSearch", "SearchDistributio
 
 
 class SearchDistribution:
-    """theta = mean + scale · N(0, I). `scale` is a vector, or a lower triangular matrix."""
+    """The base of Gaussians over vectors `theta`, `(n,)`, such as a policy's flat parameters.
+
+    Its own parameters are its `mean` and then its spread, in a form in which every vector is valid.
+    """
 
     def __init__(self, mean: ArrayLike, scale: np.ndarray, seed: int | None) -> None:
         self.mean = _vector("mean", mean, len(scale))
@@ -25,39 +28,45 @@ class SearchDistribution:
         self._generator = np.random.default_rng(check_seed(seed))
 
     def sample(self, generator: np.random.Generator | None = None) -> np.ndarray:
+        """Returns one `theta`, `(n,)`, drawn with the NumPy `generator` or else with its own."""
         z = (generator or self._generator).standard_normal(self.mean.size)
         return self.mean + (self._scale * z if self._scale.ndim == 1 else self._scale @ z)
 
     def __call__(self, theta: ArrayLike) -> float:
-        """The density at `theta`."""
+        """Returns the density at `theta`."""
         return math.exp(self.log_pdf(theta))
 
     def log_pdf(self, theta: ArrayLike) -> float:
+        """Returns the logarithm of the density at `theta`."""
         z = self._whitened(theta)
         return float(0.5 * (z.size - z @ z) - self.entropy())
 
     def entropy(self) -> float:
+        """Returns the entropy, in nats."""
         diagonal = self._scale if self._scale.ndim == 1 else np.diag(self._scale)
         return float(np.log(diagonal).sum() + 0.5 * diagonal.size * math.log(2 * math.pi * math.e))
 
     def diff_log(self, theta: ArrayLike) -> np.ndarray:
-        """The gradient of `log_pdf(theta)` with respect to the parameters: the score."""
+        """Returns the score: the gradient of `log_pdf(theta)`, `(parameters_size,)`."""
         z = self._whitened(theta)
         for_mean = self._solve(z, transposed=True)
         return np.concatenate([for_mean, self._spread_score(z, for_mean)])
 
     def diff(self, theta: ArrayLike) -> np.ndarray:
-        """The gradient of the density with respect to the parameters."""
+        """Returns the gradient of the density at `theta`, `(parameters_size,)`."""
         return self(theta) * self.diff_log(theta)
 
     @property
     def parameters_size(self) -> int:
+        """The number of its parameters."""
         return self.get_parameters().size
 
     def get_parameters(self) -> np.ndarray:
+        """Returns the mean and then the spread, as one vector `(parameters_size,)`."""
         return np.concatenate([self.mean, self._spread])
 
     def set_parameters(self, values: ArrayLike) -> None:
+        """Sets the mean and the spread from `values`, `(parameters_size,)`."""
         values = _vector("The parameters", values, self.parameters_size)
         self.mean, self._spread = values[: self.mean.size], values[self.mean.size :]
         self._scale = self._scale_from_spread()
@@ -90,14 +99,20 @@ class SearchDistribution:
 
 
 class FixedSearch(SearchDistribution):
-    """Only the mean is learned. `covariance` is a matrix, a vector of variances, or a number."""
+    """A Gaussian of which only the `mean`, `(n,)`, is learned.
+
+    `covariance` is a matrix `(n, n)`, a vector of variances, or a number.
+    """
 
     def __init__(self, mean: ArrayLike, covariance: ArrayLike, *, seed: int | None = 0) -> None:
         super().__init__(mean, _factor(covariance, np.size(mean)), seed)
 
 
 class DiagonalSearch(SearchDistribution):
-    """The spread is the logarithm of each component's standard deviation."""
+    """A Gaussian round `mean`, `(n,)`, with a learned deviation for each component.
+
+    `std` is a vector `(n,)` or a number. The spread is its logarithm.
+    """
 
     def __init__(self, mean: ArrayLike, std: ArrayLike, *, seed: int | None = 0) -> None:
         self._spread = np.log(_positive("std", std, np.size(mean)))
@@ -111,7 +126,11 @@ class DiagonalSearch(SearchDistribution):
 
 
 class CholeskySearch(SearchDistribution):
-    """The spread is the lower Cholesky factor by rows, with the logarithm of its diagonal."""
+    """A Gaussian round `mean`, `(n,)`, with a learned full covariance.
+
+    `covariance` is as for `FixedSearch`. The spread is its lower Cholesky factor by rows, with the
+    logarithm of the diagonal.
+    """
 
     def __init__(self, mean: ArrayLike, covariance: ArrayLike, *, seed: int | None = 0) -> None:
         self._size = size = np.size(mean)

@@ -16,7 +16,11 @@ from symrl.utils.types import State
 
 
 class DDPG(OffPolicyAgent):
-    """DDPG, for a bounded Box of actions."""
+    """Deep deterministic policy gradient (Lillicrap et al., 2016), for a bounded Box of actions.
+
+    Its `policy` and `critic` have a `target_policy` and a `target_critic`, and it explores with
+    `noise`.
+    """
 
     config_type = DDPGConfig
     config: DDPGConfig
@@ -59,7 +63,11 @@ class DDPG(OffPolicyAgent):
         return metrics | {"target_q": tf.reduce_mean(y)}
 
     def update_policy(self, obs: tf.Tensor) -> None:
-        """Sends d(-mean Q)/da, and the pull away from the action bounds, in through the hook."""
+        """Takes one step of the policy up the critic, on the observations `obs`, `(B, ...)`.
+
+        The gradient of -mean Q, and the pull away from the action bounds, go in through
+        `update_params`.
+        """
         action = self.policy.get_actions(obs)
         gradient = -self.critic.action_gradient(obs, action)
         if weight := self.config.saturation_penalty:

@@ -18,7 +18,11 @@ from symrl.policies import CategoricalMLPPolicy
 
 
 class DQN(OffPolicyAgent):
-    """Q-learning for Discrete actions. The policy's logits are the Q-values."""
+    """Deep Q-learning (Mnih et al., 2015), for Discrete actions.
+
+    It uses double Q-learning (van Hasselt et al., 2016) and a duelling head (Wang et al., 2016).
+    The Q-values are the logits of its `policy`, which has a `target_policy`.
+    """
 
     config_type = DQNConfig
     config: DQNConfig

@@ -20,10 +20,11 @@ _PENALTY_RANGE = (1e-4, 1e4)
 
 
 class PenaltyPPO(OnPolicyAgent):
-    """Minimises penalty · KL - surrogate over the flat parameters, and then refits the baseline.
+    """Proximal policy optimisation with an adaptive KL penalty (Schulman et al., 2017).
 
-    L-BFGS-B needs no learning rate, so `policy_lr` is refused; parameters that the policy's
-    updater freezes stay frozen. `penalty` is the present weight of the KL.
+    It minimises penalty · KL - surrogate over the flat parameters, and then refits the baseline.
+    L-BFGS-B needs no learning rate, so `policy_lr` is refused; parameters that the policy's updater
+    freezes stay frozen. `penalty` is the present weight of the KL.
     """
 
     config_type = PenaltyPPOConfig

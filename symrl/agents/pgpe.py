@@ -25,9 +25,10 @@ _ENDLESS = 'PGPE learns only when episodes end. If they never do, pass wrappers=
 
 
 class PGPE(Agent):
-    """Plays each episode greedily with parameters drawn from `search`, and moves that distribution.
+    """Policy gradients with parameter-based exploration (Sehnke et al., 2010).
 
-    The policy's own parameters are the mean of the search.
+    It plays each episode greedily with parameters drawn from the distribution `search`, and moves
+    that distribution. The policy's own parameters are the mean of the search.
     """
 
     config_type = PGPEConfig

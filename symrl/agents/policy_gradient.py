@@ -21,9 +21,10 @@ from symrl.utils.types import Metrics
 
 
 class PolicyGradient(OnPolicyAgent):
-    """One step on mean(-log π · advantage) for each rollout, with the reward-to-go.
+    """REINFORCE (Williams, 1992), with the reward-to-go and an optional baseline.
 
-    `learn(obs=, action=, reward=)` takes that step with `reward` as the advantage.
+    It takes one step on mean(-log π · advantage) for each rollout. `learn(obs=, action=, reward=)`
+    takes that step with `reward` as the advantage.
     """
 
     config_type = PolicyGradientConfig

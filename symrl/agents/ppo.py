@@ -19,7 +19,10 @@ from symrl.utils.spaces import is_continuous
 
 
 class PPO(OnPolicyAgent):
-    """PPO. The critic reads, and helps to train, the policy's convolutions and its memory."""
+    """Proximal policy optimisation with a clipped surrogate (Schulman et al., 2017).
+
+    The critic reads, and helps to train, the policy's convolutions and its memory.
+    """
 
     config_type = PPOConfig
     config: PPOConfig

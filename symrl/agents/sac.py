@@ -16,7 +16,11 @@ from symrl.policies import GaussianMLPPolicy
 
 
 class SAC(OffPolicyAgent):
-    """SAC, for a bounded Box of actions."""
+    """Soft actor-critic (Haarnoja et al., 2018), for a bounded Box of actions.
+
+    Its `critic` and `twin_critic` have a `target_critic` and a `target_twin_critic`. The
+    temperature is learned, as the `LearnedScalar` `log_temperature`.
+    """
 
     config_type = SACConfig
     config: SACConfig

@@ -12,7 +12,11 @@ from symrl.parts import minimize
 
 
 class TD3(DDPG):
-    """DDPG with twin critics, noisy target actions and delayed policy updates."""
+    """Twin delayed DDPG (Fujimoto et al., 2018), for a bounded Box of actions.
+
+    It adds a `twin_critic` with its `target_twin_critic`, noise on the target actions, and delayed
+    policy updates. With `bc_weight` it is TD3+BC (Fujimoto and Gu, 2021).
+    """
 
     config_type = TD3Config
     config: TD3Config

@@ -17,7 +17,11 @@ from symrl.updaters import UnitLength
 
 
 class XQC(OffPolicyAgent):
-    """SAC with batch norm, unit-length weights and categorical critics; for a bounded Box."""
+    """XQC (Palenicek et al., 2025), for a bounded Box of actions.
+
+    It is SAC with batch norm, unit-length weights and categorical critics. It holds the lists
+    `critics` and `target_critics`, and the `LearnedScalar` `log_temperature`.
+    """
 
     config_type = XQCConfig
     config: XQCConfig
@@ -90,7 +94,7 @@ class XQC(OffPolicyAgent):
         }
 
     def update_policy(self, obs: tf.Tensor) -> None:
-        """One step of the policy up the lower critic, and one of the temperature."""
+        """Steps the policy up the lower critic, and the temperature, on `obs`, `(B, ...)`."""
         temperature, wanted = tf.exp(self.log_temperature.value), self.config.target_entropy
         wanted = -self.spec.action_dim / 2 if wanted is None else wanted
 

@@ -17,11 +17,15 @@ from symrl.utils.types import Observation
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class CategoricalQ(ContinuousMLPQ):
-    """Gives a logit to each of `atoms` values from `-limit` to `limit`; Q is the mean.
+    """Q(s, a) as the mean of a distribution over fixed values (Bellemare et al., 2017).
 
-    It learns by cross-entropy, whose gradient is bounded whatever the error. Rewards must be
-    scaled so that returns fit, as `normalize_rewards` does. A `network` returns the logits,
-    or their softmax.
+    It learns by cross-entropy, whose gradient is bounded whatever the error. Rewards must be scaled
+    so that returns fit, as `normalize_rewards` does. A `network` returns the logits, or their
+    softmax. It takes the arguments of `ContinuousMLPQ`, and two more.
+
+    Args:
+        atoms: The number of values, which are evenly spaced.
+        limit: The values run from `-limit` to `limit`.
     """
 
     atoms: int = 101
@@ -41,7 +45,13 @@ class CategoricalQ(ContinuousMLPQ):
         rows: slice = slice(None),
         training: bool = False,
     ) -> Array:
-        """`(B, atoms)`, or only its `rows`. With `training`, batch norm uses this batch."""
+        """Returns the logits of the values, `(B, atoms)`.
+
+        Args:
+            obs, action: Batches of B rows.
+            rows: The slice of the rows to return. Batch norm still sees them all.
+            training: Whether batch norm uses this batch's statistics.
+        """
         span = rows.start, rows.stop, rows.step
         return self._logits(self._inputs(obs, action), span=span, training=bool(training))
 

@@ -18,10 +18,11 @@ from symrl.utils.types import Observation
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class ContinuousMLPQ(ObservingPart):
-    """An MLP over the observation and the action, the latter rescaled to [-1, 1].
+    """Q(s, a) as an MLP over the observation and the action, the latter rescaled to [-1, 1].
 
-    `network` replaces the MLP: a function `(params, obs, action)`, or a Keras model of two inputs
-    or of their concatenation. It gets actions in the environment's units.
+    It takes the arguments that `Policy` describes. Its `network` is a function
+    `(params, obs, action)`, or a Keras model of two inputs or of their concatenation, and gets
+    actions in the environment's units.
     """
 
     hidden: Sequence[int] | None = (128, 128)
@@ -31,17 +32,26 @@ class ContinuousMLPQ(ObservingPart):
         super().__post_init__()
 
     def get_qvals(self, obs: Observation, action: Operand) -> Array:
-        """Q, `(B,)`."""
+        """Returns Q, `(B,)`, for `obs`, `(B, ...)`, and `action`, `(B, *action_shape)`."""
         return self._qvals(self._inputs(obs, action))
 
     def action_gradient(self, obs: Observation, action: Operand) -> Array:
-        """dQ/da for each row, shaped like the actions."""
+        """Returns dQ/da, `(B, *action_shape)`, for batches of `obs` and `action`."""
         return self._action_gradient(self._inputs(obs, action))
 
     def update_params(
         self, obs: Observation, action: Operand, target: Operand, *, weight: "Operand | None" = None
     ) -> Array:
-        """One step on mean(weight * (Q - target)²), which it returns as it was before the step."""
+        """Takes one step on mean(weight * (Q - target)²); a `CategoricalQ` uses cross-entropy.
+
+        Args:
+            obs, action: Batches of B rows.
+            target: The values to move towards, `(B,)`.
+            weight: The weight of each row, `(B,)`; by default 1.
+
+        Returns:
+            The loss as it was before the step.
+        """
         inputs = self._inputs(obs, action)
         columns = {"target": target} if weight is None else {"target": target, "weight": weight}
         columns = {name: column(name, value, self.dtype) for name, value in columns.items()}
@@ -49,7 +59,15 @@ class ContinuousMLPQ(ObservingPart):
         return self._update_params(inputs, *columns.values())
 
     def fit(self, batch: Mapping[str, Array], target: Array) -> dict[str, Array]:
-        """`update_params` on a replay's batch. Gives `critic_loss`; with weights, `td_error`."""
+        """Calls `update_params` on a replay's batch.
+
+        Args:
+            batch: A dict with `obs`, `action` and, from a prioritised replay, `weight`.
+            target: The values to move towards, `(B,)`.
+
+        Returns:
+            A dict with `critic_loss`; if the batch has weights, also `td_error`, `(B,)`.
+        """
         obs, action, weight = batch["obs"], batch["action"], batch.get("weight")
         errors = {} if weight is None else {"td_error": target - self.get_qvals(obs, action)}
         return errors | {"critic_loss": self.update_params(obs, action, target, weight=weight)}

@@ -18,14 +18,21 @@ from symrl.utils.types import Observation
 
 
 class ValueMLP(ObservingPart):
-    """The value of an observation. `network` is a function `(params, obs)` or a Keras model."""
+    """V(s), the value of an observation.
+
+    It takes the arguments that `Policy` describes.
+    """
 
     def get_values(self, obs: Observation) -> Array:
-        """V, `(B,)`."""
+        """Returns V, `(B,)`, for the batch `obs`, `(B, ...)`."""
         return self._values(self._observations(obs))
 
     def update_params(self, obs: Observation, target: Operand) -> Array:
-        """One step on mean((V - target)²), which it returns as it was before the step."""
+        """Takes one step on mean((V - target)²), for `obs`, `(B, ...)`, and `target`, `(B,)`.
+
+        Returns:
+            The loss as it was before the step.
+        """
         leaves, target = self._observations(obs), column("target", target, self.dtype)
         same_rows(obs=leaves[0], target=target)
         return self._update_params(leaves, target)

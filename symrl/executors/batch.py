@@ -34,11 +34,17 @@ _Replay = tuple[_Tensors, dict[str, tf.Tensor]]
 
 
 class Executor:
-    """Runs a graph on batches, and finds its gradients.
+    """Runs a graph on batches, and finds its gradients. `params` holds its `Parameters`.
 
-    It makes its own parameters from `seed`, `init` and `device`, or shares `params` with another
-    executor. `grad_req` is "write", "add" (accumulate) or "null" (none) for all parameters, or
-    maps names and globs to those. Inputs get a gradient only when it is asked for by name.
+    Args:
+        graph: The `Graph` to run.
+        params: Another executor's parameters, to share. By default it makes its own.
+        seed: The seed of its initial weights and of its random draws.
+        init: An initialiser for every `*_weight`, or a dict from globs to initialisers, arrays or
+            numbers.
+        device: Where its parameters live, such as "cpu" or "gpu".
+        grad_req: "write", "add" (accumulate) or "null" (none) for all parameters, or a dict from
+            names and globs to those. Inputs get a gradient only when it is asked for by name.
     """
 
     def __init__(
@@ -71,16 +77,29 @@ class Executor:
         }
 
     def forward(self, inputs: Mapping[str, Operand], *, training: bool = False) -> Any:
-        """The outputs for batches `(B, ...)`. Training applies dropout and updates state."""
+        """Runs the graph on a batch.
+
+        Args:
+            inputs: An array `(B, ...)` for each of the graph's inputs, by name.
+            training: Whether to apply dropout and to update state.
+
+        Returns:
+            The outputs, `(B, ...)`, nested as the network returns them.
+        """
         batches = self.checked_inputs(inputs)
         outputs, replay = self._forward(batches, training=bool(training))
         self._memory()[self, "forward"] = batches, replay, outputs, bool(training)
         return outputs
 
     def backward(self, out_grads: object = None) -> dict[str, Array]:
-        """Fills and returns `grads`, given a loss's gradient for the last forward's outputs.
+        """Finds the gradients of a loss for the last `forward`. Rows are summed.
 
-        `out_grads` is shaped like the outputs, and is all ones by default. Rows are summed.
+        Args:
+            out_grads: The loss's gradient with respect to the outputs, and shaped like them; by
+                default all ones.
+
+        Returns:
+            The gradients by name, which `grads` then holds too.
         """
         memory = self._memory()
         if (self, "forward") not in memory:
@@ -114,7 +133,7 @@ class Executor:
         return kept
 
     def single(self) -> SingleExecutor:
-        """An executor for one example at a time, over the same parameters."""
+        """Returns a `SingleExecutor`, for one example at a time, over the same parameters."""
         return SingleExecutor(self.params)
 
     def get_state(self) -> State:

@@ -40,24 +40,24 @@ class Context:
 
     @property
     def count(self) -> tf.Tensor:
-        """The number of steps before this one, over all calls; int64."""
+        """The number of steps before this one, over all calls, as an int64 scalar."""
         return active_trace().count()
 
     def every(self, period: int, function: Callable[[], T]) -> T:
-        """Runs `function()` when `count` is a multiple of `period`; else its result is zeros."""
+        """Returns `function()` when `count` is a multiple of `period`, and otherwise zeros."""
         period = checks.integer("period", period)
         return function() if period == 1 else active_trace().every(period, function)
 
     def normal(self, shape: Sequence[int]) -> tf.Tensor:
-        """Standard normal draws."""
+        """Returns standard normal draws of a static `shape`."""
         return tf.cast(active_trace().draw("normal", static_shape(shape)), self._dtype)
 
     def uniform(self, shape: Sequence[int]) -> tf.Tensor:
-        """Uniform draws in [0, 1)."""
+        """Returns uniform draws in [0, 1) of a static `shape`."""
         return tf.cast(active_trace().draw("uniform", static_shape(shape)), self._dtype)
 
     def permutation(self, size: int) -> tf.Tensor:
-        """The numbers below `size` in random order; int32."""
+        """Returns the numbers below `size` in random order, as int32 of shape `(size,)`."""
         return active_trace().draw("permutation", static_shape(size))
 
 
@@ -70,17 +70,26 @@ def compile(
     backend: str = "auto",
     threads: int | None = None,
 ) -> Any:
-    """Compiles `function(ctx, *arguments)`, with every update that it makes, to a single call.
+    """Compiles a function, with every update that it makes, to a single call.
 
-    Arguments are arrays, or dicts and tuples of arrays, and so are the results. Floats are
-    converted to the dtype of the parameters. With `repeat`, the arguments have a leading block
-    axis, the function runs once for each row, and its outputs are stacked; the arguments named in
-    `shared` have no such axis. A result that is not finite raises `DivergenceError`. An index
-    out of range, an integer division by zero or a failed `tf.debugging` check raises
-    `ConditionError`. The whole call then changes nothing.
+    A result that is not finite raises `DivergenceError`. An index out of range, an integer division
+    by zero or a failed `tf.debugging` check raises `ConditionError`. The whole call then changes
+    nothing.
 
-    `backend` is "native" (machine code for this CPU, on at most `threads` threads), "xla", or
-    "auto" for the first of those that can run the function.
+    Args:
+        function: A function `(ctx, *arguments)`, where `ctx` is a `Context`. Its arguments and
+            results are arrays, or dicts and tuples of arrays. Floats are converted to the dtype of
+            the parameters.
+        repeat: Whether the arguments have a leading block axis. The function then runs once for
+            each row, and its outputs are stacked.
+        shared: The names of arguments that have no block axis, and go whole to every step.
+        seed: The seed of its random draws.
+        backend: "native" (machine code for this CPU), "xla", or "auto" for the first of those that
+            can run the function.
+        threads: The most threads that native code may use.
+
+    Returns:
+        A `Compiled`; or, without `function`, a decorator that makes one.
     """
     make = functools.partial(
         Compiled, repeat=repeat, shared=shared, seed=seed, backend=backend, threads=threads
@@ -89,7 +98,7 @@ def compile(
 
 
 class Compiled:
-    """A function compiled by `symrl.compile`. `count` is the number of steps that it has run."""
+    """A function that `symrl.compile` has compiled."""
 
     def __init__(
         self,
@@ -125,6 +134,7 @@ class Compiled:
 
     @property
     def count(self) -> int:
+        """The number of steps that it has run."""
         return self.streams.count
 
     @property
@@ -136,7 +146,7 @@ class Compiled:
 
     @property
     def backend_reason(self) -> str | None:
-        """Why that is not "native"."""
+        """Why `backend` is not "native", or None."""
         if is_eager():
             return "symrl.eager is on"
         return None if self._latest is None else self._latest.reason
@@ -147,6 +157,7 @@ class Compiled:
         return {cell for plan in self._plans.values() for cell in plan.written_cells}
 
     def __call__(self, *args: object, **kwargs: object) -> Any:
+        """Runs the function on its arguments after `ctx`, and returns its results as arrays."""
         if recording.current() is not None:
             return self._record(self._bind(args, kwargs))
         if is_eager() or tracing.current() is not None:  # `_bind` refuses the second

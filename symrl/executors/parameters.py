@@ -22,8 +22,7 @@ class Parameters(Mapping[str, Any]):
     """A graph's trainable parameters by name, and its non-trainable state.
 
     `params[name]` is a read-only copy, and `params[name] = value` reaches every executor that
-    shares them; both also work for state. `init` is an initialiser for every `*_weight`, or maps
-    globs to initialisers, arrays or numbers.
+    shares them; both also work for state. `size` is the number of trainable values.
     """
 
     def __init__(

@@ -96,7 +96,7 @@ class SingleExecutor:
         self.backend, self.backend_reason = self._function.backend.name, self._function.reason
 
     def forward(self, inputs: Mapping[str, ArrayLike]) -> Any:
-        """The outputs for one example. Neither inputs nor outputs have a batch axis."""
+        """Returns the outputs for one example, given by name. Neither has a batch axis."""
         rows = []
         for name, value in by_name(self.params.graph, inputs).items():
             shape, dtype = self._inputs[name]

@@ -19,12 +19,23 @@ def generalized_advantages(
     gae_lambda: float,
     worker: ArrayLike | None = None,
 ) -> np.ndarray:
-    """Generalised advantage estimates (Schulman et al. 2016), shaped `(T,)`.
+    """Computes generalised advantage estimates (Schulman et al., 2016).
 
-    Every array is `(T,)` and in time order; `worker` says whose each step is, and workers may
-    interleave in any way. `next_value` is the value of a step's true next observation: it counts
-    after truncation and at a worker's last step, and never after termination. Zero values and
-    `gae_lambda=1` give the reward-to-go. The result is float32 if `value` is, else float64.
+    Every array is `(T,)` and in time order. Zero values and `gae_lambda=1` give the reward-to-go.
+
+    Args:
+        reward: The reward of each step.
+        value: The value of each step's observation.
+        next_value: The value of its true next observation. It counts after truncation and at a
+            worker's last step, and never after termination.
+        terminated: Whether the episode terminated at the step.
+        is_last: Whether the episode ended at the step for any reason.
+        gamma: The discount.
+        gae_lambda: The paper's λ, which trades bias for variance.
+        worker: Whose each step is. Workers may interleave in any way.
+
+    Returns:
+        The advantages, `(T,)`, in float32 if `value` is, and else in float64.
     """
     gamma = checks.number("gamma", gamma, at_least=0, at_most=1)
     gae_lambda = checks.number("gae_lambda", gae_lambda, at_least=0, at_most=1)

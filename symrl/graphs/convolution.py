@@ -29,9 +29,19 @@ def conv(
     stride: int = 1,
     init: Initializer | None = None,
 ) -> tf.Tensor:
-    """`(B, H, W, C)` to `(B, H', W', channels)`, without padding.
+    """Applies a convolution without padding or activation.
 
-    `<name>_weight` has the shape `(size, size, C, channels)`, as in Keras.
+    Args:
+        params: The network's `Scope`.
+        name: The layer declares `<name>_weight`, `(size, size, C, channels)` as in Keras, and
+            `<name>_bias`.
+        x: The images, `(B, H, W, C)`.
+        channels: The number of filters.
+        size, stride: The side of a filter, and the distance between its positions.
+        init: The initialiser of the weight; by default `orthogonal(2**0.5)`.
+
+    Returns:
+        A tensor `(B, H', W', channels)`, where H' is (H - size) // stride + 1.
     """
     size, stride = checks.integer("size", size), checks.integer("stride", stride)
     if x.shape.rank != 4 or min(x.shape[1:3]) < size:
@@ -65,7 +75,12 @@ def _folded(x: tf.Tensor, square: int) -> tf.Tensor:
 
 
 def cnn(params: Scope, name: str, x: tf.Tensor) -> tf.Tensor:
-    """Images of 2 to 4 axes to features: 512 from sides of 36 pixels or more, and else 128."""
+    """Turns a batch `x` of images with 2 to 4 axes into features, by layers named `<name>_*`.
+
+    Returns:
+        A tensor `(B, 512)` for sides of 36 pixels or more, from the network of Mnih et al. (2015),
+        and otherwise `(B, 128)`.
+    """
     shape = tuple(x.shape[1:])
     height, width = (shape[axis] for axis in sides(shape))
     order = [*sides(shape), *(axis for axis in range(len(shape)) if axis not in sides(shape))]

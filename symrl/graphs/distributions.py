@@ -33,9 +33,11 @@ class Distribution(ABC):
     """What a recurrent policy remembers after each row."""
 
     def sample(self, noise: _Values | None = None) -> tf.Tensor:
-        """Actions, as a function of `noise`, so that gradients pass through continuous ones.
+        """Draws actions, `(B, *action_shape)`. Gradients pass through continuous ones.
 
-        `noise` has one draw of `noise_kind` for each logit, or for each component of the mean.
+        Args:
+            noise: A uniform draw for each logit, or a normal one for each component of the mean. A
+                policy's distribution needs none, since it has the policy's generator.
         """
         like = self._noise_like()
         if noise is None:
@@ -52,28 +54,33 @@ class Distribution(ABC):
 
     @abstractmethod
     def mode(self) -> tf.Tensor:
-        """The greedy actions."""
+        """Returns the greedy actions, `(B, *action_shape)`."""
 
     @abstractmethod
-    def log_prob(self, action: _Values) -> tf.Tensor: ...
+    def log_prob(self, action: _Values) -> tf.Tensor:
+        """Returns the log-probability or log-density, `(B,)`, of each row of `action`."""
 
     @abstractmethod
-    def entropy(self) -> tf.Tensor: ...
+    def entropy(self) -> tf.Tensor:
+        """Returns the entropy of each row, `(B,)`."""
 
     @abstractmethod
     def kl(self, other: Self) -> tf.Tensor:
-        """KL(self ‖ other)."""
+        """Returns KL(self ‖ other), `(B,)`, for a distribution `other` of the same kind."""
 
     @abstractmethod
     def pdist(self) -> tf.Tensor:
-        """The parameters, `(B, P)`: probabilities, or means and then standard deviations."""
+        """Returns the parameters, `(B, P)`: probabilities, or means and then deviations."""
 
 
 class Categorical(Distribution):
-    """One choice, or several independent ones.
+    """A batch of distributions over one choice, or over several independent ones.
 
-    `logits` is `(B, sum(counts))`. `counts` and `start` are shaped like one action: scalars for a
-    Discrete space, arrays for a MultiDiscrete one. Actions are int64, from `start` upward.
+    Args:
+        logits: The scores of all choices, `(B, sum(counts))`.
+        counts: The number of choices, shaped like one action: a scalar for a Discrete space, and an
+            array for a MultiDiscrete one. By default all logits belong to one choice.
+        start: The lowest action, shaped likewise. Actions are int64.
     """
 
     noise_kind = "uniform"
@@ -144,7 +151,10 @@ class Categorical(Distribution):
 
 
 class DiagonalGaussian(Distribution):
-    """Independent normal components. `mean` is `(B, *shape)`; `log_std` broadcasts to it."""
+    """A batch of normal distributions with independent components.
+
+    `mean` is `(B, *action_shape)`, and `log_std` broadcasts to it.
+    """
 
     noise_kind = "normal"
 
@@ -186,8 +196,9 @@ class DiagonalGaussian(Distribution):
 
 
 class SquashedGaussian(DiagonalGaussian):
-    """`center + radius * tanh(u)` for a diagonal Gaussian `u`, which `pdist` describes.
+    """`center + radius * tanh(u)` for a `DiagonalGaussian` `u` (Haarnoja et al., 2018).
 
+    `mean`, `log_std` and `pdist` describe `u`; `center` and `radius` broadcast to one action.
     Densities are in the units of the action. `kl` is that of the Gaussians, which tanh preserves.
     """
 
@@ -217,7 +228,7 @@ class SquashedGaussian(DiagonalGaussian):
         return super().log_prob(u) - self._log_stretch(u)
 
     def entropy(self) -> tf.Tensor:
-        """By Gauss-Hermite quadrature, since there is no closed form."""
+        """Returns the entropy, `(B,)`, by Gauss-Hermite quadrature, for want of a closed form."""
         nodes, weights = np.polynomial.hermite_e.hermegauss(64)
         dtype = self._mean.dtype.name
         u = self._mean + tf.exp(self._log_std) * nodes.astype(dtype)[:, None, None]

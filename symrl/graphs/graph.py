@@ -20,12 +20,15 @@ STATE = "state"
 class Graph:
     """A network, traced to find its parameters and shapes. It holds no numbers.
 
-    `network(params, *inputs)` is plain TensorFlow, or a Keras 3 model. `inputs` maps each name to
-    the shape of one example or to a `tf.TensorSpec`; a leading `None` is the batch axis. The
-    network returns a tensor, or a tuple or dict of tensors, with that batch axis.
+    With recurrent layers, the graph has the further input `state`, `(B, state_size)`, and gives the
+    pair of the network's outputs and the next state.
 
-    With recurrent layers, the graph has the further input `state`, `(B, state_size)`, and gives
-    the pair of the network's outputs and the next state.
+    Args:
+        network: A function `(params, *inputs)` in plain TensorFlow, or a Keras 3 model. It returns
+            a tensor, or a tuple or dict of tensors, with the batch axis first.
+        inputs: A dict from each input's name to the shape of one example, or to a `tf.TensorSpec`.
+            A leading None is the batch axis.
+        dtype: The float type of the parameters and inputs.
     """
 
     def __init__(
@@ -108,11 +111,14 @@ class Graph:
         return tf.function(forward, input_signature=[values, self.inputs], autograph=False)
 
     def list_arguments(self) -> list[str]:
-        """The names of the inputs, then of the trainable parameters in their flat order."""
+        """Returns the names of the inputs, then of the trainable parameters in their flat order."""
         return [*self.inputs, *self.parameters]
 
     def infer_shape(self, **input_shapes: Sequence[int]) -> dict[str, Shape]:
-        """The shape of each argument, state and output. `obs=(32, 3)` fixes the batch size."""
+        """Returns the shape of each input, parameter, state and output, by name.
+
+        The batch size is None, unless an input's shape fixes it, as `obs=(32, 3)` does.
+        """
         rows = None
         for name, shape in input_shapes.items():
             if name not in self.inputs:
@@ -133,7 +139,7 @@ class Graph:
             raise InvalidInputError(f"{name} must have shape ({wanted}), got {shape}.")
 
     def summary(self) -> str:
-        """A table of inputs, parameters, state and outputs."""
+        """Returns a table of the inputs, parameters, state and outputs, as text."""
         kinds = dict.fromkeys(self.inputs, "input") | dict.fromkeys(self.parameters, "parameter")
         kinds |= dict.fromkeys(self.state, "state")
         shapes = self.infer_shape()

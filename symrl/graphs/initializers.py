@@ -14,36 +14,40 @@ Initializer = Callable[[np.random.Generator, tuple[int, ...]], ArrayLike]
 
 
 def constant(value: ArrayLike) -> Initializer:
-    """A number to fill with, or a whole array."""
+    """Returns an initialiser that gives `value`: a number to fill with, or a whole array."""
     array = checks.finite("value", value)
     return lambda generator, shape: np.full(shape, array) if array.ndim == 0 else array
 
 
 def normal(std: float) -> Initializer:
+    """Returns an initialiser that draws normally, with mean 0 and standard deviation `std`."""
     std = checks.number("std", std, at_least=0)
     return lambda generator, shape: generator.normal(0.0, std, shape)
 
 
 def uniform(limit: float) -> Initializer:
-    """Uniform between `-limit` and `limit`."""
+    """Returns an initialiser that draws uniformly between `-limit` and `limit`."""
     limit = checks.number("limit", limit, at_least=0)
     return lambda generator, shape: generator.uniform(-limit, limit, shape)
 
 
 def fan_in_uniform() -> Initializer:
-    """Uniform within 1/sqrt(inputs), as in the DDPG paper."""
+    """Returns an initialiser that is uniform within ±1/sqrt(inputs) (Lillicrap et al., 2016)."""
     return lambda generator, shape: generator.uniform(-1, 1, shape) / math.sqrt(_fan_in(shape))
 
 
 def glorot_uniform() -> Initializer:
-    """Uniform within sqrt(6 / (inputs + outputs))."""
+    """Returns the initialiser of Glorot and Bengio (2010).
+
+    It is uniform within ±sqrt(6 / (inputs + outputs)).
+    """
     return lambda generator, shape: (
         generator.uniform(-1, 1, shape) * math.sqrt(6 / (_fan_in(shape) + shape[-1]))
     )
 
 
 def orthogonal(gain: float = 1.0) -> Initializer:
-    """A random matrix with orthonormal rows or columns, times `gain`."""
+    """Returns an initialiser of orthonormal rows or columns, times `gain` (Saxe et al., 2014)."""
     gain = checks.number("gain", gain)
 
     def initialize(generator: np.random.Generator, shape: tuple[int, ...]) -> np.ndarray:

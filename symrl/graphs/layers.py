@@ -26,7 +26,18 @@ def flatten(x: tf.Tensor) -> tf.Tensor:
 def dense(
     params: Scope, name: str, x: tf.Tensor, units: int, *, init: Initializer | None = None
 ) -> tf.Tensor:
-    """`(B, ...)` to `(B, units)`, with `<name>_weight` of shape `(in, units)` and `<name>_bias`."""
+    """Applies a fully connected layer, without an activation.
+
+    Args:
+        params: The network's `Scope`.
+        name: The layer declares `<name>_weight`, `(in, units)`, and `<name>_bias`, `(units,)`.
+        x: The input, `(B, ...)`, which is flattened.
+        units: The width of the output.
+        init: The initialiser of the weight; by default `fan_in_uniform()`.
+
+    Returns:
+        A tensor `(B, units)`.
+    """
     x = flatten(tf.cast(x, params.dtype))
     weight = params.get(f"{name}_weight", (x.shape[1], units), init or fan_in_uniform())
     bias = params.get(f"{name}_bias", (units,))
@@ -34,7 +45,11 @@ def dense(
 
 
 def layer_norm(params: Scope, name: str, x: tf.Tensor, *, epsilon: float = 1e-5) -> tf.Tensor:
-    """Standardises the last axis, then applies `<name>_gamma` and `<name>_beta`."""
+    """Applies layer normalisation (Ba et al., 2016) to the last axis of `x`, and keeps its shape.
+
+    It declares the scale `<name>_gamma` and the shift `<name>_beta`. `epsilon` is added to the
+    variance.
+    """
     gamma = params.get(f"{name}_gamma", x.shape[-1:], constant(1))
     beta = params.get(f"{name}_beta", x.shape[-1:])
     centered = x - tf.reduce_mean(x, axis=-1, keepdims=True)
@@ -45,9 +60,11 @@ def layer_norm(params: Scope, name: str, x: tf.Tensor, *, epsilon: float = 1e-5)
 def batch_norm(
     params: Scope, name: str, x: tf.Tensor, *, momentum: float = 0.99, epsilon: float = 1e-3
 ) -> tf.Tensor:
-    """Standardises each feature of `(B, F)`, then applies `<name>_gamma` and `<name>_beta`.
+    """Applies batch normalisation (Ioffe and Szegedy, 2015) to `x`, `(B, F)`, and keeps its shape.
 
-    Training uses the batch's statistics, and moves the running ones that all other passes use.
+    It declares the scale `<name>_gamma` and the shift `<name>_beta`. Training uses the batch's
+    statistics, and moves the running ones that all other passes use; `momentum` is the share of
+    those that stays. `epsilon` is added to the variance.
     """
     momentum = checks.number("momentum", momentum, at_least=0, at_most=1)
     scale, shift = _affine(params, name, x if params.training else x.shape[-1], momentum, epsilon)
@@ -87,7 +104,10 @@ _layer_norm, _batch_norm = layer_norm, batch_norm  # for `mlp`, whose options ha
 
 
 def dropout(params: Scope, x: tf.Tensor, rate: float) -> tf.Tensor:
-    """In training, zeroes each element with probability `rate` and scales up the rest."""
+    """Applies dropout (Srivastava et al., 2014) to `x`, and keeps its shape.
+
+    In training, it zeroes each element with probability `rate` and scales up the rest.
+    """
     rate = checks.number("The dropout rate", rate, at_least=0, below=1)
     if rate == 0 or not params.training:
         return x
@@ -106,10 +126,21 @@ def mlp(
     init: Initializer | None = None,
     output_init: Initializer | None = None,
 ) -> tf.Tensor:
-    """`(B, ...)` to `(B, outputs)` through layers `fc1`, `fc2`, ..., `out`; None omits `out`.
+    """Applies the dense layers `fc1`, `fc2`, ..., each with an activation, and then `out`.
 
-    With `layer_norm`, layer norms `ln1`, `ln2`, ... come before the activations. With
-    `batch_norm`, `bn1`, `bn2`, ... do so in place of the biases, and `bn0` takes the input.
+    Args:
+        params: The network's `Scope`.
+        x: The input, `(B, ...)`.
+        hidden: The widths of the hidden layers.
+        outputs: The width of `out`. None leaves that layer out.
+        activation: "relu", "tanh", "elu", "silu" or a function.
+        layer_norm: Whether the layer norms `ln1`, `ln2`, ... come before the activations.
+        batch_norm: Whether `bn1`, `bn2`, ... do so in place of the biases; `bn0` takes the input.
+        init: The initialiser of the weights.
+        output_init: That of the weight of `out`; by default `init`.
+
+    Returns:
+        A tensor `(B, outputs)`, or else the last hidden layer.
     """
     if isinstance(activation, str):
         activation = ACTIVATIONS[checks.choice("activation", activation, ACTIVATIONS)]

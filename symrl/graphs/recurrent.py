@@ -9,10 +9,10 @@ from symrl.utils import checks
 
 
 def lstm(params: Scope, name: str, x: tf.Tensor, units: int) -> tf.Tensor:
-    """`(B, ...)` to `(B, units)`. Its memory is the output and then the cells, `2 * units`.
+    """Applies an LSTM (Hochreiter and Schmidhuber, 1997) to `x`, `(B, ...)`. Returns `(B, units)`.
 
-    The gates are input, forget, candidate and output. 1 is added to the forget gate, so that a
-    new layer remembers.
+    Its memory is the output and then the cells, `2 * units` numbers. The gates are input, forget,
+    candidate and output. 1 is added to the forget gate, so that a new layer remembers.
     """
     units = checks.integer("units", units)
     driven = dense(params, name, x, 4 * units, init=glorot_uniform())
@@ -29,7 +29,10 @@ def lstm(params: Scope, name: str, x: tf.Tensor, units: int) -> tf.Tensor:
 
 
 def gru(params: Scope, name: str, x: tf.Tensor, units: int) -> tf.Tensor:
-    """`(B, ...)` to `(B, units)`, which is also its memory. Gates: update, reset, candidate."""
+    """Applies a GRU (Cho et al., 2014) to `x`, `(B, ...)`. Returns `(B, units)`.
+
+    The output is also its memory. The gates are update, reset and candidate.
+    """
     units = checks.integer("units", units)
     driven = dense(params, name, x, 3 * units, init=glorot_uniform())
     weight = params.get(f"{name}_recurrent_weight", (units, 3 * units), orthogonal())

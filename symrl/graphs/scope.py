@@ -36,12 +36,7 @@ class Declaration:
 
 
 class Scope:
-    """Gives a network its parameters, state, random draws and the `training` flag.
-
-    Without `values` it only collects the declarations, and hands out zeros. `is_converted` says
-    that the pass is for an export or a gradient check, in a `dtype` of their choice. `past` is a
-    recurrent graph's `state`, and then `follows` if the rows are sequences.
-    """
+    """The `params` of a network: its parameters, state, random draws and `training` flag."""
 
     def __init__(
         self,
@@ -52,6 +47,12 @@ class Scope:
         is_converted: bool = False,
         past: Sequence[tf.Tensor] = (),
     ) -> None:
+        """Without `values` it only collects the declarations, and hands out zeros.
+
+        `is_converted` says that the pass is for an export or a gradient check, in a `dtype` of
+        their choice. `past` is a recurrent graph's `state`, and then `follows` if the rows are
+        sequences.
+        """
         self.dtype, self.is_converted, self._past = dtype, is_converted, past
         self.memories: dict[str, tf.Tensor] = {}
         """What each recurrent layer remembers after each row."""
@@ -78,14 +79,18 @@ class Scope:
         *,
         constraint: Constraint | None = None,
     ) -> tf.Tensor:
-        """The trainable parameter `name`; asking twice ties the weights. Starts at 0 by default.
+        """Returns a trainable parameter, which it declares at the first use.
 
-        After each step, an updater replaces it by `constraint(value)`.
+        Args:
+            name: Its name. Asking for one twice ties the weights.
+            shape: Its shape.
+            init: An initialiser; by default it starts at 0.
+            constraint: A function by whose result an updater replaces the value after each step.
         """
         return self._declare(name, shape, self.dtype, init, True, constraint)
 
     def add_loss(self, loss: tf.Tensor) -> None:
-        """Adds a penalty to whatever loss this network is being trained on."""
+        """Adds the sum of the tensor `loss` to whatever loss this network is trained on."""
         self.losses.append(tf.reduce_sum(tf.cast(loss, self.dtype)))
 
     def state(
@@ -95,27 +100,42 @@ class Scope:
         init: Initializer | None = None,
         dtype: DTypeLike | None = None,
     ) -> tf.Tensor:
-        """A value that no optimiser changes, such as a running mean."""
+        """Returns a value that no optimiser changes, such as a running mean.
+
+        `name`, `shape` and `init` are as for `get`, and `dtype` is by default the network's.
+        """
         dtype = self.dtype if dtype is None else np.dtype(tf.as_dtype(dtype).name)
         value = self._declare(name, shape, dtype, init, trainable=False)
         return self.new_state.get(name, value)
 
     def set_state(self, name: str, value: tf.Tensor) -> None:
-        """Replaces a piece of state, or a parameter. Only training passes keep the new value."""
+        """Replaces the state or parameter `name` by `value`. Only training passes keep it."""
         if name not in self.declared:
             raise checks.unknown("state", name, self.declared)
         declared = self.declared[name]
         self.new_state[name] = tf.reshape(tf.cast(value, declared.dtype), declared.shape)
 
     def share(self, features: tf.Tensor) -> tf.Tensor:
-        """Offers `(B, F)` for PPO's critic to read, and to train. The last offer counts."""
+        """Offers `features`, `(B, F)`, for PPO's critic to read and train, and returns them.
+
+        The last offer counts.
+        """
         self.shared = features
         return features
 
     def recur(self, name: str, size: int, x: tf.Tensor, step: Recurrence) -> tf.Tensor:
-        """Runs `step(x, memory) -> (output, next memory)` through time; gives each row's output.
+        """Makes a recurrent layer from a function for one step.
 
-        The memory, `(B, size)`, is a part of the graph's `state`, and 0 at an episode's start.
+        Args:
+            name: The layer's name.
+            size: The width of its memory, which is a part of the graph's `state` and is 0 at an
+                episode's start.
+            x: The input, `(B, ...)`.
+            step: A function from `x` and the memory, `(B, size)`, to the output and the next
+                memory.
+
+        Returns:
+            The output for each row.
         """
         if name in self.memories:
             raise InvalidInputError(f"Two recurrent layers are named {name!r}, or one runs twice.")
@@ -140,11 +160,11 @@ class Scope:
         return tf.concat(outputs, axis=0)
 
     def normal(self, shape: Sequence[int | None]) -> tf.Tensor:
-        """Standard normal draws. Give a static shape, such as `x.shape`."""
+        """Returns standard normal draws, in training only. `shape` is static, as `x.shape` is."""
         return self._random("normal", shape)
 
     def uniform(self, shape: Sequence[int | None]) -> tf.Tensor:
-        """Uniform draws in [0, 1). Give a static shape, such as `x.shape`."""
+        """Returns uniform draws in [0, 1), in training only. `shape` is static, as `x.shape` is."""
         return self._random("uniform", shape)
 
     def _random(self, kind: str, shape: Sequence[int | None]) -> tf.Tensor:

@@ -20,11 +20,15 @@ from symrl.utils.types import Observation
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class Network(ObservingPart):
-    """An encoder, a dynamics model, a Q function with many outputs: train it with `minimize`.
+    """An encoder, a dynamics model or a Q function with many outputs. `minimize` trains it.
 
-    Its first input is an observation of `spec`; a space or a shape may stand in for the spec.
-    `inputs` maps the names of further ones to their shapes. By default it is an MLP over all of
-    them with `outputs` numbers; a `network` may return a tensor, or a tuple or dict of tensors.
+    By default it is an MLP over all its inputs. It takes the arguments that `Policy` describes; a
+    `network` may return a tensor, or a tuple or dict of tensors.
+
+    Args:
+        spec: Its first input is an observation of this. A space or a shape may stand in for it.
+        outputs: The width of the output. A `network` needs none.
+        inputs: The names of further inputs, each with the shape of one example.
     """
 
     outputs: int | None = None
@@ -38,7 +42,7 @@ class Network(ObservingPart):
         super().__post_init__()
 
     def __call__(self, obs: Observation, *inputs: Operand) -> Array:
-        """The outputs for batches of the observation and of each further input."""
+        """Returns the outputs, `(B, outputs)`, for batches of `obs` and of each further input."""
         fields = self._further_fields()
         if len(inputs) != len(fields):
             names = ", ".join(["obs", *(field.name for field in fields)])

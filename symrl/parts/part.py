@@ -56,9 +56,16 @@ class Part(HasRecipe):
         device: str = "cpu",
         grad_req: GradReq = "write",
     ) -> Self:
-        """Makes the parameters, once, and sets the updater that trains them. Returns the part.
+        """Makes the parameters, once, and sets the updater that trains them.
 
         A part that was used before has made its own parameters, with seed 0, and keeps them.
+
+        Args:
+            updater: An `Updater`, or a bare optimiser. Without one the part cannot learn.
+            seed, init, device, grad_req: As for an `Executor`.
+
+        Returns:
+            The part.
         """
         name, made = type(self).__name__, self._executor
         if self._is_defined:
@@ -110,7 +117,7 @@ class Part(HasRecipe):
 
     @property
     def executor(self) -> Executor:
-        """The batch executor."""
+        """The `Executor` that runs the part on batches."""
         if self._executor is None:
             self._adopt(Executor(self.graph))
         assert self._executor is not None
@@ -118,10 +125,12 @@ class Part(HasRecipe):
 
     @property
     def params(self) -> Parameters:
+        """The part's `Parameters`, by name."""
         return self.executor.params
 
     @property
     def updater(self) -> Updater | None:
+        """The `Updater` that trains the part, or None."""
         return self._updater
 
     @property
@@ -129,10 +138,11 @@ class Part(HasRecipe):
         return self.graph.dtype
 
     def get_parameters_flat(self) -> Array:
-        """A copy of all trainable values as one vector."""
+        """Returns a copy of all trainable values as one vector, `(params.size,)`."""
         return self.params.get_flat()
 
     def set_parameters_flat(self, values: Operand) -> None:
+        """Replaces all trainable values by the vector `values`, `(params.size,)`."""
         self.params.set_flat(values)
 
     def descend(self, gradient: Array) -> None:
@@ -140,20 +150,20 @@ class Part(HasRecipe):
         _updater_of(self).apply(self.executor.requested(self.params.named(gradient)), self.params)
 
     def sync_weights_to(self, target: "Part", tau: float = 1.0) -> None:
-        """target = (1 - tau) * target + tau * self."""
+        """Sets the weights of the part `target` to (1 - tau) * target + tau * self."""
         if not isinstance(target, Part):
             raise InvalidInputError(f"The target must be a policy or critic, got {target!r:.80}.")
         self.params.sync_to(target.params, tau)
 
     def clone(self) -> Self:
-        """A part with a copy of the weights and no updater, such as a target network."""
+        """Returns a part with a copy of the weights and no updater, such as a target network."""
         seed = derive(self._seed, "clone")
         twin = self._blank(Executor(self.graph, seed=seed, device=self.params.device))
         self.sync_weights_to(twin)
         return twin
 
     def sibling(self, *, seed: int) -> Self:
-        """A part with the same network and kind of updater, but with new random weights."""
+        """Returns a part with the same network and kind of updater, and weights from `seed`."""
 
         def shuffled(init: Initializer) -> Initializer:  # Keras's are the same for every seed
             return lambda rng, shape: rng.permuted(np.asarray(init(rng, shape)), axis=None)
@@ -235,10 +245,17 @@ class Part(HasRecipe):
 
 
 def minimize(loss_fn: Callable[[], T], *parts: Part) -> T:
-    """Steps each part's updater down the gradient of `loss_fn()`, and returns what that returned.
+    """Steps each part's updater down the gradient of a loss.
 
-    `loss_fn` returns a scalar, or a tuple of the scalar and anything else. The parts' networks
-    run in training mode inside it. Outside `symrl.compile` it runs eagerly, which is slow.
+    Outside `symrl.compile` it runs eagerly, which is slow.
+
+    Args:
+        loss_fn: A function without arguments that returns a scalar, or a tuple that begins with
+            one. The parts' networks run in training mode inside it.
+        *parts: The policies, critics or other parts to step.
+
+    Returns:
+        What `loss_fn` returned.
     """
     if not callable(loss_fn):
         raise InvalidInputError("minimize needs a function that computes the loss, not its value.")

@@ -16,7 +16,10 @@ def _scaled(start: float, params: Scope, x: Array) -> Array:
 
 
 class LearnedScalar(Part):
-    """A number that `symrl.minimize` can train, such as a temperature or a Lagrange multiplier."""
+    """A number that `symrl.minimize` can train, such as a temperature or a Lagrange multiplier.
+
+    It starts at `value`, and has the float type `dtype`.
+    """
 
     def __init__(self, value: float = 0.0, *, dtype: DTypeLike = "float32") -> None:
         network = functools.partial(_scaled, checks.number("value", value))
@@ -24,5 +27,5 @@ class LearnedScalar(Part):
 
     @property
     def value(self) -> Array:
-        """A 0-d array, or a tensor inside `compile` and `minimize`."""
+        """The number as a 0-d array, or as a tensor inside `compile` and `minimize`."""
         return self.params["value"]

@@ -23,7 +23,15 @@ def plot(
     metric: str | None = None,
     x: str = "steps",
 ) -> Picture:
-    """Draws the runs in or below each path, those that differ only by seed as one line."""
+    """Draws one metric of runs, and returns the `Picture`.
+
+    Args:
+        runs: One or more runs, or directories with runs below them. Those that differ only by seed
+            become one line.
+        out: The file to write: .png, .svg, .pdf or .jpg.
+        metric: A column of `metrics.csv`; by default the return.
+        x: The horizontal axis, "steps" or "seconds".
+    """
     x, found = checks.choice("x", x, ("steps", "seconds")), curves.find_runs(runs)
     name = curves.choose_metric(found, metric)
     lines = curves.make_curves(found, name, x)
@@ -38,7 +46,10 @@ def plot(
 def overview(
     runs: PathLike | Iterable[PathLike], out: PathLike = "overview.png", *, x: str = "steps"
 ) -> Picture:
-    """Draws the returns, losses, entropy, speed and other metrics of runs on one sheet."""
+    """Draws the returns, losses, entropy, speed and other metrics of runs on one sheet.
+
+    The arguments are those of `plot`, and it returns the `Picture`.
+    """
     x, found = checks.choice("x", x, ("steps", "seconds")), curves.find_runs(runs)
     panels = {name: curves.make_curves(found, name, x) for name in curves.main_metrics(found)}
     drawn = {path for panel in panels.values() for line in panel for path in line.paths}
@@ -56,7 +67,16 @@ def episodes(
     seed: int | None = 0,
     env: "Environment | None" = None,
 ) -> Picture:
-    """Plays up to 6 greedy episodes, and draws each step with the critic's estimate of it."""
+    """Plays greedy episodes, and draws each step with the critic's estimate of it.
+
+    Args:
+        agent: The agent that plays.
+        out: The file to write, as for `plot`.
+        episodes, seed, env: As for `agent.evaluate`, with at most 6 episodes.
+
+    Returns:
+        The `Picture`.
+    """
     out, count = pictures.checked(out), checks.integer("episodes", episodes, at_most=6)
     played = [*agent.record(count, seed=seed, env=env)]
     values, gamma = [*map(agent.critic_values, played)], agent.config.gamma

@@ -35,7 +35,10 @@ _STYLE = {
 
 @dataclass(frozen=True)
 class Picture:
-    """A notebook shows it. `caption` says what was drawn, and `figure` is Matplotlib's."""
+    """A picture that was written to `path`, and that a notebook shows.
+
+    `caption` says what was drawn, and `figure` is Matplotlib's.
+    """
 
     path: Path
     caption: str

@@ -32,10 +32,15 @@ _FORBIDDEN = -1e20
 class CategoricalMLPPolicy(StochasticPolicy):
     """An MLP with a logit for each choice of each component; a binary component has two.
 
-    `network` replaces the MLP: a function `(params, obs)` or a Keras model.
-    `output="probabilities"` says that it gives those, as is assumed if it ends in a softmax.
-    A `masked` policy takes a `mask` with each observation, and never chooses what that forbids.
-    `dueling` makes the MLP's logits a value plus advantages of mean 0, as suits Q-values.
+    It takes the arguments that `StochasticPolicy` describes, and these.
+
+    Args:
+        output: What a `network` gives: "logits", or "probabilities", as is assumed if it ends in a
+            softmax.
+        masked: Whether it takes a `mask` with each observation, and never chooses what that
+            forbids.
+        dueling: Whether the MLP's logits are a value plus advantages of mean 0, as suits Q-values
+            (Wang et al., 2016).
     """
 
     activation: str | Callable[[tf.Tensor], tf.Tensor] = "tanh"
@@ -83,11 +88,14 @@ class CategoricalMLPPolicy(StochasticPolicy):
             self.use_normalizer(self.normalizer)
 
     def get_logits(self, obs: Observation, *, mask: "Operand | None" = None) -> Array:
-        """The scores of all choices, `(B, P)`: for DQN, Q-values. Forbidden ones are -1e20."""
+        """Returns the scores of all choices, `(B, P)`, for the batch `obs`.
+
+        For DQN they are the Q-values. A choice that `mask` forbids gets -1e20.
+        """
         return self._raw(self._observations(obs, mask))
 
     def get_probs(self, obs: Observation, *, mask: "Operand | None" = None) -> Array:
-        """The probabilities of all choices, `(B, P)`, one component after another."""
+        """Returns the probabilities, `(B, P)`, for the batch `obs`, component after component."""
         return self.get_pdist(obs, mask=mask)
 
     def _compute(self, params: Scope, obs: tf.Tensor, *mask: tf.Tensor) -> tf.Tensor:
@@ -129,8 +137,12 @@ class CategoricalMLPPolicy(StochasticPolicy):
 class AtariRAMPolicy(CategoricalMLPPolicy):
     """The classic policy for the 128 bytes of an Atari's RAM: 64 ReLU, 64 ReLU, softmax.
 
-    `dropout` acts on the input and on the first hidden layer, in training only. The bytes are
-    scaled by (x - 128) / 128, or else by a `normalizer`, with which PPO learns much sooner.
+    Args:
+        n_actions: The number of the game's actions.
+        dropout: The rate of dropout on the input and the first hidden layer, in training only.
+        surrogate, dtype: As for any `StochasticPolicy`.
+        normalizer: Without one, the bytes are scaled by (x - 128) / 128. With one, PPO learns much
+            sooner.
     """
 
     def __init__(

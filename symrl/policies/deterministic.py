@@ -27,8 +27,11 @@ from symrl.utils.types import Observation
 class DeterministicMLPPolicy(Policy):
     """An MLP whose output is squashed by tanh and scaled to a bounded Box.
 
-    `network` replaces the MLP: a function `(params, obs)` or a Keras model. `output="unit"` says
-    that it ends in tanh, and `"action"` that it scales that too; of a Keras model, symrl sees it.
+    It takes the arguments that `Policy` describes, and one more.
+
+    Args:
+        output: What a `network` gives: "linear" values, "unit" if it ends in tanh, or "action" if
+            it scales that too. symrl finds this out for a Keras model.
     """
 
     hidden: Sequence[int] | None = (128, 128)
@@ -59,10 +62,13 @@ class DeterministicMLPPolicy(Policy):
         return self._actions(leaves)
 
     def update_params(self, grad_from_top: Operand, obs: "Observation | None" = None) -> None:
-        """One step down a loss, given its gradient with respect to `get_actions(obs)`.
+        """Takes one step down a loss, given its gradient with respect to `get_actions(obs)`.
 
-        The gradient may come from anywhere, and its rows are summed as they are. `obs` may be left
-        out if exactly one `get_actions` batch came since the last update, outside `compile`.
+        Args:
+            grad_from_top: That gradient, `(B, *action_shape)`. It may come from anywhere, and its
+                rows are summed as they are.
+            obs: The batch that it is for. Outside `compile` it may be left out if exactly one
+                `get_actions` batch came since the last update.
         """
         if obs is None and tracing.current() is not None:
             raise UsageError("Inside symrl.compile, update_params needs obs=.")

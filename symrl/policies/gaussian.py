@@ -22,12 +22,16 @@ _LOG_STD_RANGE = (-20.0, 2.0)
 class GaussianMLPPolicy(StochasticPolicy):
     """An MLP for the mean, and a learned `log_std`, both in units of half the action range.
 
-    With `squash`, as in SAC, the MLP also gives the log standard deviations, and tanh keeps the
-    samples inside the Box. `network` replaces the MLP: a function `(params, obs)` or a Keras
-    model that gives the means, or the means and then the log standard deviations.
+    A `network` gives the means, or the means and then the log standard deviations. It takes the
+    arguments that `StochasticPolicy` describes, and these.
 
-    If `state_dependent`, a sample's noise is the last hidden layer, at length 1, times a matrix of
-    draws. The distribution is the same, but under one matrix like observations get like noise.
+    Args:
+        squash: Whether, as in SAC, the MLP also gives the log standard deviations, and tanh keeps
+            the samples inside the Box.
+        initial_std: The standard deviation at which `log_std` starts.
+        state_dependent: Whether a sample's noise is the last hidden layer, at length 1, times a
+            matrix of draws (after Raffin et al., 2021). The distribution is the same, but under one
+            matrix like observations get like noise.
     """
 
     activation: str | Callable[[tf.Tensor], tf.Tensor] = "tanh"
@@ -48,7 +52,12 @@ class GaussianMLPPolicy(StochasticPolicy):
         super().__post_init__()
 
     def draw_actions(self, obs: Observation) -> tuple[tf.Tensor, tf.Tensor]:
-        """A differentiable sample, and its log-density on [-1, 1], where units do not matter."""
+        """Draws a differentiable action for each row of `obs`.
+
+        Returns:
+            The actions, `(B, *action_shape)`, and their log-densities, `(B,)`. Those are for
+            actions scaled to [-1, 1], so that units do not matter.
+        """
         distribution = self.distribution(obs)
         action = distribution.sample()
         radius = ActionBounds(self.action_field.space, self.dtype).radius

@@ -29,7 +29,25 @@ _MAX_HOST_FUNCTIONS = 8
 
 
 class Policy(ObservingPart):
-    """The base of all policies. Actions are in the environment's units, and inside its space."""
+    """The base of all policies. Actions are in the environment's units, and inside its space.
+
+    The methods of parts take arrays and return arrays, at any batch size B. Inside `symrl.compile`
+    and `symrl.minimize` they take and return tensors. A part holds its `graph` and its
+    `normalizer`. Policies, critics and `Network` share these arguments.
+
+    Args:
+        spec: An `EnvSpec`, or an environment.
+        hidden: The widths of the MLP's hidden layers.
+        activation: "relu", "tanh", "elu", "silu" or a function.
+        layer_norm, batch_norm: Whether such a layer comes before each activation.
+        encoder: With "auto" or "cnn", images reach the MLP through convolutions; with "flat" they
+            do not.
+        network: A function `(params, obs)` or a Keras model that replaces the MLP. It receives
+            floats: a Box in its own shape, and any other space as one flat vector with its discrete
+            components one-hot.
+        normalizer: An `ObservationNormalizer` to put in front.
+        dtype: The float type of the parameters.
+    """
 
     _REBUILT: ClassVar[tuple[str, ...]] = (
         *ObservingPart._REBUILT,  # noqa: SLF001
@@ -136,7 +154,10 @@ class Policy(ObservingPart):
         return leaves
 
     def get_action(self, obs: Observation, *, mask: ArrayLike | None = None) -> np.ndarray:
-        """The greedy action for one observation, from the single-observation executor."""
+        """Returns the greedy action for one observation, from the single executor.
+
+        Neither `obs`, nor the `mask` of a masked policy, nor the action has a batch axis.
+        """
         if mask is None and self.mask_field is None and not self.graph.state_size:
             return self.actor()(*self.observation_format.row(obs))[0][0]
         self._require_no_memory()
@@ -145,7 +166,16 @@ class Policy(ObservingPart):
     def act(
         self, obs: Observation, state: ArrayLike | None = None, *, mask: ArrayLike | None = None
     ) -> tuple[np.ndarray, np.ndarray | None]:
-        """As `predict`, and the next state. An episode starts from None, which stands for zeros."""
+        """Acts greedily with a memory that you carry yourself.
+
+        Args:
+            obs, mask: As for `predict`.
+            state: What the last call returned, `(size,)` or `(B, size)`. An episode starts from
+                None, which stands for zeros.
+
+        Returns:
+            The action or actions, and the next state, which is None without a memory.
+        """
         if (field := self.state_field) is None:
             return self.predict(obs, mask=mask), None
         is_batch = self.observation_format.is_batch(obs)
@@ -158,11 +188,22 @@ class Policy(ObservingPart):
         return actions.astype(self.action_space.dtype)[index], states.copy()[index]
 
     def get_actions(self, obs: Observation, *, mask: "Operand | None" = None) -> Array:
-        """The greedy actions for a batch, `(B, *action_shape)`, from the batch executor."""
+        """Returns the greedy actions, `(B, *action_shape)`, for the batch `obs`, `(B, ...)`.
+
+        A masked policy also needs `mask`, `(B, choices)`.
+        """
         return self._actions(self._observations(obs, mask))
 
     def predict(self, obs: Observation, *, mask: ArrayLike | None = None) -> np.ndarray:
-        """What `env.step` takes: the greedy action, or for a batch of observations one for each."""
+        """Gives what `env.step` takes: the greedy action, in the dtype of the action space.
+
+        Args:
+            obs: One observation, or a batch of B.
+            mask: For a masked policy, the allowed choices: `(choices,)` or `(B, choices)`.
+
+        Returns:
+            One action, or `(B, *action_shape)`.
+        """
         if self.observation_format.is_batch(obs):
             actions = self._actions(self._observations(obs, mask))
         else:
@@ -176,15 +217,15 @@ class Policy(ObservingPart):
 
     @property
     def backend_reason(self) -> str | None:
-        """Why that is not a faster one; None if it is "native"."""
+        """Why `backend` is not a faster one, or None if it is "native"."""
         return self.actor().reason
 
     def get_output_symbol(self) -> tf.Tensor:
-        """The symbolic tensor of the actions in the traced graph."""
+        """Returns the symbolic tensor of the greedy actions in the traced graph."""
         return self._symbols["act"]
 
     def get_loss_symbols(self) -> dict[str, tf.Tensor]:
-        """The symbolic tensors `obs` and `act` of the traced graph."""
+        """Returns the symbolic tensors `obs` and `act` of the traced graph, by name."""
         return dict(self._symbols)
 
     def export(
@@ -197,9 +238,15 @@ class Policy(ObservingPart):
     ) -> Path:
         """Writes a model from raw observations to greedy actions, and checks it by running it.
 
-        `format` is "savedmodel", "onnx", "litert" or "c". By default the endings `.onnx`, `.tflite`
-        and `.h` decide, and a path without one is a SavedModel directory. `batch` fixes the number
-        of rows, and `outputs` names those to keep. For C, the defaults are one row and no `pdist`.
+        Args:
+            path: The file or directory to write.
+            format: "savedmodel", "onnx", "litert" or "c". By default the endings `.onnx`, `.tflite`
+                and `.h` decide, and a path without one is a SavedModel directory.
+            batch: A fixed number of rows. By default any number will do, and in C there is one.
+            outputs: The names of the outputs to keep. By default C leaves out `pdist`.
+
+        Returns:
+            The path that was written.
         """
         format, values = format_of(path, format), self._values()
         if batch is not None:

@@ -40,9 +40,13 @@ class StochasticPolicy(Policy):
     """The base of policies that give a distribution over actions.
 
     `pdist`, `(B, P)`, holds a distribution's parameters: probabilities, or the means and then the
-    standard deviations. The surrogate is mean(π/π_old · advantage), or with `surrogate="log"`
-    mean(log π · advantage). Dropout acts only in updates, and where `training=True` asks for it.
-    `memory`, "lstm" or "gru", puts such a layer of `memory_size` units before the MLP.
+    standard deviations. Dropout acts only in updates, and where `training=True` asks for it.
+    Stochastic policies take the arguments that `Policy` describes, and these.
+
+    Args:
+        surrogate: "ratio" for mean(π/π_old · advantage), or "log" for mean(log π · advantage).
+        memory: "lstm" or "gru" puts such a layer before the MLP.
+        memory_size: The units of that layer.
     """
 
     surrogate: str = "ratio"
@@ -78,7 +82,7 @@ class StochasticPolicy(Policy):
     def get_action(
         self, obs: Observation, *, sample: bool = False, mask: ArrayLike | None = None
     ) -> np.ndarray:
-        """The greedy action for one observation, or a sampled one, clipped to the space."""
+        """Returns the greedy action for one observation; with `sample`, a drawn one, clipped."""
         if not sample:
             return super().get_action(obs, mask=mask)
         self._require_no_memory()
@@ -94,11 +98,15 @@ class StochasticPolicy(Policy):
         state: "Operand | None" = None,
         follows: "Operand | None" = None,
     ) -> Distribution:
-        """The distribution for a batch. Its methods return tensors.
+        """Returns the distribution over actions for a batch. Its methods return tensors.
 
-        A recurrent policy needs the `state` before each row. With `follows`, `(T, B / T)`, the rows
-        are sequences, all first steps first, and a row where it is true goes on from its
-        forerunner's state in place of its own, so that gradients pass through time.
+        Args:
+            obs: The observations, `(B, ...)`.
+            mask: For a masked policy, the allowed choices, `(B, choices)`.
+            state: For a recurrent policy, the memory before each row, `(B, size)`.
+            follows: With this, `(T, B / T)`, the rows are sequences, all first steps first. A row
+                where it is true goes on from its forerunner's state in place of its own, so that
+                gradients pass through time.
         """
         inputs = self._observations(obs, mask, state)
         if follows is not None and state is not None:
@@ -112,11 +120,16 @@ class StochasticPolicy(Policy):
         return distribution
 
     def get_pdist(self, obs: Observation, *, mask: "Operand | None" = None) -> Array:
-        """The parameters of each row's distribution, `(B, P)`."""
+        """Returns the parameters of the distribution for each row of `obs`, `(B, P)`."""
         return self._outputs(self._observations(obs, mask))["pdist"]
 
     def step(self, obs: Observation, *, mask: "Operand | None" = None) -> dict[str, Array]:
-        """A sampled `action`, not clipped, and the `pdist` that it came from, for each row."""
+        """Samples an action for each row of `obs`.
+
+        Returns:
+            A dict with `action`, `(B, *action_shape)`, which is not clipped, and the `pdist` that
+            it came from, `(B, P)`.
+        """
         return self._step(self._observations(obs, mask))
 
     def update_params(
@@ -127,7 +140,16 @@ class StochasticPolicy(Policy):
         *,
         mask: "Operand | None" = None,
     ) -> Array:
-        """One step on mean(-log π · advantage), which it returns as it was before the step."""
+        """Takes one step on mean(-log π · advantage).
+
+        Args:
+            obs, action: Batches of B rows.
+            advantage: The weight of each row, `(B,)`.
+            mask: For a masked policy, the allowed choices, `(B, choices)`.
+
+        Returns:
+            The loss as it was before the step.
+        """
         return self._update_params(*self._experience(obs, action, advantage, mask))
 
     def compute_surr_kl(
@@ -140,7 +162,16 @@ class StochasticPolicy(Policy):
         surrogate: str | None = None,
         mask: "Operand | None" = None,
     ) -> tuple[Array, Array]:
-        """The surrogate, and the mean KL from the distributions `pdist` to the present ones."""
+        """Compares the present policy with the one that acted.
+
+        Args:
+            pdist: The parameters of the old distributions, `(B, P)`.
+            obs, action, advantage, mask: As for `update_params`.
+            surrogate: "ratio" or "log"; by default the policy's own.
+
+        Returns:
+            Two scalars: the surrogate, and the mean of KL(old ‖ new).
+        """
         batch = self._batch(pdist, obs, action, advantage, mask)
         return self._surr_kl(*batch, surrogate=self._surrogate_kind(surrogate))
 
@@ -154,7 +185,10 @@ class StochasticPolicy(Policy):
         surrogate: str | None = None,
         training: bool = False,
     ) -> Array:
-        """The surrogate's gradient with respect to the flat parameters."""
+        """Returns the surrogate's flat gradient, `(params.size,)`.
+
+        The arguments are those of `compute_lagrangian`.
+        """
         return self.compute_grad_lagrangian(
             0.0, pdist, obs, action, advantage, surrogate=surrogate, training=training
         )
@@ -170,7 +204,10 @@ class StochasticPolicy(Policy):
         surrogate: str | None = None,
         training: bool = False,
     ) -> Array:
-        """The flat gradient of surrogate - lam · KL."""
+        """Returns the flat gradient of surrogate - lam · KL, `(params.size,)`.
+
+        The arguments are those of `compute_lagrangian`.
+        """
         return self.compute_lagrangian(
             lam, pdist, obs, action, advantage, surrogate=surrogate, training=training
         )[1]
@@ -187,26 +224,35 @@ class StochasticPolicy(Policy):
         training: bool = False,
         mask: "Operand | None" = None,
     ) -> tuple[Array, Array]:
-        """surrogate - lam · KL and its flat gradient, from one pass."""
+        """Computes surrogate - lam · KL and its gradient in one pass.
+
+        Args:
+            lam: The weight of the KL.
+            pdist, obs, action, advantage, surrogate, mask: As for `compute_surr_kl`.
+            training: Whether the network runs in training mode, with dropout.
+
+        Returns:
+            The scalar, and its flat gradient, `(params.size,)`.
+        """
         lam = operand("lam", lam if is_tensor(lam) else checks.number("lam", lam), self.dtype)
         batch = self._batch(pdist, obs, action, advantage, mask)
         kind = self._surrogate_kind(surrogate)
         return self._lagrangian(*batch, lam, surrogate=kind, training=bool(training))
 
     def compute_entropy(self, pdist: Operand) -> Array:
-        """The entropy of each row, `(B,)`."""
+        """Returns the entropy, `(B,)`, of each row of `pdist`, `(B, P)`."""
         return self._entropy(self._pdist(pdist))
 
     def __call__(self, state: Observation, action: ArrayLike) -> float:
-        """The probability, or the density, of one action after one observation."""
+        """Returns the probability, or the density, of one `action` at the observation `state`."""
         return float(np.exp(self._score(*self._pair(state, action))[0]))
 
     def diff_log(self, state: Observation, action: ArrayLike) -> np.ndarray:
-        """The flat gradient of the logarithm of `policy(state, action)`."""
+        """Returns the flat gradient of log `policy(state, action)`, `(params.size,)`."""
         return self._score(*self._pair(state, action))[1]
 
     def diff(self, state: Observation, action: ArrayLike) -> np.ndarray:
-        """The flat gradient of `policy(state, action)`."""
+        """Returns the flat gradient of `policy(state, action)`, `(params.size,)`."""
         log_density, gradient = self._score(*self._pair(state, action))
         return np.exp(log_density) * gradient
 

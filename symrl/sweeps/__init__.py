@@ -25,11 +25,21 @@ def sweep(
     eval_env: str | None = None,
     **options: object,
 ) -> list[dict[str, object]]:
-    """Trains `seeds` runs of each combination in `grid`, or goes on with those in `out`.
+    """Trains several seeds of each setting on Ray Tune, or goes on with the sweep in `out`.
 
-    `agent` is a class that a new process can import, or its name. `options` are those of the
-    agent and of `train`; `grid` may vary the former, and "env.KEY" for the environment's. Returns
-    the rows of `summary.csv`, the best first.
+    Args:
+        agent: A class that a new process can import, or its name.
+        env: The id of the environment.
+        steps: The environment steps of each trial.
+        out: The sweep's directory.
+        seeds: How many seeds each setting gets.
+        grid: Lists of values by the name of an agent's option, or by "env.KEY" for a keyword of the
+            environment. Every combination is a setting.
+        parallel: The most trials at once; by default one for each of Ray's CPUs.
+        env_kwargs, wrappers, eval_env, **options: As for the agent and its `train`.
+
+    Returns:
+        The rows of `summary.csv` as dicts, the best first.
     """
     from symrl.sweeps import runner
 

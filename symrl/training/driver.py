@@ -27,7 +27,7 @@ class AgentProtocol(Protocol):
     """
 
     def sample(self, obs: Observation) -> ArrayLike:
-        """Exploring actions for a batch that has one row for each environment."""
+        """Returns exploring actions, `(N, *action_shape)`, for a row of `obs` per environment."""
 
     def observe(
         self,
@@ -40,13 +40,13 @@ class AgentProtocol(Protocol):
         *,
         worker: int = 0,
     ) -> None:
-        """Takes one transition of environment number `worker`."""
+        """Takes one transition of environment number `worker`, without a batch axis."""
 
     def learn(self) -> Mapping[str, float] | None:
         """Makes the updates that are due, if any, and returns their metrics."""
 
     def predict(self, obs: Observation) -> ArrayLike:
-        """The greedy action for one observation."""
+        """Returns the greedy action for the one observation `obs`."""
 
 
 class Driver:

@@ -27,7 +27,14 @@ MAX_EPISODE_STEPS = 200_000
 
 @dataclass(frozen=True, eq=False)
 class Evaluation:
-    """The return and length of each episode, and the means of the numbers in their last `info`."""
+    """The scores of N greedy episodes.
+
+    Args:
+        returns, lengths: The return and the number of steps of each episode, `(N,)`.
+        info: The means of the numbers in the episodes' last `info`.
+        success_rate: The share of episodes whose last `info` has a true `is_success`, or None if
+            none has that key.
+    """
 
     returns: np.ndarray
     lengths: np.ndarray
@@ -37,10 +44,12 @@ class Evaluation:
 
     @property
     def mean(self) -> float:
+        """The mean of the returns."""
         return float(self.returns.mean())
 
     @property
     def std(self) -> float:
+        """The standard deviation of the returns."""
         return float(self.returns.std())
 
     def __repr__(self) -> str:
@@ -51,7 +60,14 @@ class Evaluation:
 def evaluate(
     agent: Any, env: Environment, *, episodes: int = 10, seed: int | None = 0
 ) -> Evaluation:
-    """Plays `episodes` greedily. The same seed gives the same starting states."""
+    """Plays greedy episodes, and returns their `Evaluation`.
+
+    Args:
+        agent: Any object with `predict`, such as an agent or a policy.
+        env: An id, an Env, a VectorEnv, or a function that makes an Env.
+        episodes: How many to play.
+        seed: The same seed gives the same starting states.
+    """
     episodes, seed = checks.integer("episodes", episodes), check_seed(seed)
     wrappers = getattr(agent, "wrappers", None) if is_makeable(env) else None
     mask = getattr(getattr(agent, "policy", agent), "mask_field", None)

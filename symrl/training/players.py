@@ -27,7 +27,7 @@ class Player:
         return cls(lambda obs, state, **mask: (predict(obs, **mask), None))
 
     def __call__(self, obs: Observation, mask: ArrayLike | None = None) -> np.ndarray:
-        """The action for `env.step`."""
+        """Returns the action for `env.step`. `obs` and `mask` are as for `agent.predict`."""
         action, self.state = self._act(obs, self.state, **({} if mask is None else {"mask": mask}))
         return action
 

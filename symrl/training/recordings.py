@@ -77,12 +77,12 @@ class Recording:
 
     @property
     def returns(self) -> np.ndarray:
-        """The task's own return of each episode, whatever wrappers make of its `reward`."""
+        """The task's own return of each episode, `(N,)`, whatever wrappers make of `reward`."""
         sums = [episode["reward"].sum() for episode in self]
         return np.array(sums) if self.evaluation is None else self.evaluation.returns.copy()
 
     def save(self, path: files.PathLike) -> None:
-        """Writes all steps as an .npz file, which `fit`, `imitate` and `numpy.load` read."""
+        """Writes all steps to the .npz file `path`, which `fit`, `imitate` and NumPy read."""
         columns, content = {name: self[name] for name in self[0]}, io.BytesIO()
         np.savez(content, **{label(keys): x for keys, x in nests.leaves(columns)})
         with files.writing(path := files.as_path(path)):

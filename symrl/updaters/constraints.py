@@ -12,6 +12,7 @@ class UnitLength(HasRecipe):
     """
 
     def __call__(self, weights: tf.Tensor) -> tf.Tensor:
+        """Returns `weights`, `(..., out)`, scaled to length 1 over all axes but the last."""
         squares = tf.reduce_sum(weights * weights, axis=list(range(max(weights.shape.rank - 1, 1))))
         return weights * tf.math.rsqrt(squares + 1e-24)
 

@@ -106,7 +106,13 @@ class Optimizer(HasRecipe, ABC):
 
 @dataclass(eq=False)
 class SGD(Optimizer):
-    """Gradient descent, with optional (Nesterov) momentum."""
+    """Stochastic gradient descent, with optional momentum (Polyak, 1964).
+
+    Args:
+        learning_rate, weight_decay, decay_biases: As for `Adam`.
+        momentum: The share of the last step that the next one keeps.
+        nesterov: Whether to use Nesterov's momentum, in the form of Sutskever et al. (2013).
+    """
 
     learning_rate: LearningRate = 1e-2
     _: KW_ONLY
@@ -129,7 +135,13 @@ class SGD(Optimizer):
 
 @dataclass(eq=False, kw_only=True)
 class RMSProp(Optimizer):
-    """Divides the gradient by its running root mean square."""
+    """RMSProp (Tieleman and Hinton, 2012) divides the gradient by its running root mean square.
+
+    Args:
+        learning_rate, weight_decay, decay_biases: As for `Adam`.
+        rho: The decay of the mean square.
+        epsilon: A small number that is added under the root.
+    """
 
     rho: float = 0.9
     epsilon: float = 1e-7
@@ -147,7 +159,16 @@ class RMSProp(Optimizer):
 
 @dataclass(eq=False, kw_only=True)
 class Adam(Optimizer):
-    """Kingma and Ba, 2015. With `weight_decay` it is AdamW."""
+    """Adam (Kingma and Ba, 2015); with `weight_decay`, AdamW (Loshchilov and Hutter, 2019).
+
+    Args:
+        learning_rate: A number, or a function of the number of updates so far. It can be set at any
+            time without recompiling; the other settings cannot change.
+        weight_decay: A decay that is decoupled from the gradient.
+        decay_biases: Whether `*_bias`, `*_gamma` and `*_beta` decay too.
+        beta_1, beta_2: The decays of the gradient's mean and of its mean square.
+        epsilon: A small number that is added to the root of the mean square.
+    """
 
     beta_1: float = 0.9
     beta_2: float = 0.999

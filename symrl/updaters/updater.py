@@ -43,12 +43,15 @@ class _LostRate:
 
 
 class Updater(recipes.HasRecipe):
-    """Applies gradients to one set of parameters.
+    """Applies gradients to one set of parameters, and holds the optimisers' state for them.
 
-    `rules` maps globs to optimisers; the first match wins, `None` freezes, and the other
-    parameters go to `default`. Before that, each element is clipped to ±`clip_gradient`, and then
-    all gradients together are scaled down to a norm of `clip_norm`. `constraints` maps globs to
-    functions such as `UnitLength()`, which replace a parameter at the start and after each step.
+    Args:
+        default: The optimiser of the parameters that no rule matches. None freezes them.
+        rules: A dict from globs to optimisers. The first match wins, and None freezes.
+        clip_gradient: The bound to which each element of the gradient is clipped first.
+        clip_norm: The norm to which all gradients together are then scaled down.
+        constraints: A dict from globs to functions such as `UnitLength()`, which replace a
+            parameter at the start and after each step.
     """
 
     def __init__(
@@ -95,7 +98,7 @@ class Updater(recipes.HasRecipe):
 
     @property
     def optimizers(self) -> list[Optimizer]:
-        """The default one, if any, and those of the rules."""
+        """A list of the default optimiser, if any, and those of the rules."""
         return [*self._optimizers]
 
     @property
@@ -109,7 +112,12 @@ class Updater(recipes.HasRecipe):
         return next(matches, self._default)
 
     def apply(self, grads: Mapping[str, Operand], params: Parameters) -> None:
-        """One step down `grads`. Parameters without a gradient, and their state, do not move."""
+        """Takes one step. Parameters without a gradient, and their state, do not move.
+
+        Args:
+            grads: Gradients by name, each shaped like its parameter, such as `executor.grads`.
+            params: The `Parameters` to change, which must be the same at every call.
+        """
         self.bind(params)
         if not isinstance(grads, Mapping) or not grads.keys() - params.graph.inputs.keys():
             raise InvalidInputError(
@@ -195,7 +203,7 @@ class Updater(recipes.HasRecipe):
             cell.set(np.zeros(cell.shape))
 
     def get_state(self) -> State:
-        """The count, the learning rates, and `slots[parameter name][slot name]`."""
+        """Returns the count, the learning rates, and `slots[parameter name][slot name]`."""
         slots = dict(self._early_slots) if self._params is None else {}
         for run, name, span, shape in self._places():
             slots[name] = {k: cell.array()[span].reshape(shape) for k, cell in run.slots.items()}
@@ -203,6 +211,7 @@ class Updater(recipes.HasRecipe):
         return {"count": self.count, "learning_rates": rates, "slots": slots}
 
     def set_state(self, state: State) -> None:
+        """Restores the `state` that `get_state` gave."""
         count = checks.integer("count", state["count"], at_least=0, at_most=2**62)
         if self._params is None:
             self._early_slots = {

@@ -31,12 +31,22 @@ def option(
     fixed: bool = False,
     formerly: object = ...,
 ) -> T:
-    """A field of a config. Its annotation, its limits and `choices` say which values it takes.
+    """Describes a field of a config once, for its check, its flag and its help.
 
-    The annotation is bool, int, float, str, `Scheduled` or a tuple of ints or floats, each also
-    with `| None`. `check(name, value)` replaces those checks, and returns the value to keep.
-    `load` may not change a `fixed` option. Checkpoints from before the option existed get the
-    value `formerly`, or else the default.
+    The field's annotation is bool, int, float, str, `Scheduled` or a tuple of ints or floats, each
+    also with `| None`.
+
+    Args:
+        default: Its value where none is given.
+        help: What it means, for `--help`.
+        at_least, above, at_most, below: The limits of a number, or of each number in a tuple.
+        choices: The values that a text may have.
+        check: A function `(name, value)` that replaces those checks and returns the value to keep.
+        fixed: Whether `load` refuses to change it.
+        formerly: Its value in checkpoints from before it existed; by default `default`.
+
+    Returns:
+        A dataclass field.
     """
     limits = {"at_least": at_least, "above": above, "at_most": at_most, "below": below}
     described = Option(help.rstrip("."), limits, choices, check, fixed, formerly)

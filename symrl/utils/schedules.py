@@ -35,6 +35,7 @@ class Schedule(HasRecipe):
             )
 
     def __call__(self, count: int) -> float:
+        """Returns the value after `count` steps or updates."""
         progress = (count - self.after) / (self.steps or self.updates or 1)
         # Without min and max, which could not be traced.
         weight = self._weight(progress * ((progress > 0) & (progress < 1)) + (progress >= 1))
@@ -53,15 +54,21 @@ class Schedule(HasRecipe):
 
 
 class LinearSchedule(Schedule):
-    """From `start` to `end` in a straight line, then `end`.
+    """A value that moves in a straight line, and then stays at its end.
 
-    It lasts for environment `steps` as an agent's option, or for `updates` in an optimiser, and
-    begins `after` that many of them.
+    Args:
+        start, end: The first and the last value.
+        updates: Its length in updates, for an optimiser.
+        steps: Its length in environment steps, for an agent's option. Give this or `updates`.
+        after: The steps or updates that pass before it begins to move.
     """
 
 
 class CosineSchedule(Schedule):
-    """As `LinearSchedule`, along half a cosine."""
+    """A value that moves along half a cosine (Loshchilov and Hutter, 2017), without restarts.
+
+    The arguments are those of `LinearSchedule`.
+    """
 
     def _weight(self, progress: float) -> float:
         return (1 - np.cos(math.pi * progress)) / 2

@@ -139,10 +139,10 @@ class ActionBounds:
 
 
 class EnvSpec:
-    """The observation and action spaces of an environment.
+    """The `observation_space` and `action_space` of an environment.
 
-    `observation_dim` and `action_dim` are flat sizes, in which a discrete component counts
-    once for each of its choices.
+    `observation_dim` and `action_dim` are flat sizes, in which a discrete component counts once for
+    each of its choices.
     """
 
     def __init__(self, observation_space: gym.Space, action_space: gym.Space) -> None:
@@ -152,7 +152,7 @@ class EnvSpec:
 
     @classmethod
     def from_env(cls, env: object) -> "EnvSpec":
-        """The spec of an environment, or of one member of a vector environment."""
+        """Returns the spec of `env`; for a vector environment, that of one member."""
         if isinstance(env, gym.vector.VectorEnv):
             return cls(env.single_observation_space, env.single_action_space)
         if not hasattr(env, "observation_space") or not hasattr(env, "action_space"):

@@ -53,9 +53,17 @@ from symrl.utils.types import Metrics, Observation, State
 class Agent:
     """The base of all agents. Yours derives from `OffPolicyAgent`, `OnPolicyAgent` or another.
 
-    `env` is an id, an Env, a VectorEnv, a function that makes an Env, or an `EnvSpec` if you own
-    the loop. `wrappers` go round each environment that symrl makes, the first innermost. Other
-    keywords are the fields of the agent's `config_type`, and parts to swap in.
+    An agent holds its `config`, the `spec` of its environment and its `policy`; its `critic` and
+    `replay` are None if it has none. `updates` counts minibatch updates where there is a replay,
+    and iterations otherwise. A subclass names its config class in `config_type`.
+
+    Args:
+        env: An id, an Env, a VectorEnv, a function that makes an Env, or an `EnvSpec` if you own
+            the loop.
+        env_kwargs: Keywords for making the environment.
+        wrappers: These go round each environment that symrl makes, the first innermost.
+        **options: The fields of `config_type`, and parts to swap in: `policy`, `critic`, `replay`
+            and `noise`.
     """
 
     config_type: ClassVar[type[AgentConfig]] = AgentConfig
@@ -160,12 +168,12 @@ class Agent:
 
     @property
     def backend_reason(self) -> str | None:
-        """Why that is not "native"."""
+        """Why `backend` is not "native", or None if it is."""
         return self._find_backend()[1]
 
     @property
     def steps(self) -> int:
-        """Environment steps so far."""
+        """The number of environment steps so far, over all environments."""
         return self._trainer.steps
 
     @property
@@ -175,13 +183,16 @@ class Agent:
 
     @property
     def wrappers(self) -> list[Wrapper]:
-        """Those of each environment that it makes."""
+        """The wrappers that go round each environment that the agent makes."""
         source = self._trainer.source
         return [*source.wrappers] if source.can_make else []
 
     @property
     def wrapper_statistics(self) -> list[State]:
-        """`wrapper`, `mean` and `var` of Gymnasium's normalising ones, in the first environment."""
+        """The statistics of Gymnasium's normalising wrappers round the first environment.
+
+        Each is a dict with `wrapper`, `mean` and `var`.
+        """
         return [state for state in self._trainer.statistics if "mean" in state]
 
     def train(
@@ -195,12 +206,22 @@ class Agent:
         on_episode: StepCallback | None = None,
         **options: Any,
     ) -> Self:
-        """Trains for `steps` more environment steps; two calls equal one. Returns the agent.
+        """Trains for more steps. Two calls equal one call with the sum of their steps.
 
-        `run_dir` receives metrics, checkpoints and the best policy. Each callback is called with
-        the agent and each row of metrics, `on_step` with the agent and each step, and `on_episode`
-        likewise; any of them stops the training by returning True. `options` are the fields of
-        `symrl.configs.RunOptions`, such as `progress`, `eval_every` and `target_return`.
+        Any of the three kinds of callback stops the training by returning True.
+
+        Args:
+            steps: How many more environment steps to take.
+            run_dir: A directory that receives metrics, checkpoints and the best policy.
+            eval_env: Where evaluations play; by default, a copy of the training environment.
+            callbacks: Functions that are called with the agent and each row of metrics.
+            on_step: A function that is called with the agent and each step.
+            on_episode: A function that is called with the agent and each finished episode.
+            **options: The fields of `symrl.configs.RunOptions`, such as `progress`, `eval_every`
+                and `target_return`.
+
+        Returns:
+            The agent.
         """
         self._before_training()
         step_callbacks: State = {
@@ -217,7 +238,13 @@ class Agent:
     def evaluate(
         self, episodes: int = 10, *, seed: int | None = 0, env: Environment | None = None
     ) -> Evaluation:
-        """Plays greedy episodes in `env`, or in a new copy of the training environment."""
+        """Plays greedy episodes, and returns their `Evaluation`.
+
+        Args:
+            episodes: How many to play.
+            seed: The same seed gives the same starting states.
+            env: Where to play; by default, a new copy of the training environment.
+        """
         return self._trainer.evaluate(episodes, seed=seed, env=env)
 
     def record(
@@ -228,13 +255,26 @@ class Agent:
         env: Environment | None = None,
         video: PathLike | None = None,
     ) -> Recording:
-        """The episodes that `evaluate` would play, as arrays; and as the .gif or .mp4 `video`."""
+        """Plays the episodes that `evaluate` would, and keeps their steps.
+
+        Args:
+            episodes, seed, env: As for `evaluate`.
+            video: A .gif or .mp4 file to film them in.
+
+        Returns:
+            A `Recording`, which `imitate` and `fit` take.
+        """
         return self._trainer.record(episodes, seed, env, video)
 
     def critic_values(self, episode: State) -> np.ndarray | None:
-        """The discounted return that it expects at each step of a recorded episode, `(T,)`.
+        """Estimates the discounted return at each step of an episode.
 
-        They are in the environment's unit of reward. None if it has no critic that symrl knows.
+        Args:
+            episode: One episode of a `Recording`, with T steps.
+
+        Returns:
+            The values, `(T,)`, in the environment's unit of reward; or None if the agent has no
+            critic that symrl knows.
         """
         values = values_along(self.policy, self.critic, episode)
         return None if values is None else values * self.reward_scale
@@ -250,9 +290,17 @@ class Agent:
     ) -> Self:
         """Fits the policy to recorded actions, so that `train` goes on from there.
 
-        `data` is a recording, a dict of arrays with `obs` and `action`, an .npz file of those, or
-        a Minari dataset or its id. The rate falls to 0 over the epochs, which by default are as
-        many as make 8,000 updates, and at least 20. Returns the agent.
+        Args:
+            data: A `Recording`, a dict of arrays with `obs` and `action`, an .npz file of those, or
+                a Minari dataset or its id.
+            epochs: The passes over the data; by default as many as make 8,000 updates, and at least
+                20.
+            batch_size: The steps in a minibatch.
+            learning_rate: The first rate, which falls to 0 over the epochs.
+            progress: Whether to show the progress.
+
+        Returns:
+            The agent.
         """
         self._registry.require_own_class()
         self._require_no_statistics("imitate", OBSERVATIONS)
@@ -275,11 +323,19 @@ class Agent:
         raise UsageError(f"{type(self).__name__} learns only from its own steps. Use imitate.")
 
     def predict(self, obs: Observation, *, mask: ArrayLike | None = None) -> np.ndarray:
-        """The greedy action for `env.step`; for a batch of observations, a batch of actions."""
+        """Gives the greedy action for `env.step`.
+
+        Args:
+            obs: One observation, or a batch of B.
+            mask: With `action_masks`, the allowed choices: `(choices,)` or `(B, choices)`.
+
+        Returns:
+            One action, or `(B, *action_shape)`, in the dtype of the action space.
+        """
         return self.policy.predict(obs, mask=mask)
 
     def player(self) -> Player:
-        """Acts greedily through an episode: `player(obs)`, and `player.reset()` before the next."""
+        """Returns a `Player`, which acts greedily and carries the policy's memory, if any."""
         return Player(self.policy.act) if self.policy.state_field else Player.of(self.predict)
 
     def prepare(self) -> None:
@@ -295,7 +351,15 @@ class Agent:
             routine.prepare()
 
     def sample(self, obs: Observation, *, mask: ArrayLike | None = None) -> np.ndarray:
-        """An exploring action; or, for a batch with a row for each environment, one for each."""
+        """Gives an exploring action, as training would take it.
+
+        Args:
+            obs: One observation, or a batch with a row for each of N environments.
+            mask: With `action_masks`, the allowed choices: `(choices,)` or `(N, choices)`.
+
+        Returns:
+            One action, or `(N, *action_shape)`.
+        """
         with self._trainer.step_lock:
             return self._own_loop.sample(obs, mask)
 
@@ -312,10 +376,15 @@ class Agent:
         extras: Mapping[str, ArrayLike] | None = None,
         info: State | Sequence[State] | None = None,
     ) -> None:
-        """Takes one transition of environment `worker`, or a batch with a row for each.
+        """Takes one transition, or a batch with a row for each of N environments.
 
-        `extras` has those of the agent's extras that do not come from `sample`. `info` is for
-        the functions of `hindsight`.
+        Args:
+            obs, action: What the agent saw, and what was done.
+            reward, next_obs, terminated, truncated: What `env.step` returned. In a batch, the
+                reward and the flags are `(N,)`.
+            worker: The number of the environment that a single transition comes from.
+            extras: Those of the agent's extras that do not come from `sample`, by name.
+            info: The step's `info`, for the functions of `hindsight`.
         """
         self._registry.require_own_class()
         outcome = reward, terminated, truncated
@@ -326,9 +395,15 @@ class Agent:
 
     @traceable
     def learn(self, *, max_updates: int | None = None, **batch: Observation) -> Metrics:
-        """Makes the updates that are due, at most `max_updates`; returns the last one's metrics.
+        """Makes the updates that are due, or one update on a batch of yours.
 
-        Given a batch as `obs=`, `action=`, `reward=`, ..., it takes one update on that instead.
+        Args:
+            max_updates: The most updates to make. The rest stay due.
+            **batch: Arrays with B rows to learn from instead: `obs`, `action`, `reward`, `next_obs`
+                and `terminated`.
+
+        Returns:
+            The last update's metrics by name, or an empty dict if none was due.
         """
         self._registry.require_own_class()
         if max_updates is not None:
@@ -345,7 +420,7 @@ class Agent:
         return metrics
 
     def end_episode(self, worker: int | None = None) -> None:
-        """Cuts the episode of one environment, or of all, so that no return spans the gap."""
+        """Cuts the episode of environment `worker`, or of all, so that no return spans the gap."""
         if worker is not None:
             worker = checks.integer("worker", worker, at_least=0, at_most=MAX_ENVS - 1)
         self._registry.explorer.reset(worker)
@@ -355,7 +430,12 @@ class Agent:
             self._registry.rewards.end_episode(worker)
 
     def save(self, path: PathLike, *, replay: bool = True) -> None:
-        """Writes a checkpoint that `symrl.load` opens. Without the replay it is far smaller."""
+        """Writes a checkpoint that `symrl.load` opens.
+
+        Args:
+            path: The checkpoint's directory.
+            replay: Whether to include the replay. Without it the checkpoint is far smaller.
+        """
         path, replay = files.as_path(path), checks.flag("replay", replay)
         self._trainer.step_lock.between_steps(
             lambda: checkpoints.write(path, "agent", saving.content(self, self._setup, replay))
@@ -374,13 +454,20 @@ class Agent:
         acting_only: bool = False,
         **options: Any,
     ) -> Self:
-        """The agent in a checkpoint, or in the newest checkpoint of a run directory.
+        """Opens a checkpoint, and returns its agent.
 
-        Pass what a file cannot hold: `env`, unless it was made from an id, and any `wrappers`,
-        `policy`, `critic`, `replay` or `noise` with code of yours; `acting_only` does without the
-        parts. Other keywords override the config, to fine-tune, and `reset` names what to start
-        afresh: "replay", "optimizer", "normalizer". A saved "module:Class" or "module:Id" is
-        imported only with `allow_import`, since that runs the module.
+        Args:
+            path: A checkpoint, or a run directory, whose newest checkpoint is taken.
+            env: The environment. It is needed for training unless the saved one came from an id.
+            env_kwargs, wrappers: These replace the saved ones. Pass any wrappers with code of
+                yours.
+            reset: What to start afresh: any of "replay", "optimizer" and "normalizer".
+            allow_import: Whether to import a saved "module:Class" or "module:Id", which runs that
+                module.
+            acting_only: Whether to do without parts that have code of yours, and only predict and
+                export.
+            **options: New values for the config, to fine-tune, and any `policy`, `critic`, `replay`
+                or `noise` with code of yours.
         """
         path, state = read_newest(path, lambda found: checkpoints.read(found, "agent"))
         loader = Loader(path, state, (env, env_kwargs, wrappers), reset, allow_import, options)
@@ -394,7 +481,7 @@ class Agent:
         batch: int | None = None,
         outputs: Iterable[str] | None = None,
     ) -> Path:
-        """Writes the greedy policy, as its own `export` does. Returns the path."""
+        """Writes the greedy policy, with the arguments of `Policy.export`. Returns the path."""
         hint = " Or use agent.policy.export, and normalise by agent.wrapper_statistics yourself."
         self._require_no_statistics("An export", OBSERVATIONS, hint=hint)
         if any(state["wrapper"] == OBSERVATIONS for state in self.wrapper_statistics):
@@ -444,9 +531,9 @@ class Agent:
     # writes those below it.
 
     def build(self, builder: Builder) -> None:
-        """Makes the networks, their targets, the exploration and any other state.
+        """Makes the networks, their targets, the exploration and any other state with `builder`.
 
-        This one makes a policy that fits the actions, deterministic if they have bounds.
+        The default makes a policy that fits the actions, deterministic if they have bounds.
         """
         space, kind = self.spec.action_space, cast(type[Policy], CategoricalMLPPolicy)
         if is_continuous(space):
@@ -455,33 +542,46 @@ class Agent:
         self.policy = builder.policy(kind, accepts=Policy)
 
     def take_steps(self, steps: Transitions) -> None:
-        """Stores steps, which `self.steps` does not count yet."""
+        """Stores new steps, which `self.steps` does not count yet.
+
+        Args:
+            steps: An object with the columns `action`, `reward`, `terminated`, `is_last` and
+                `worker`, each an array with a row for each step. Its `obs` and `next_obs` are lists
+                of such arrays, one for each leaf of the observation, and its `extras` is a dict.
+        """
         raise NotImplementedError
 
     def cut_episodes(self, env: int | None) -> None:
-        """Takes note that the episode of one environment, or of all, was interrupted."""
+        """Hears that the episode of environment `env` was interrupted; None stands for all."""
 
     def is_due(self) -> bool:
-        """Whether there is enough to learn from."""
+        """Returns whether there is enough to learn from, so that `learn_due` is called."""
         raise NotImplementedError
 
     def waits_for(self) -> str:
-        """What the first update needs, for a `train` that ends without one."""
+        """Says what the first update needs, for the warning of a `train` that ends without one."""
         return "it needs more steps"
 
     def learn_due(self, limit: int | None) -> Metrics:
-        """Makes at most `limit` updates, and counts them in `self.updates`."""
+        """Makes the updates that are due, and counts them in `self.updates`.
+
+        Args:
+            limit: The most updates to make, or None for no limit.
+
+        Returns:
+            Metrics by name.
+        """
         raise NotImplementedError
 
     def learn_batch(self, batch: Batch) -> Metrics:
-        """One update on the user's own batch, which is not yet checked."""
+        """Makes one update on the unchecked arrays that `learn` was given. Returns metrics."""
         raise UsageError(f"{type(self).__name__} learns from whole episodes, not from a batch.")
 
     def prepare_learning(self) -> None:
         """Compiles the steps that learning will call."""
 
     def worker_steps(self) -> int:
-        """The steps that workers take in each environment before they get new parameters."""
+        """Returns the steps that workers take in each environment between new parameters."""
         return 16
 
     def _complete(self, builder: Builder) -> None:

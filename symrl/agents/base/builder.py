@@ -50,8 +50,9 @@ _SWAP = "To change what a base class builds, pass that part by keyword in your _
 class Builder:
     """What `build` receives. All that it makes or keeps is seeded, saved and loaded.
 
-    Where a method takes a `rate`, that is the name of the option that holds a learning rate. Among
-    a network's `settings`, `constraints` are for its `Updater`.
+    `dtype` is the float type of the agent's networks. Where a method takes a `rate`, that is the
+    name of the option that holds a learning rate. Among a network's `settings`, `constraints` are
+    for its `Updater`.
     """
 
     def __init__(self, agent: str, setup: Setup) -> None:
@@ -83,13 +84,22 @@ class Builder:
                 )
 
     def policy(self, kind: type[Net], *, accepts: type | None = None, **settings: Any) -> Net:
-        """The user's `policy=` if it is a `kind` or what `accepts` says, or else a new `kind`."""
+        """Returns the user's `policy=`, or else a new policy that learns at `policy_lr`.
+
+        Args:
+            kind: The class of a new policy, which gets the agent's widths, normaliser and Adam.
+            accepts: The class that the user's policy must have; by default `kind`.
+            **settings: Further keywords for `kind`.
+        """
         if self._config.activation is not None:
             settings["activation"] = self._config.activation
         return self._network("policy", kind, accepts, "policy_lr", settings)
 
     def critic(self, kind: type[Net], *, accepts: type | None = None, **settings: Any) -> Net:
-        """As `policy`, for `critic=`. Further critics are its siblings."""
+        """Returns the user's `critic=`, or else a new critic that learns at `critic_lr`.
+
+        The arguments are those of `policy`. Make further critics with `sibling`.
+        """
         if (widths := getattr(self._config, "critic_hidden", None)) is not None:
             settings = {"hidden": widths} | settings
         critic = self._network("critic", kind, accepts, "critic_lr", settings)
@@ -98,9 +108,15 @@ class Builder:
         return critic
 
     def network(self, name: str, kind: type[Net], *, rate: str, **settings: Any) -> Net:
-        """`kind(spec, **settings)`, by default with the agent's widths, normaliser and dtype.
+        """Makes and returns any other network, with the agent's widths, normaliser and dtype.
 
         One that learns at `critic_lr`, where there is no `critic`, takes `critic_hidden`.
+
+        Args:
+            name: Its name in checkpoints.
+            kind: Its class, such as `symrl.Network`.
+            rate: The option that holds its learning rate.
+            **settings: Keywords for `kind`, which win over the agent's.
         """
         if name in PARTS:
             raise InvalidInputError(f"{name!r} is the name of what builder.{name} makes.")
@@ -110,7 +126,14 @@ class Builder:
         return self._network(name, kind, None, rate, settings)
 
     def add(self, name: str, part: P, *, rate: str, **limits: Any) -> P:
-        """Gives a part whichever of parameters and Adam it lacks. `limits` go to the `Updater`."""
+        """Gives a part of your making whichever of parameters and Adam it lacks, and returns it.
+
+        Args:
+            name: Its name in checkpoints.
+            part: The part, such as a `LearnedScalar`.
+            rate: The option that holds its learning rate.
+            **limits: Keywords for its `Updater`, such as `clip_norm`.
+        """
         recipe, updater = self._recipes.get(name, {}), Updater(Adam(), **limits)
         if recipe.get("updater"):
             is_new = name == "policy" and "max_grad_norm" in self.stated
@@ -130,16 +153,16 @@ class Builder:
         return self.keep(name, part)
 
     def sibling(self, part: P, label: str | int) -> P:
-        """The same network and kind of updater, with other random weights."""
+        """Returns a part like `part`, with other random weights. `label` tells siblings apart."""
         other = part.sibling(seed=self.seed(str(label)))
         return self.keep(f"{label}_{self._name_of(part)}", other)
 
     def target(self, part: P) -> P:
-        """A copy without an updater, for `sync_weights_to`."""
+        """Returns a copy of `part` without an updater, for `sync_weights_to`."""
         return self.keep(f"target_{self._name_of(part)}", part.clone())
 
     def keep(self, name: str, thing: S) -> S:
-        """Saves and loads anything that has `get_state` and `set_state`."""
+        """Saves and loads `thing` as `name`, by its `get_state` and `set_state`. Returns it."""
         require_methods(name, thing, Stateful)
         if self._registry.kept.setdefault(name, thing) is not thing:
             hint = _SWAP if name in PARTS else ""
@@ -162,13 +185,19 @@ class Builder:
         shared: Sequence[str] = (),
         seed: int | None = None,
     ) -> Compiled:
-        """`symrl.compile` with the agent's back end and a seed of its own."""
+        """Returns `symrl.compile` of `function` on the agent's back end, saved as `name`.
+
+        The other arguments are those of `symrl.compile`; by default the seed follows from the name.
+        """
         config, seed = self._config, self.seed(name) if seed is None else seed
         where: State = {"backend": config.backend, "threads": config.threads}
         return self.keep(name, Compiled(function, repeat=repeat, shared=shared, seed=seed, **where))
 
     def scheduled(self, option: str) -> Callable[[], Array]:
-        """A function for the present value of a `Scheduled` option; also inside `update`."""
+        """Returns a function that gives the present value of an option, also inside `update`.
+
+        `option` is the name of a field of the type `Scheduled`.
+        """
         value = self._option(option)
         if not isinstance(value, Schedule):
             return lambda: value
@@ -177,7 +206,13 @@ class Builder:
         return cell.get
 
     def follow_rate(self, updater: Updater, rate: str, *, at_once: bool = True) -> None:
-        """Ties an updater to an option: to its schedule, and to a new value on loading."""
+        """Ties an updater's learning rate to an option's schedule, and to a new value at `load`.
+
+        Args:
+            updater: The updater, whose default optimiser is meant.
+            rate: The name of the option.
+            at_once: Whether an option that is a plain number replaces the optimiser's rate now.
+        """
         value, optimizer = self._option(rate), updater.optimizer
         if self.is_loading and rate in self.stated and updater.optimizers != [optimizer]:
             raise InvalidInputError(
@@ -192,14 +227,20 @@ class Builder:
             optimizer.learning_rate = value
 
     def extra(self, name: str, shape: Sequence[int] = (), dtype: DTypeLike | None = None) -> None:
-        """Keeps `name` with each step for `update`: from the explorer, or else from `info`."""
+        """Keeps a further value with each step, which `update` finds in its batch.
+
+        Args:
+            name: Its key among the explorer's `extras`, or else in the step's `info`.
+            shape: Its shape for one step.
+            dtype: Its type; by default that of the networks.
+        """
         check_extra_names([*(column.name for column in self._registry.extras), name])
         self._registry.extras.append(
             Column(name, checks.widths("shape", shape), dtype or self.dtype)
         )
 
     def explore(self, explorer: Explorer) -> None:
-        """Replaces the default: sampling for a stochastic policy, noise for a deterministic one."""
+        """Explores with `explorer`, in place of the policy's samples or of noise."""
         explorer.reseed(self.seed("explore"))
         self._registry.kept["explorer"] = explorer
 
@@ -219,7 +260,10 @@ class Builder:
         return name in self._given
 
     def noise(self, default: NoiseProtocol | None = None) -> NoiseProtocol:
-        """Explores with the user's `noise=`, with `default`, or as `exploration_noise` says."""
+        """Explores with noise, and returns that noise.
+
+        It is the user's `noise=`, or else `default`, or else Gaussian as `exploration_noise` says.
+        """
         sigma = getattr(self._config, "exploration_noise", 0.1)
         schedule = sigma if isinstance(sigma, Schedule) else None
         noise = self._part(
@@ -231,7 +275,7 @@ class Builder:
         return noise
 
     def replay(self, default: ReplayProtocol | None = None) -> ReplayProtocol:
-        """The user's `replay=`, or else `default`, or else one as the options say."""
+        """Returns the user's `replay=`, or else `default`, or else one as the options say."""
 
         def make() -> ReplayProtocol:
             capacity, recency = self._option("replay_capacity"), self._option("replay_recency")
@@ -255,10 +299,14 @@ class Builder:
         return function
 
     def action_bounds(self) -> ActionBounds:
-        """`low`, `high`, `center` and `radius`. Refuses any actions but those of a bounded Box."""
+        """Returns the actions' `low`, `high`, `center` and `radius`, each shaped like an action.
+
+        It refuses any actions but those of a bounded Box.
+        """
         return continuous_bounds(self._agent, self._spec.action_space, self.dtype)
 
     def seed(self, purpose: str) -> int:
+        """Returns a seed that follows from the agent's seed and the text `purpose`."""
         return derive(self._config.seed, purpose)
 
     def check_rows(self, what: str, rows: int) -> None:

@@ -52,7 +52,10 @@ _PATIENCE = 5000  # steps of each environment
 
 
 class OffPolicyAgent(Agent):
-    """Owns a replay and the schedule of updates. Subclasses write `build` and `update`."""
+    """The base of agents that learn from a replay. Subclasses write `build` and `update`.
+
+    It owns the replay, the warm-up and the schedule of updates.
+    """
 
     config_type: ClassVar[type[ReplayConfig]] = OffPolicyConfig
     config: ReplayConfig
@@ -66,10 +69,15 @@ class OffPolicyAgent(Agent):
     """The updates that `_learn` is to make."""
 
     def update(self, ctx: Context, batch: Batch) -> Batch | None:
-        """One compiled step on a minibatch; returns metrics.
+        """Takes one learning step on a minibatch. It is compiled, and so works on tensors.
 
-        `batch` has `obs`, `action`, `reward`, `next_obs`, `discount` and the extras. A prioritised
-        replay adds `weight`, and needs `td_error`, `(B,)`, among the metrics.
+        Args:
+            ctx: The `Context`, which gives the step's count and its random draws.
+            batch: `obs`, `action` and `next_obs`, each `(B, ...)`; `reward` and `discount`, `(B,)`;
+                and the extras. A prioritised replay adds `weight`, `(B,)`.
+
+        Returns:
+            Metrics by name. A prioritised replay needs `td_error`, `(B,)`, among them.
         """
         raise NotImplementedError(f"{type(self).__name__} needs an update(self, ctx, batch).")
 
@@ -83,9 +91,15 @@ class OffPolicyAgent(Agent):
         callbacks: Callbacks = (),
         **options: Any,
     ) -> Self:
-        """Puts recorded steps into the replay, once, and makes `updates` more updates from it.
+        """Puts recorded steps into the replay, once, and learns from it without acting.
 
-        The other arguments are those of `train`, but count updates. Returns the agent.
+        Args:
+            data: As for `imitate`, but also with `reward`, `next_obs` and `terminated`.
+            updates: How many more updates to make.
+            run_dir, eval_env, callbacks, **options: As for `train`, but they count updates.
+
+        Returns:
+            The agent.
         """
         super()._before_training()
         self._require_no_statistics("fit", OBSERVATIONS, REWARDS)

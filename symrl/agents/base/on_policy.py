@@ -45,7 +45,11 @@ _MAX_ASSESSED_NUMBERS = 2**22
 
 
 class OnPolicyAgent(Agent):
-    """Owns the rollout and its advantages. Subclasses write `update`, or else `improve`."""
+    """The base of agents that learn from fresh rollouts. Subclasses write `update` or `improve`.
+
+    It owns the rollout, the epochs and the generalised advantage estimates (Schulman et al., 2016).
+    Its `build` makes a stochastic policy and a `ValueMLP`.
+    """
 
     config_type: ClassVar[type[OnPolicyConfig]] = OnPolicyConfig
     config: OnPolicyConfig
@@ -73,21 +77,34 @@ class OnPolicyAgent(Agent):
         return builder.critic(kind, accepts=ValueMLP, **settings)
 
     def distribution(self, batch: Batch) -> Distribution:
-        """The policy's for the batch's observations, with its masks and its memory."""
+        """Returns the policy's distribution for a batch of `update`, with its masks and memory."""
         names = (STATE, "follows") if self.policy.state_field else ()
         past = {name: batch[name] for name in names if name in batch}
         return self.policy.distribution(batch["obs"], mask=batch.get(MASK), **past)
 
     def update(self, ctx: Context, batch: Batch) -> Batch | None:
-        """One compiled step on a minibatch of what `improve` got. This one fits the critic."""
+        """Takes one compiled step on a minibatch. The default fits the critic.
+
+        Args:
+            ctx: The `Context`, which gives the step's count and its random draws.
+            batch: B rows of what `improve` got, as tensors.
+
+        Returns:
+            Metrics by name.
+        """
         assert self.critic is not None
         return {"critic_loss": self.critic.update_params(batch["obs"], batch["return"])}
 
     @traceable
     def improve(self, data: Batch) -> Metrics:
-        """Runs all epochs of `update` in one call, and gives the mean metrics of the last.
+        """Learns from a whole rollout. The default runs all epochs of `update` in one call.
 
-        `data` has `obs`, `action`, `pdist`, `advantage`, `return` and the extras of a rollout.
+        Args:
+            data: `obs` and `action`, `(N, ...)`; the acting policy's `pdist`, `(N, P)`; `advantage`
+                and `return`, `(N,)`; and the extras.
+
+        Returns:
+            Metrics by name; by default, their means over the last epoch.
         """
         order = self._order(data)
         metrics = self._run_minibatches(order.reshape(-1, *order.shape[2:]), data)

@@ -42,14 +42,17 @@ _SMALLEST_ROW = 11
 
 
 class ReplayBuffer(HasRecipe):
-    """Keeps the newest `capacity` steps and draws from them with replacement.
-
-    With the steps lined up from 0 (the oldest) to 1 (the newest), the one at x is drawn in
-    proportion to `x ** recency`. The default of 0 is uniform.
+    """Keeps the newest steps, and draws from them with replacement (Lin, 1992).
 
     A step is a dict of `obs`, `action`, `reward`, `next_obs`, `terminated`, and `is_last` or
     `truncated`; `is_first` is optional. Other keys are ignored, unless `reserve` names them as
     extras. Observations may be nested dicts and tuples. The first step sets the shapes and dtypes.
+
+    Args:
+        capacity: The most steps that are kept.
+        seed: The seed of the draws.
+        recency: With the steps lined up from 0 (the oldest) to 1 (the newest), the one at x is
+            drawn in proportion to `x ** recency`. The default of 0 is uniform.
     """
 
     _BYTES_PER_DRAW = 48
@@ -196,11 +199,19 @@ class ReplayBuffer(HasRecipe):
     def sample(
         self, batch_size: int, blocks: int | None = None, gamma: float = 0.99, n_step: int = 1
     ) -> dict[str, Any]:
-        """Draws `obs`, `action`, `reward`, `next_obs` and `discount`.
+        """Draws steps, each with its n-step return.
 
-        Each is shaped `(blocks, batch_size, ...)`, or `(batch_size, ...)` without `blocks`.
-        `reward` is the discounted sum over k <= `n_step` steps, which stops at an episode's end
-        and at its newest step. `discount` is gamma**k, or 0 after termination.
+        Args:
+            batch_size: The steps in a minibatch.
+            blocks: The number of minibatches, or None for one without that axis.
+            gamma: The discount.
+            n_step: The most rewards to sum. A sum also stops at an episode's end and at its newest
+                step.
+
+        Returns:
+            A dict of `obs`, `action`, `reward`, `next_obs`, `discount` and the extras, each
+            `(blocks, batch_size, ...)`. `reward` is the discounted sum over k steps, and `discount`
+            is gamma**k, or 0 after termination.
         """
         # Plain values skip the full checks, which would cost as much as the draw.
         if type(batch_size) is not int or batch_size < 1:
@@ -308,7 +319,7 @@ class ReplayBuffer(HasRecipe):
                 self._named[worker] = number + 1
 
     def get_state(self) -> State:
-        """The steps, open episodes and generator. Its arrays are views that `add` overwrites."""
+        """Returns the steps, open episodes and generator, as views that `add` overwrites."""
         return {
             "steps": None if self._ring is None else serialization.save_ring(self._ring),
             "open_episodes": [[worker, number] for worker, number in self._open_episodes().items()],

@@ -20,11 +20,15 @@ _LOWEST, _HIGHEST = 1e-30, 1e30
 
 
 class PrioritizedReplayBuffer(ReplayBuffer):
-    """Draws each step in proportion to its priority, `(|td_error| + epsilon) ** alpha`.
+    """Prioritised experience replay (Schaul et al., 2016), in its proportional form.
 
     A new step gets the highest priority seen so far. `sample` adds `index`, for
-    `update_priorities`, and `weight`: the importance weight `probability ** -beta`, divided by
-    the largest in its minibatch. Both are shaped like `reward`.
+    `update_priorities`, and the importance weight `weight`. Both are shaped like `reward`.
+
+    Args:
+        capacity, seed: As for `ReplayBuffer`.
+        alpha, epsilon: A step is drawn in proportion to `(|td_error| + epsilon) ** alpha`.
+        beta: Its weight is `probability ** -beta`, divided by the largest in its minibatch.
     """
 
     _BYTES_PER_DRAW = 400

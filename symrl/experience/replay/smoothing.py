@@ -196,7 +196,7 @@ class _Smoothing(HasRecipe):
             self.replay.clear()
 
     def get_state(self) -> State:
-        """The unfinished episodes, and the replay's state if it has `get_state`."""
+        """Returns the unfinished episodes, and the replay's state if it has `get_state`."""
         return {
             "smoothing": self._KIND,
             "held": [{"worker": key, **held.get_state()} for key, held in self._held.items()],
@@ -263,10 +263,13 @@ class _Smoothing(HasRecipe):
 
 
 class GaussianSmoothing(_Smoothing):
-    """Blurs each episode's rewards with a Gaussian of `sigma` steps on their way into `replay`.
+    """Blurs each episode's rewards on their way into a replay (DreamSmooth, Lee et al., 2023).
 
-    Indices are clamped at an episode's ends, which changes its total. With `preserve_return`,
-    each reward is spread with weights that sum to one inside the episode.
+    Args:
+        replay: Any object with `add(step, worker, load)`, which stays at hand as `replay`.
+        sigma: The standard deviation of the Gaussian, in steps.
+        preserve_return: Whether each reward is spread with weights that sum to one inside the
+            episode. Otherwise indices are clamped at an episode's ends, which changes its total.
     """
 
     _KIND = "gaussian"
