@@ -1,46 +1,55 @@
-"""Pins the public names, signatures and flags, which every later release must keep.
+"""Holds the code and the guides to `interface.txt`, the list of what is public.
 
-After adding to them, append the new lines: python -m tests.test_interface
+To make a name public, show it in a guide and add its path to the list, with "(...)" after a class
+that users construct. Then `python -m tests.test_interface` fills in the signatures and flags. It
+takes on new optional arguments, but no change that could break a program.
 """
 
 import ast
 import importlib
 import inspect
-from pathlib import Path
+import re
 
 import symrl
 from symrl import cli
 from symrl.cli.parsing import Parser
-from symrl.configs import CONFIGS
-from tools.generate import is_made_by_symrl, members, public_things, signature
+from symrl.configs import CONFIGS, RunOptions
+from tools.generate import INTERFACE, ROOT, docstring, entries, find, path_of, signature
 
-PINNED = Path(__file__).with_name("interface.txt")
+LINES = [line for line in entries() if line.startswith("symrl")]
+PATHS = [*dict.fromkeys(path_of(line) for line in LINES if line.startswith("symrl."))]
 
 
-def interface():
-    things = public_things()
-    classes = {thing for thing in things.values() if inspect.isclass(thing)}
-    seen = {}
-    for path, thing in things.items():
-        if (first := seen.setdefault(thing, path)) != path:
-            yield f"{path} is {first}"
-        elif not (inspect.isclass(thing) or inspect.isroutine(thing)):
-            yield path
-        elif thing not in classes:
-            yield path + signature(thing)
-        else:
-            bases = [b for b in thing.__mro__[1:-1] if b in classes or b.__module__ == "builtins"]
-            yield from (f"{path} derives from {base.__name__}" for base in bases)
-            yield path + ("" if is_made_by_symrl(thing) else signature(thing))
-            yield from (f"{path}.{member}" for member, _ in members(thing, classes))
-    for name in CONFIGS:
-        with getattr(symrl, name)("CartPole-v1" if name == "DQN" else "Pendulum-v1") as agent:
-            yield f"A {name} has {' '.join(sorted(k for k in vars(agent) if k[0] != '_'))}"
-    for command in cli._COMMANDS:
+def present(line):
+    """The line as the code would have it now."""
+    if line.startswith("symrl "):
+        command = line.split()[1]
         parser = Parser(command, "")
         importlib.import_module(f"symrl.cli.{command}").add_arguments(parser, [])
         words = (word for a in parser._actions for word in a.option_strings or [a.metavar])
-        yield f"symrl {command} {' '.join(sorted(words))}"
+        return f"symrl {command} {' '.join(sorted(words))}"
+    path = path_of(line)
+    thing = find(path)
+    if line.startswith(f"{path} is "):
+        return line if thing is find(line.split()[-1]) else f"{path} is another object"
+    if line.startswith(f"{path} derives from "):
+        bases = {base.__name__ for base in thing.__mro__}
+        kept = [name for name in line.split(" from ")[1].split(", ") if name in bases]
+        return f"{path} derives from {', '.join(kept)}"
+    has_signature = inspect.isroutine(thing) or (inspect.isclass(thing) and line != path)
+    return path + signature(thing) if has_signature else path
+
+
+def code_words(*pages):
+    """The words of the pages' code blocks and code spans."""
+    text = "".join(page.read_text("utf-8") for page in pages)
+    code = " ".join(re.findall(r"^```.*?^```|`[^`]+`", text, re.DOTALL | re.MULTILINE))
+    return {*re.findall(r"\w+", code), *re.findall(r"--[\w-]+", code)}
+
+
+def guide_words():
+    pages = [page for page in ROOT.glob("docs/*.md") if page.stem not in ("options", "reference")]
+    return code_words(ROOT / "README.md", *pages)
 
 
 def parameters(text):
@@ -61,7 +70,7 @@ def keeps(line, pinned):
     """Whether `line` offers all that `pinned` did: the same, or with more options or names."""
     (name, _, text), (old_name, _, old_text) = line.partition("("), pinned.partition("(")
     if line == pinned or not (text and old_text):
-        is_list = pinned.startswith(("A ", "symrl ")) and line.split()[:2] == pinned.split()[:2]
+        is_list = pinned.startswith("symrl ") and line.split()[:2] == pinned.split()[:2]
         return line == pinned or (is_list and {*pinned.split()} <= {*line.split()})
     if name != old_name:
         return False
@@ -71,10 +80,36 @@ def keeps(line, pinned):
     return order[: len(old_order)] == old_order and keeps_defaults and adds_options
 
 
-def test_the_public_interface_keeps_every_pinned_line_and_is_pinned_itself():
-    lines, pinned = list(interface()), PINNED.read_text("utf-8").splitlines()
-    assert [old for old in pinned if not any(keeps(line, old) for line in lines)] == []
-    assert [line for line in lines if line not in pinned] == []
+def test_every_listed_name_and_signature_exists_as_listed():
+    assert [present(line) for line in LINES] == LINES
+
+
+def test_every_listed_name_is_in_a_guide():
+    words = guide_words() | {"__call__"}
+    words |= {config.__name__ for config in CONFIGS.values()}  # the headings of options.md
+    assert [path for path in PATHS if path.split(".")[-1] not in words] == []
+
+
+def test_every_command_is_listed_and_every_flag_is_an_option_or_in_a_guide():
+    commands = {line.split()[1]: line.split()[2:] for line in LINES if line.startswith("symrl ")}
+    assert {*commands} == {*cli._COMMANDS}
+    options = {name for config in (RunOptions, *CONFIGS.values()) for name in config.options()}
+    known = guide_words() | {f"--{name.replace('_', '-')}" for name in options}
+    flags = {word for words in commands.values() for word in words if word.startswith("--")}
+    assert {flag.replace("--no-", "--") for flag in flags} - known == set()
+
+
+def test_every_listed_function_class_and_property_has_a_docstring():
+    things = {path: find(path) for path in PATHS}
+    code = [path for path, x in things.items() if callable(x) or isinstance(x, property)]
+    assert [path for path in code if not docstring(things[path])] == []
+
+
+def test_every_name_that_a_public_module_exports_is_listed():
+    modules = [symrl, *filter(inspect.ismodule, map(find, PATHS))]
+    exported = [f"{m.__name__}.{name}" for m in modules for name in getattr(m, "__all__", ())]
+    exported += [f"symrl.{name}" for name in symrl._SUBMODULES]
+    assert [path for path in exported if path not in PATHS] == []
 
 
 def test_a_changed_line_is_not_kept():
@@ -87,6 +122,12 @@ def test_a_changed_line_is_not_kept():
 
 
 if __name__ == "__main__":
-    known = PINNED.read_text("utf-8").splitlines()
-    known += [line for line in interface() if line not in known]
-    PINNED.write_text("".join(f"{line}\n" for line in known), "utf-8")
+    lines = INTERFACE.read_text("utf-8").splitlines()
+    for number, line in enumerate(lines):
+        if line in LINES and (now := present(line)) != line:
+            is_new = line.removesuffix("(...)") == path_of(line)
+            if is_new or keeps(now, line):
+                lines[number] = now
+            else:
+                print(f"This change could break a program:\n  {line}\n  {now}")
+    INTERFACE.write_text("".join(f"{line}\n" for line in lines), "utf-8")
