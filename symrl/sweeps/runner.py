@@ -31,8 +31,8 @@ def conduct(sweep: Sweep, path: files.PathLike, parallel: int | None) -> list[su
     _check_environments(sweep.trials.values())
     with directory.claim(path, sweep) as runs:
         if pending := _unfinished(runs):
-            finished = len(runs) - len(pending)
-            done = f", of which {finished:,} finished" if finished else ""
+            count = len(runs) - len(pending)
+            done = f", of which {count:,} finished" if count else ""
             print(f"The sweep in {path} has {counted(len(runs), 'trial')}{done}.", file=sys.stderr)
             try:
                 _train(sweep, path, pending, parallel)
