@@ -21,9 +21,10 @@ from symrl.utils.types import Metrics
 
 
 class PolicyGradient(OnPolicyAgent):
-    """One step on mean(-log π · advantage) for each rollout, with the reward-to-go.
+    """REINFORCE (Williams, 1992), with the reward-to-go and an optional baseline.
 
-    `learn(obs=, action=, reward=)` takes that step with `reward` as the advantage.
+    It takes one step on mean(-log π · advantage) for each rollout. `learn(obs=, action=, reward=)`
+    takes that step with `reward` as the advantage.
     """
 
     config_type = PolicyGradientConfig
@@ -75,7 +76,7 @@ class PolicyGradient(OnPolicyAgent):
     def learn_due(self, limit: int | None) -> Metrics:
         if not isinstance(self.rollout, EpisodeRollout):
             return super().learn_due(limit)
-        return self.iterate(self.rollout.take_complete())
+        return self._iterate(self.rollout.take_complete())
 
     def learn_batch(self, batch: Batch) -> Metrics:
         masks = [self.policy.mask_field] if self.policy.mask_field else []
@@ -90,7 +91,7 @@ class PolicyGradient(OnPolicyAgent):
 
     def prepare_learning(self) -> None:
         super().prepare_learning()
-        data = self.blank_data()
+        data = self._blank_data()
         self._step.prepare(self._padded(data))
         if self.critic is None:  # a rollout that waits for its episode's end
             self._step.prepare(self._padded(take(data, [0] * (self.config.rollout_size + 1))))

@@ -19,7 +19,10 @@ from symrl.utils.spaces import is_continuous
 
 
 class PPO(OnPolicyAgent):
-    """PPO. The critic reads, and helps to train, the policy's convolutions and its memory."""
+    """Proximal policy optimisation with a clipped surrogate (Schulman et al., 2017).
+
+    The critic reads, and helps to train, the policy's convolutions and its memory.
+    """
 
     config_type = PPOConfig
     config: PPOConfig
@@ -98,7 +101,7 @@ class PPO(OnPolicyAgent):
         super().prepare_learning()
         if self.config.target_kl is not None:
             shape = self._minibatch_shape(self.config.rollout_size)
-            self._drift.prepare(np.zeros(shape, np.int32), self.blank_data())
+            self._drift.prepare(np.zeros(shape, np.int32), self._blank_data())
 
 
 def _approx_kl(log_ratio: tf.Tensor) -> tf.Tensor:

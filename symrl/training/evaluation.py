@@ -27,7 +27,14 @@ MAX_EPISODE_STEPS = 200_000
 
 @dataclass(frozen=True, eq=False)
 class Evaluation:
-    """The return and length of each episode, and the means of the numbers in their last `info`."""
+    """The scores of N greedy episodes.
+
+    Args:
+        returns, lengths: The return and the number of steps of each episode, `(N,)`.
+        info: The means of the numbers in the episodes' last `info`.
+        success_rate: The share of episodes whose last `info` has a true `is_success`, or None if
+            none has that key.
+    """
 
     returns: np.ndarray
     lengths: np.ndarray
@@ -37,10 +44,12 @@ class Evaluation:
 
     @property
     def mean(self) -> float:
+        """The mean of the returns."""
         return float(self.returns.mean())
 
     @property
     def std(self) -> float:
+        """The standard deviation of the returns."""
         return float(self.returns.std())
 
     def __repr__(self) -> str:
@@ -51,7 +60,14 @@ class Evaluation:
 def evaluate(
     agent: Any, env: Environment, *, episodes: int = 10, seed: int | None = 0
 ) -> Evaluation:
-    """Plays `episodes` greedily. The same seed gives the same starting states."""
+    """Plays greedy episodes, and returns their `Evaluation`.
+
+    Args:
+        agent: Any object with `predict`, such as an agent or a policy.
+        env: An id, an Env, a VectorEnv, or a function that makes an Env.
+        episodes: How many to play.
+        seed: The same seed gives the same starting states.
+    """
     episodes, seed = checks.integer("episodes", episodes), check_seed(seed)
     wrappers = getattr(agent, "wrappers", None) if is_makeable(env) else None
     mask = getattr(getattr(agent, "policy", agent), "mask_field", None)
@@ -64,9 +80,10 @@ def evaluate(
 
 def open_evaluation(source: EnvSource, seed: int, mask: Mask | None, *, is_kept: bool) -> Collector:
     """A recording also has the masks after its steps, which Q-learning needs, and the infos."""
-    step_spec = StepSpec(
-        [mask, *[Mask(mask.action.space, NEXT_MASK)] * is_kept] if mask else [], is_kept
-    )
+    masks = [mask] if mask else []
+    if mask and is_kept:
+        masks.append(Mask(mask.action.space, NEXT_MASK))
+    step_spec = StepSpec(masks, is_kept)
     return open_collector(source, 1, derive(seed, "evaluation"), np.float64, step_spec, reseed=True)
 
 
@@ -109,7 +126,8 @@ def _play(
         for player, length in zip(players, slots.lengths.array.tolist(), strict=True):
             if not length:
                 player.reset()
-        slots.choose(*[np.array([*map(operator.call, players, rows, *masks)])] * 2)
+        actions = np.array([*map(operator.call, players, rows, *masks)])
+        slots.choose(actions, actions)
         collector.step()
         collector.accept()
         if kept is not None:

@@ -69,19 +69,20 @@ class Recording:
         ]
         if has_goals(spec.observation_space):  # hindsight may need them to recompute rewards
             columns, end = infos.as_columns([x for steps in played for x in steps.infos]), 0
-            for episode in episodes if columns else ():
-                rows = slice(end, end := end + len(episode["reward"]))
-                episode["info"] = nests.apply(operator.itemgetter(rows), columns)
+            if columns:
+                for episode in episodes:
+                    start, end = end, end + len(episode["reward"])
+                    episode["info"] = nests.apply(operator.itemgetter(slice(start, end)), columns)
         return cls(episodes, evaluation, video)
 
     @property
     def returns(self) -> np.ndarray:
-        """The task's own return of each episode, whatever wrappers make of its `reward`."""
+        """The task's own return of each episode, `(N,)`, whatever wrappers make of `reward`."""
         sums = [episode["reward"].sum() for episode in self]
         return np.array(sums) if self.evaluation is None else self.evaluation.returns.copy()
 
     def save(self, path: files.PathLike) -> None:
-        """Writes all steps as an .npz file, which `fit`, `imitate` and `numpy.load` read."""
+        """Writes all steps to the .npz file `path`, which `fit`, `imitate` and NumPy read."""
         columns, content = {name: self[name] for name in self[0]}, io.BytesIO()
         np.savez(content, **{label(keys): x for keys, x in nests.leaves(columns)})
         with files.writing(path := files.as_path(path)):
@@ -107,7 +108,7 @@ class Recording:
 
     def __repr__(self) -> str:
         steps = sum(len(episode["reward"]) for episode in self)
-        film = f", filmed in {self.video}" * (self.video is not None)
+        film = "" if self.video is None else f", filmed in {self.video}"
         return f"<Recording of {counted(len(self), 'episode')} and {steps:,} steps{film}>"
 
     def _repr_html_(self) -> str | None:

@@ -52,7 +52,10 @@ _PATIENCE = 5000  # steps of each environment
 
 
 class OffPolicyAgent(Agent):
-    """Owns a replay and the schedule of updates. Subclasses write `build` and `update`."""
+    """The base of agents that learn from a replay. Subclasses write `build` and `update`.
+
+    It owns the replay, the warm-up and the schedule of updates.
+    """
 
     config_type: ClassVar[type[ReplayConfig]] = OffPolicyConfig
     config: ReplayConfig
@@ -66,10 +69,15 @@ class OffPolicyAgent(Agent):
     """The updates that `_learn` is to make."""
 
     def update(self, ctx: Context, batch: Batch) -> Batch | None:
-        """One compiled step on a minibatch; returns metrics.
+        """Takes one learning step on a minibatch. It is compiled, and so works on tensors.
 
-        `batch` has `obs`, `action`, `reward`, `next_obs`, `discount` and the extras. A prioritised
-        replay adds `weight`, and needs `td_error`, `(B,)`, among the metrics.
+        Args:
+            ctx: The `Context`, which gives the step's count and its random draws.
+            batch: `obs`, `action` and `next_obs`, each `(B, ...)`; `reward` and `discount`, `(B,)`;
+                and the extras. A prioritised replay adds `weight`, `(B,)`.
+
+        Returns:
+            Metrics by name. A prioritised replay needs `td_error`, `(B,)`, among them.
         """
         raise NotImplementedError(f"{type(self).__name__} needs an update(self, ctx, batch).")
 
@@ -83,9 +91,15 @@ class OffPolicyAgent(Agent):
         callbacks: Callbacks = (),
         **options: Any,
     ) -> Self:
-        """Puts recorded steps into the replay, once, and makes `updates` more updates from it.
+        """Puts recorded steps into the replay, once, and learns from it without acting.
 
-        The other arguments are those of `train`, but count updates. Returns the agent.
+        Args:
+            data: As for `imitate`, but also with `reward`, `next_obs` and `terminated`.
+            updates: How many more updates to make.
+            run_dir, eval_env, callbacks, **options: As for `train`, but they count updates.
+
+        Returns:
+            The agent.
         """
         super()._before_training()
         self._require_no_statistics("fit", OBSERVATIONS, REWARDS)
@@ -311,9 +325,8 @@ class OffPolicyAgent(Agent):
     def _make_updates(self) -> None:
         """In whole blocks, and the rest one at a time, so that every shape is known beforehand."""
         recording.fixed(self, "replay", "config")
-        recording.require_traceable(
-            self.replay, "sample", *["update_priorities"] * self._is_prioritized
-        )
+        methods = ["sample", "update_priorities"] if self._is_prioritized else ["sample"]
+        recording.require_traceable(self.replay, *methods)
         self._guide.require_no_tracing()
         if not self._is_prepared:  # one program for all block lengths, so a resumed run has it too
             with recording.into(None):
@@ -361,7 +374,7 @@ class OffPolicyAgent(Agent):
     def prepare_learning(self) -> None:
         rows = (self._block, self.config.batch_size)
         blank = blank_batch(self.policy, rows, self._registry.extras)
-        names = ["reward", "discount"] + ["weight"] * self._is_prioritized
+        names = ["reward", "discount", "weight"] if self._is_prioritized else ["reward", "discount"]
         blank |= dict.fromkeys(names, np.zeros(rows, np.float32))
         batch = self._ordered(blank | {"next_obs": blank["obs"]})
         self._step.prepare(batch)
@@ -377,9 +390,6 @@ class OffPolicyAgent(Agent):
         if missing := [key for key in self._keys if key not in batch]:
             raise InvalidInputError(f"The replay's batches lack {', '.join(missing)}.")
         batch = {key: batch[key] for key in (*self._keys, "weight") if key in batch}
-        rewards = batch["reward"]
-        return batch | {
-            "reward": rewards
-            if self._rewards is None
-            else as_array(rewards, np.float64) / self.reward_scale
-        }
+        if self._rewards is not None:
+            batch["reward"] = as_array(batch["reward"], np.float64) / self.reward_scale
+        return batch
