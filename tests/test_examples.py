@@ -10,33 +10,68 @@ from tests.runtimes import STRICT
 
 ROOT = Path(__file__).parents[1]
 
-# name -> (arguments, what the output must hold)
-EXAMPLES = {
-    "demo": ("--steps 5100", r"SavedModel episode 3: return -\d+"),
-    "ddpg_from_parts": ("--steps 1100", r"steps: -\d+"),
-    "outside_critic": ("--steps 300", r"299: the hand misses by 0\.0"),
-    "policy_gradient_cartpole": ("--steps 1100", r"over 10 episodes"),
-    "atari_ram": ("--steps 1024 --n-envs 1", r"Greedy score: -?\d+"),
-    "check_gradients": ("", r"(?s)fc1_weight +\S+ +WRONG.*Corrected:(?!.*WRONG)"),
-    "td3_from_parts": ("--steps 1100", r"Evaluation: -\d+"),
-    "redq": ("--steps 1100", r"after native updates: -\d+"),
-    "own_loss": ("--steps 600", r"Evaluation: \d+"),
-    "keras_images": ("--steps 1050", r"(?s)Conv2D.*After: +-\d"),
-    "reward_smoothing": ("--steps 100 --seeds 1 --points 1", r"(?s)uniform, delta 9 +final.*Wrote"),
+# name -> (arguments, the words before each score, what each score must exceed)
+# A random policy scores about -1,200 on Pendulum, 22 on CartPole, -3.9 on the dot, and 0.2 on the
+# delayed goal.
+LEARNERS = {
+    "demo": ("--steps 9000", r"(?:After training:|episode 3: return)", -500),
+    "ddpg_from_parts": ("--steps 10000", "steps:", -500),
+    "td3_from_parts": ("--steps 14000", "Evaluation:", -500),
+    "redq": ("--steps 6000", "after native updates:", -500),
+    "policy_gradient_cartpole": ("--steps 40000", "After .* steps:", 150),
+    "own_loss": ("--steps 10000", "Evaluation:", 150),
+    "keras_images": ("--steps 2500", "After:", -1.5),
+    "reward_smoothing": ("--steps 6000 --seeds 1 --points 1", "final", 0.7),
 }
+FILES = {"demo": "runs/demo-model/saved_model.pb", "reward_smoothing": "runs/reward-smoothing.png"}
 
 
-@pytest.mark.parametrize("name", EXAMPLES)
-def test_example(name, tmp_path, monkeypatch, capsys):
+@pytest.fixture
+def example(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(ROOT / "examples")
-    arguments, expected = EXAMPLES[name]
-    importlib.import_module(name).main(arguments.split())
-    assert re.search(expected, capsys.readouterr().out)
+    return lambda name, arguments="": importlib.import_module(name).main(arguments.split())
+
+
+def numbers_after(words, text):
+    return [float(x) for x in re.findall(rf"{words} +(\S+)", text)]
+
+
+@pytest.mark.parametrize("name", LEARNERS)
+def test_it_learns(name, example, capsys):
+    arguments, words, goal = LEARNERS[name]
+    example(name, arguments)
+    scores = numbers_after(words, capsys.readouterr().out)
+    assert len(scores) == {"demo": 2, "reward_smoothing": 4}.get(name, 1)
+    assert all(score > goal for score in scores), scores
+    assert name not in FILES or Path(FILES[name]).exists()
+
+
+def test_outside_critic_brings_the_hand_to_the_target(example, capsys):
+    example("outside_critic", "--steps 300")
+    misses = numbers_after("misses by", capsys.readouterr().out)
+    assert misses[-1] < misses[0] / 10
+
+
+def test_check_gradients_blames_only_what_is_wrong(example, capsys):
+    example("check_gradients")
+    wrong, corrected = capsys.readouterr().out.split("Corrected:")
+    assert re.findall(r"(\w+) +\S+ +WRONG", wrong) == ["fc1_weight", "fc1_bias", "obs"]
+    assert corrected.count(" ok") == 5
+
+
+def test_atari_ram_trains_every_layer(example, capsys):
+    """A better score would take minutes."""
+    trained = example("atari_ram", "--steps 1024 --n-envs 1")
+    assert re.search(r"Greedy score: -?\d+", capsys.readouterr().out)
+    untrained = importlib.import_module("atari_ram").make_agent(n_envs=1)
+    for name, start in untrained.policy.params.items():
+        assert 0 < abs(trained.policy.params[name] - start).max() < 0.1, name
 
 
 def test_every_example_is_run():
-    assert {path.stem for path in ROOT.glob("examples/*.py")} == {*EXAMPLES, "savedmodel_inference"}
+    others = {"outside_critic", "check_gradients", "atari_ram", "savedmodel_inference"}
+    assert {path.stem for path in ROOT.glob("examples/*.py")} == {*LEARNERS, *others}
 
 
 def test_a_c_program_balances_pendulum_once_the_policy_has_learned(tmp_path):
