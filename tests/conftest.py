@@ -1,4 +1,3 @@
-import functools
 import gc
 import os
 import zipfile
@@ -24,15 +23,6 @@ settings.load_profile("seeded")
 
 def pytest_collection_finish():
     gc.freeze()  # or each full collection would walk through all of TensorFlow's modules
-
-
-@pytest.fixture(autouse=True)
-def one_stack_for_all_operations(request, monkeypatch):
-    """TensorFlow notes the Python stack of each operation that it traces, and pytest's is deep."""
-    from tensorflow.python.util import tf_stack
-
-    if not request.node.get_closest_marker("stacks"):
-        monkeypatch.setattr(tf_stack, "extract_stack", functools.cache(tf_stack.extract_stack))
 
 
 @pytest.fixture(scope="session")

@@ -28,7 +28,6 @@ def test_a_direct_call_survives_a_change_of_tensorflows_private_entry(jit, is_ch
     assert len(calls) == (0 if is_changed else 1)
 
 
-@pytest.mark.stacks
 def test_a_failing_operation_is_traced_to_its_line():
     def faulty_network(x):
         return [tf.debugging.check_numerics(x / x, "ratio")]
