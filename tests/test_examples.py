@@ -11,7 +11,7 @@ from tests.runtimes import STRICT
 ROOT = Path(__file__).parents[1]
 
 # name -> (arguments, the words before each score, what each score must exceed)
-# A random policy scores about -1,200 on Pendulum, 22 on CartPole, -3.9 on the dot, and 0.2 on the
+# A random policy scores about -1,200 on Pendulum, 23 on CartPole, -4 on the dot, and 0.2 on the
 # delayed goal.
 LEARNERS = {
     "demo": ("--steps 9000", r"(?:After training:|episode 3: return)", -500),
