@@ -10,6 +10,8 @@ from hypothesis import HealthCheck, settings
 os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
 # Compiling is most of the suite's time. This skips LLVM's polish, and none of XLA's own passes.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+# Test processes already fill the cores, on which the idle threads of NumPy's BLAS would spin.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 settings.register_profile(
     "seeded",

@@ -37,6 +37,13 @@ SMALL = {
 }
 """Each agent with small options. One that is named here goes through the conformance suite."""
 
+COUSINS = {"TD3": "DDPG", "XQC": "SAC", "REDQ": "SAC"}
+COUSINS |= dict.fromkeys(["PolicyGradient", "PenaltyPPO", "A2C"], "PPO")
+"""Agents that act, explore and store as another does, and differ from it in their update."""
+
+KINDS = [name for name in SMALL if name not in COUSINS]
+"""For tests that the update has no say in, since compiling one takes a second or more."""
+
 
 def agent_class(name):
     return getattr(symrl, name, None) or getattr(importlib.import_module("tests.agents.own"), name)
@@ -113,6 +120,20 @@ class Counter(gym.Env):
 class Telling(Counter):
     def step(self, action):
         return *super().step(action)[:4], {"next_count": self.count}
+
+
+class Doubling(symrl.Explorer):
+    """Acts at random, and notes twice the observation with each step.
+
+    It is here, and not with the agents that use it, so that their workers need no TensorFlow.
+    """
+
+    def choose(self, actor, leaves):
+        actions = self.uniform(len(leaves[0]))
+        return actions, actions
+
+    def extras(self, leaves):
+        return {"double": (2 * leaves[0]).astype(np.int32)}
 
 
 class Constant(Counter):

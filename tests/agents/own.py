@@ -7,6 +7,7 @@ import tensorflow as tf
 
 import symrl
 from examples.redq import REDQ as REDQ
+from tests.envs import Doubling
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -37,17 +38,6 @@ class ThreeCritics(symrl.SAC):
     def __init__(self, env, **options):
         super().__init__(env, **options)
         self.third_critic = self.critic.sibling(seed=3)
-
-
-class Doubling(symrl.Explorer):
-    """Acts at random, and notes twice the observation with each step."""
-
-    def choose(self, actor, leaves):
-        actions = self.uniform(len(leaves[0]))
-        return actions, actions
-
-    def extras(self, leaves):
-        return {"double": (2 * leaves[0]).astype(np.int32)}
 
 
 class Auditing:

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import itertools
 import subprocess
 import sys
 
@@ -15,6 +16,8 @@ import symrl
 from symrl.compiler.backends.native.sequences import Sequence
 from symrl.utils import nests
 from tests.envs import (
+    COUSINS,
+    KINDS,
     SMALL,
     UNIT,
     AnySpaces,
@@ -56,11 +59,18 @@ OTHERS = [
 LAYOUTS = ["single", "n_envs", *AutoresetMode]
 
 
-@pytest.mark.parametrize("observation", OBSERVATIONS)
-@pytest.mark.parametrize("name", SMALL)
+def meetings():
+    """Cousins share the spaces out among them, but each takes the Dict, which is the hardest."""
+    for kind in KINDS:
+        family = [name for name in SMALL if COUSINS.get(name, name) == kind]
+        for observation, name in zip(OBSERVATIONS, itertools.cycle(family)):
+            yield from ((x, observation) for x in (family if observation == "Dict" else [name]))
+
+
+@pytest.mark.parametrize(("name", "observation"), list(meetings()))
 def test_it_trains_saves_and_exports_in_every_kind_of_space(name, observation, tmp_path):
-    # Each agent meets every choice in each list; the shift varies which ones meet each other.
-    turn = list(OBSERVATIONS).index(observation) + list(SMALL).index(name)
+    # Each family meets every choice in each list; the shift varies which ones meet each other.
+    turn = list(OBSERVATIONS).index(observation) + KINDS.index(COUSINS.get(name, name))
     actions = BOUNDED if is_off_policy(name) else BOUNDED + OTHERS
     actions = OTHERS[:1] if name == "DQN" else actions
     action_space, layout = actions[turn % len(actions)], LAYOUTS[turn % len(LAYOUTS)]
@@ -95,31 +105,28 @@ def test_it_trains_saves_and_exports_in_every_kind_of_space(name, observation, t
         np.testing.assert_allclose(exported, expected[:count], atol=1e-5)
 
 
-@pytest.mark.parametrize("name", SMALL)
+@pytest.mark.parametrize("name", ["DQN", "DDPG", "REDQ", "A2C"])
 def test_it_finds_the_best_action(name):
+    """Each kind of policy, in a space that is off centre. test_learning has every agent of ours."""
     if name == "DQN":
         agent = small(name, Bandit(spaces.Discrete(3, start=2), 4), policy_lr=0.02)
         qvals = agent.train(640, progress=False).policy.get_logits([[1]])
         assert agent.predict([1]) == 4 and qvals[0] == pytest.approx([-2, -1, 0], abs=0.05)
     elif is_off_policy(name):
         options = {"hidden": (32, 32), "batch_size": 64, "warmup_steps": 200, "updates_per_step": 4}
-        options |= {"critic_lr": 3e-3} | (
-            {"temperature_lr": 0.01} if name in ("SAC", "XQC", "REDQ") else {}
-        )
+        options |= {"critic_lr": 3e-3} | ({"temperature_lr": 0.01} if name == "REDQ" else {})
         agent = small(name, Bandit(spaces.Box(0, 1, (1,)), 0.1), **options)
         assert agent.train(700, progress=False).predict([1]) == pytest.approx([0.1], abs=0.04)
     else:
-        options = {"episodes_per_update": 16} if name == "PGPE" else {"policy_lr": 0.02}
-        options = {} if name == "PenaltyPPO" else options
-        agent = small(name, Bandit(spaces.Discrete(3, start=2), 4), **options)
+        agent = small(name, Bandit(spaces.Discrete(3, start=2), 4), policy_lr=0.02)
         assert agent.train(640, progress=False).predict([1]) == 4
         assert agent.policy.get_probs([[1]])[0, 2] > 0.7
 
 
-@pytest.mark.parametrize("name", SMALL)
+@pytest.mark.parametrize("name", [*KINDS, "TD3", "REDQ", "A2C"])
 def test_the_seed_decides_and_a_loop_of_ones_own_equals_train(name):
     make = functools.partial(Counter, 5, action_space=spaces.Discrete(2) if name == "DQN" else UNIT)
-    trained, other = (small(name, make(), seed=x).train(40, progress=False) for x in (1, 2))
+    trained = small(name, make(), seed=1).train(40, progress=False)
     env = make()
     agent, (obs, _) = small(name, symrl.EnvSpec.from_env(env), seed=1), env.reset()
     agent.prepare()
@@ -130,10 +137,13 @@ def test_the_seed_decides_and_a_loop_of_ones_own_equals_train(name):
         agent.learn()
         obs = env.reset()[0] if truncated else next_obs
     assert agent.updates == trained.updates > 0 and agent.backend == "native"
-    assert weights(agent).tobytes() == weights(trained).tobytes() != weights(other).tobytes()
+    assert weights(agent).tobytes() == weights(trained).tobytes()
+    if name in KINDS:
+        other = small(name, make(), seed=2).train(40, progress=False)
+        assert (weights(other) != weights(trained)).any()
 
 
-def test_every_agent_resumes_bit_for_bit_in_a_new_process(tmp_path):
+def test_a_new_process_resumes_every_agent_and_repeats_a_seed_bit_for_bit(tmp_path):
     unbroken = {}
     for name in SMALL:
         agent = varied(name).train(47, progress=False)
@@ -141,10 +151,13 @@ def test_every_agent_resumes_bit_for_bit_in_a_new_process(tmp_path):
         unbroken[name] = weights(agent.train(54, progress=False))
     code = """
 import sys, symrl
-for path in sys.argv[1:]:
+from tests.envs import varied
+varied("DDPG").train(47 + 54, progress=False).save(sys.argv[1])
+for path in sys.argv[2:]:
     symrl.load(path, allow_import=True).train(54, progress=False).save(path)
 """
-    paths = [tmp_path / name for name in SMALL]
+    paths = [tmp_path / name for name in ["afresh", *SMALL]]
+    unbroken["afresh"] = unbroken["DDPG"]
     subprocess.run([sys.executable, "-W", "error::UserWarning", "-c", code, *paths], check=True)
     for name, expected in unbroken.items():
         assert weights(symrl.load(tmp_path / name)).tobytes() == expected.tobytes(), name

@@ -1,4 +1,3 @@
-import subprocess
 import sys
 
 import gymnasium as gym
@@ -12,20 +11,6 @@ from tests.envs import Counter, small, weights
 from tests.stored.contents import assert_holds_all_of
 
 RELEASED = ["DDPG", "TD3", "SAC", "PolicyGradient", "PPO", "PenaltyPPO", "PGPE"]
-
-
-def test_a_seed_gives_the_same_agent_in_a_fresh_process(capsys):
-    code = """
-import symrl
-agent = symrl.DDPG("Pendulum-v1", seed={}, hidden=4, warmup_steps=8, update_every=4)
-with symrl.eager():
-    print(agent.train(16, progress=False).policy.get_parameters_flat().tobytes().hex())
-"""
-    fresh = subprocess.check_output([sys.executable, "-c", code.format(1)], text=True)
-    for seed in (1, 2):
-        exec(code.format(seed), {})
-    one, two = capsys.readouterr().out.split()
-    assert fresh.strip() == one != two
 
 
 @pytest.mark.parametrize("name", RELEASED)

@@ -1,6 +1,7 @@
 """`Choosy` fails on any action that its mask forbids."""
 
 import functools
+import itertools
 import warnings
 
 import numpy as np
@@ -22,8 +23,10 @@ def masked(name, env, **options):
     return small(name, env, action_masks=True, **options)
 
 
-@pytest.mark.parametrize("way", WAYS)
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize(
+    ("name", "way"),
+    [*itertools.product(["PPO", "DQN"], WAYS), ("PenaltyPPO", "method"), ("PolicyGradient", "obs")],
+)
 def test_training_evaluation_and_exports_keep_to_the_mask(name, way, tmp_path):
     turn = NAMES.index(name) + WAYS.index(way)
     make = functools.partial(Choosy, way, None if name == "DQN" else SPACES[turn % 3])

@@ -339,7 +339,7 @@ def test_a_foreign_replay_may_have_attributes_of_the_same_names():
 
 def test_blocks_of_images_are_capped_in_bytes():
     spec = EnvSpec(spaces.Box(0, 255, (128, 128, 3), np.uint8), UNIT)
-    agent = small("DDPG", spec, batch_size=256, update_every=64)
+    agent = small("DDPG", spec, batch_size=256, update_every=64, encoder="flat")
     assert 2 * agent._block * 256 * 128 * 128 * 3 <= 64 * 2**20
 
 

@@ -11,8 +11,8 @@ import tensorflow as tf
 
 import symrl
 from symrl.checkpoint import checkpoints
-from tests.agents.own import REDQ, Doubling, OffPolicyAuditor, OnPolicyAuditor, ThreeCritics
-from tests.envs import OFF_POLICY, ON_POLICY, SPEC, Counter, Telling, small
+from tests.agents.own import REDQ, OffPolicyAuditor, OnPolicyAuditor, ThreeCritics
+from tests.envs import OFF_POLICY, ON_POLICY, SPEC, Counter, Doubling, Telling, small
 from tests.stored.contents import assert_holds_all_of
 
 OBS = np.random.default_rng(0).normal(size=(4, 3))

@@ -20,7 +20,6 @@ from tests.envs import (
     Choosy,
     Counter,
     Line,
-    is_off_policy,
     small,
     task_of,
     weights,
@@ -218,7 +217,7 @@ def test_td3_bc_against_worked_numbers():
     assert policy.params["out_bias"] == pytest.approx([6 / 10 - 0.4 * 2 * 0.25])
 
 
-@pytest.mark.parametrize("name", [name for name in SMALL if is_off_policy(name)])
+@pytest.mark.parametrize("name", ["TD3", "XQC", "DQN"])
 def test_fit_logs_saves_and_resumes_exactly(name, tmp_path):
     def make():
         return small(name, task_of(name), normalize_rewards=True, **SHORT)

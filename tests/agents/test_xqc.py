@@ -9,7 +9,7 @@ from symrl.compiler.frontend.randomness import Streams
 from symrl.graphs.initializers import normal
 from symrl.utils.seeds import derive
 from tests.agents.test_off_policy import BATCH
-from tests.envs import SPEC, Constant, small, weights
+from tests.envs import SPEC, Constant, small
 
 SUPPORT = np.linspace(-2, 2, 5)
 
@@ -138,14 +138,6 @@ def test_weights_have_unit_length_from_the_start_and_the_policy_waits_its_turn()
         agent.learn(**BATCH)
         steps.append((agent.policy.updater.count, agent.log_temperature.updater.count))
     assert steps == [(1, 1)] * 3 + [(2, 2)] * 2
-
-
-def test_the_back_ends_agree():
-    native, xla = (
-        small("XQC", "Pendulum-v1", critic_hidden=(8, 8), backend=name).train(18, progress=False)
-        for name in ("native", "xla")
-    )
-    np.testing.assert_allclose(weights(native), weights(xla), atol=2e-4)
 
 
 def test_an_export_has_no_batch_norm_between_its_layers(tmp_path):

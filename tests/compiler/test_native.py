@@ -46,6 +46,7 @@ def helper_threads():
 def small(name, **options):
     sizes = {"warmup_steps": 20, "batch_size": 8, "rollout_steps": 24, "epochs": 2, "hidden": (6,)}
     sizes |= {"episodes_per_update": 2, "lbfgs_iterations": 2}
+    sizes |= {"critic_hidden": (8, 8)} if name == "XQC" else {}
     options = {k: v for k, v in sizes.items() if hasattr(CONFIGS[name], k)} | options
     return getattr(symrl, name)(task_of(name), env_kwargs={"max_episode_steps": 10}, **options)
 
@@ -60,6 +61,9 @@ def test_every_agent_is_native_by_default_and_learns_what_xla_does(name):
     weights = [x.train(52, progress=False).policy.get_parameters_flat() for x in (native, xla)]
     assert abs(weights[0] - start).max() > 1e-3
     np.testing.assert_allclose(*weights, atol=2e-5)
+    if native.critic is not None:
+        critics = (x.critic.get_parameters_flat() for x in (native, xla))
+        np.testing.assert_allclose(*critics, atol=2e-4)
 
 
 def test_rollouts_of_any_length_take_the_step_of_their_own_rows():

@@ -19,6 +19,7 @@ from symrl.graphs import dense
 from tests.agents.own import OffPolicyAuditor, OnPolicyAuditor
 from tests.distributed.nodes import two_nodes
 from tests.envs import (
+    KINDS,
     SMALL,
     Bandit,
     Choosy,
@@ -69,8 +70,8 @@ def next_episodes(agent):
     return [*collector.take_episodes().values()]
 
 
-@pytest.mark.parametrize("name", SMALL)
-def test_every_agent_trains_with_a_worker(cluster, name):
+@pytest.mark.parametrize("name", [*KINDS, "XQC", "A2C"])
+def test_every_kind_of_agent_trains_with_a_worker(cluster, name):
     env, options = Counter, {}
     if name in ("PPO", "DQN"):
         env, options = Choosy, {"action_masks": True}

@@ -11,7 +11,7 @@ from minari.data_collector import EpisodeBuffer
 
 import symrl
 from symrl.experience.replay.goals import GoalFunction
-from tests.envs import SMALL, Line, is_off_policy, small, weights
+from tests.envs import Line, small, weights
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning", "ignore:.*no update yet")
 SPEC = symrl.EnvSpec.from_env(Line())
@@ -96,8 +96,8 @@ def test_functions_may_be_vectorised_or_not(function):
         np.testing.assert_allclose(wrapped(reached, 0 * reached, [{"one": 1}] * 2), [5, 13])
 
 
-@pytest.mark.parametrize("name", [name for name in SMALL if is_off_policy(name)])
-def test_every_replay_agent_resumes_exactly(name, tmp_path):
+@pytest.mark.parametrize("name", ["DDPG", "TD3", "SAC", "DQN"])
+def test_every_kind_of_replay_agent_resumes_exactly(name, tmp_path):
     options = {"n_envs": 2, "n_step": 2, "replay_capacity": 25, "normalize_rewards": True}
     options |= {"env_kwargs": {"is_discrete": name == "DQN"}, "replay_priority": len(name) % 2 / 2}
     agent, rows = small(name, "Line-v0", hindsight=4, **options), []

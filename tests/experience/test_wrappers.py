@@ -22,7 +22,7 @@ from symrl.agents import pgpe
 from symrl.experience.collectors import single
 from symrl.experience.reward_scale import RewardScale
 from symrl.experience.transitions import Transitions
-from tests.envs import SMALL, Counter, small, task_of, weights
+from tests.envs import KINDS, Counter, small, task_of, weights
 
 SHORT = {"max_episode_steps": 9}
 NORMALIZING = [NormalizeObservation, "gym.wrappers.NormalizeReward(gamma=0.9)"]
@@ -311,7 +311,7 @@ def test_values_fit_a_limit_whatever_the_time_limit(length):
     assert 700 / scale.value == pytest.approx(3, rel=0.01)
 
 
-@pytest.mark.parametrize("name", SMALL)
+@pytest.mark.parametrize("name", [*KINDS, "XQC", "PolicyGradient"])
 def test_with_normalised_rewards_their_unit_is_irrelevant(name):
     def train(unit):
         wrappers, rows = [lambda env: TransformReward(env, lambda reward: reward * unit)], []

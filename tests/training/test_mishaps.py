@@ -19,7 +19,7 @@ from symrl.checkpoint import checkpoints
 from symrl.cli import main
 from symrl.training.logs import read_metrics
 from symrl.utils import checks
-from tests.envs import SMALL, SPEC, Counter, small, varied, weights
+from tests.envs import SPEC, Counter, small, varied, weights
 
 OPTIONS = {"log_every": 10, "eval_every": 20, "eval_episodes": 1, "progress": False}
 
@@ -212,8 +212,9 @@ def test_ever_new_names_in_info_are_limited(tmp_path):
     assert (tmp_path / "metrics.csv").read_text().count("info/") == 100
 
 
-@pytest.mark.parametrize("name", SMALL)
+@pytest.mark.parametrize("name", ["TD3", "REDQ", "DQN", "PPO", "PGPE"])
 def test_a_copy_and_a_pickle_train_on_like_their_original(name):
+    """Both are checkpoints in memory, from which the conformance suite resumes every agent."""
     original = varied(name).train(30, progress=False)
     policy = pickle.loads(pickle.dumps(original.policy))
     obs = np.ones(original.spec.observation_dim)
