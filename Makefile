@@ -3,13 +3,47 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PEERS := .venv-peers
 
-.PHONY: demo test lint generate bench
+# Each worker keeps to neighbouring tests, which share compiled code and a Ray cluster.
+PYTEST := $(BIN)/pytest -q -n 2 --dist worksteal
+
+# Something of every layer, and nothing that starts Ray or a second TensorFlow.
+QUICK := \
+	tests/agents/test_changes.py \
+	tests/agents/test_learning.py::test_it_balances_the_pole[PPO] \
+	tests/agents/test_learning.py::test_it_swings_the_pendulum_up[SAC] \
+	tests/cli/test_arguments.py \
+	tests/cli/test_plot.py \
+	tests/cli/test_sweep.py::test_the_table_has_students_interval_of_the_last_evaluations \
+	tests/compiler/test_gradients.py \
+	tests/compiler/test_routines.py \
+	tests/distributed/test_cluster.py::test_an_address_needs_a_port \
+	tests/executors \
+	tests/experience/test_returns.py \
+	tests/experience/test_vector.py \
+	tests/export/test_header.py \
+	tests/graphs/test_graph.py \
+	tests/policies/test_stochastic.py \
+	tests/test_checkpoints.py \
+	tests/test_gradcheck.py \
+	tests/test_interface.py \
+	tests/test_spaces.py \
+	tests/training/test_runs.py \
+	tests/updaters
+
+.PHONY: demo check test lint generate bench
 
 demo: $(VENV)/.base
 	@$(BIN)/python examples/demo.py
 
+check: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(PYTEST) $(QUICK)
+
+# Dozens of processes import symrl, and under PYTHONDONTWRITEBYTECODE each would compile it anew.
 test: $(VENV)/.dev
-	$(BIN)/pytest -q -n 2
+	$(BIN)/python -m compileall -q symrl
+	$(PYTEST)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
