@@ -1,4 +1,3 @@
-import functools
 import gc
 import os
 import zipfile
@@ -11,6 +10,8 @@ from hypothesis import HealthCheck, settings
 os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
 # Compiling is most of the suite's time. This skips LLVM's polish, and none of XLA's own passes.
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
+# Test processes already fill the cores, on which the idle threads of NumPy's BLAS would spin.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 settings.register_profile(
     "seeded",
@@ -24,15 +25,6 @@ settings.load_profile("seeded")
 
 def pytest_collection_finish():
     gc.freeze()  # or each full collection would walk through all of TensorFlow's modules
-
-
-@pytest.fixture(autouse=True)
-def one_stack_for_all_operations(request, monkeypatch):
-    """TensorFlow notes the Python stack of each operation that it traces, and pytest's is deep."""
-    from tensorflow.python.util import tf_stack
-
-    if not request.node.get_closest_marker("stacks"):
-        monkeypatch.setattr(tf_stack, "extract_stack", functools.cache(tf_stack.extract_stack))
 
 
 @pytest.fixture(scope="session")
