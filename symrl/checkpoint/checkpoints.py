@@ -41,7 +41,9 @@ _writing = threading.Lock()  # or two saves to one path would each remove the ot
 def save_state(path: files.PathLike, **parts: object) -> None:
     """Saves a script's own objects by name: parts, executors, updaters, replays, compiled steps.
 
-    Anything with `get_state` and `set_state` will do, and so will a NumPy generator.
+    Args:
+        path: The checkpoint's directory.
+        **parts: Anything with `get_state` and `set_state`, or a NumPy generator.
     """
     write(path, "parts", {name: stateful(name, part).get_state() for name, part in parts.items()})
 

@@ -27,8 +27,12 @@ class ObservationNormalizer(HasState):
 
     Parts made with `normalizer=` do this inside their graphs, so their clones and exports do
     too. Only `update` and `observe` change the statistics; acting never does. Until some
-    feature has varied, all are only clipped. It leaves out the images that `encoder` finds.
-    A stray value counts as 30 deviations at most, or one would flatten its feature for good.
+    feature has varied, all are only clipped. A stray value counts as 30 deviations at most, or
+    one would flatten its feature for good.
+
+    Args:
+        spec: An `EnvSpec`, or an environment.
+        encoder: That of the networks. The images that it finds are left out.
     """
 
     _SAVED = ("count", "mean", "variance", "_strays", "_first", "_applied")

@@ -13,7 +13,7 @@ from symrl.errors import InvalidInputError, UsageError
 from symrl.executors import Executor, Parameters
 from symrl.executors.methods import Array, Operand, active_trace, is_tensor, run_now
 from symrl.graphs import Graph
-from symrl.graphs.initializers import Initializer
+from symrl.graphs.initializers import Initializer, constant
 from symrl.updaters import Updater
 from symrl.updaters.optimizers import Optimizer
 from symrl.utils.recipes import HasRecipe
@@ -158,7 +158,8 @@ class Part(HasRecipe):
     def clone(self) -> Self:
         """Returns a part with a copy of the weights and no updater, such as a target network."""
         seed = derive(self._seed, "clone")
-        twin = self._blank(Executor(self.graph, seed=seed, device=self.params.device))
+        zeros = dict.fromkeys(self.graph.parameters, constant(0))  # drawing can take seconds
+        twin = self._blank(Executor(self.graph, seed=seed, init=zeros, device=self.params.device))
         self.sync_weights_to(twin)
         return twin
 

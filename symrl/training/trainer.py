@@ -96,14 +96,6 @@ class Trainer(Counts):
         if self.source.instance is not None:
             set_statistics(self.source.instance, statistics)
 
-    def start_wrappers_from(self, statistics: list[State]) -> None:
-        self.statistics = statistics
-
-    @property
-    def credited_steps(self) -> int:
-        """Where the next run counts from."""
-        return self.steps - self._overshoot
-
     def train(
         self,
         steps: int,
@@ -119,7 +111,7 @@ class Trainer(Counts):
         request = Request(run_dir, eval_env, callbacks, options, on_step, on_episode)
         steps = checks.integer("steps", steps, at_least=0)
         with self.alone():
-            target, collector = self.credited_steps + steps, self._open()
+            target, collector = self.steps - self._overshoot + steps, self._open()
             with self.reporting(self, target, request) as (reporter, goes_on):
                 self._overshoot = max(0, self.steps - target)
                 self._loop(collector, target, reporter, goes_on)
@@ -127,7 +119,7 @@ class Trainer(Counts):
     def evaluate(
         self, episodes: int = 10, *, seed: int | None = 0, env: Environment | None = None
     ) -> evaluation.Evaluation:
-        """Plays greedy episodes in `env`, or in a new copy of the training environment."""
+        """Plays greedy episodes, and returns their `Evaluation`, as `Agent.evaluate` does."""
         return self._play(episodes, seed, env)
 
     @contextlib.contextmanager

@@ -129,7 +129,7 @@ class Agent:
         builder, kept, asked = Builder(name, setup), registry.kept, registry.asked
         trainer = Trainer(self, source, n_envs=config.n_envs, seed=config.seed)
         self._trainer = builder.keep("trainer", trainer)
-        trainer.start_wrappers_from(setup.statistics)
+        trainer.statistics = setup.statistics
         if config.normalize_rewards:
             registry.rewards = builder.keep("reward_scale", RewardScale(config.gamma))
         self.build(builder)

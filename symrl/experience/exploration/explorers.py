@@ -38,7 +38,11 @@ class Explorer:
     """Chooses the actions of training. Row `i` of each batch belongs to environment `i`.
 
     Subclasses write `choose`. Each worker gets a pickled copy, so it should not hold the agent.
-    With action masks, those come after the observation's leaves, as the actor takes them.
+    It draws from `generator`, which is seeded and saved, and finds the run's steps in `steps`.
+
+    Args:
+        space: The action space.
+        seed: Seeds `generator`; an agent replaces it with one of its own.
     """
 
     samples = False
@@ -62,7 +66,15 @@ class Explorer:
     def choose(
         self, actor: PolicyFunction, leaves: list[np.ndarray]
     ) -> tuple[np.ndarray, ArrayLike]:
-        """The actions, and what to store as each. `actor(*leaves)[0]` are the greedy ones."""
+        """Chooses an action for each of N environments.
+
+        Args:
+            actor: The policy. `actor(*leaves)[0]` are its greedy actions.
+            leaves: The leaves of the observations, each `(N, ...)`, and then any action masks.
+
+        Returns:
+            The actions, `(N, *action_shape)`, and what to store as each.
+        """
         raise UsageError("This policy has no way to explore; an agent gives one in its build.")
 
     @traceable

@@ -54,9 +54,11 @@ class Noise(HasRecipe, HasState):
 
 
 class GaussianNoise(Noise):
-    """Independent normal draws with standard deviation `sigma`, in half action ranges.
+    """Independent normal draws, as in TD3 (Fujimoto et al., 2018).
 
-    Without a `seed` of its own it takes one from its agent.
+    Args:
+        sigma: The standard deviation, in half action ranges.
+        seed: By default it takes one from its agent.
     """
 
     def __init__(self, sigma: float = 0.1, *, seed: int | None = None) -> None:
@@ -72,6 +74,12 @@ class OrnsteinUhlenbeckNoise(Noise):
 
     Each step is x += theta * (mu - x) + sigma * N(0, 1), in half action ranges. Each environment
     has its own x, which starts an episode at `mu`.
+
+    Args:
+        sigma: The standard deviation of each kick.
+        theta: How far x returns towards `mu` at each step, from 0 to 1.
+        mu: The mean.
+        seed: By default it takes one from its agent.
     """
 
     _SAVED = ("_x",)
