@@ -57,6 +57,7 @@ generate: $(VENV)/.dev
 bench: $(VENV)/.dev $(PEERS)/.installed
 	$(BIN)/python benchmarks/speed.py --peers $(PEERS)/bin/python $(if $(BEFORE),--before $(BEFORE)) $(CASES)
 	$(if $(CASES),,$(BIN)/python benchmarks/native.py)
+	$(if $(CASES),,$(BIN)/python benchmarks/graph_loop.py --peers $(PEERS)/bin/python)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -3,6 +3,7 @@
 Usage: contestant.py LIBRARY [CORES]
 """
 
+import functools
 import json
 import os
 import sys
@@ -28,6 +29,7 @@ gym.register(
     disable_env_checker=True,
 )
 ROLLOUTS = {"n_envs": 8, "rollout_steps": 128, "batch_size": 256, "epochs": 4}
+MANY = {"n_envs": 64, "rollout_steps": 32, "batch_size": 512, "epochs": 4}
 THEIR_ROLLOUTS = {"n_steps": 128, "batch_size": 256, "n_epochs": 4, "seed": 0}
 
 
@@ -69,6 +71,13 @@ class Symrl:
 
     def ppo(self):
         self.agent = agent = self.symrl.PPO("CartPole-v1", hidden=(64, 64), **ROLLOUTS)
+        return lambda steps: agent.train(steps, progress=False)
+
+    def many(self, env):
+        """On CartPole, without the normalisers that rejax leaves off."""
+        plain = {"normalize_observations": False, "normalize_rewards": False}
+        sizes = MANY | plain if "CartPole" in env else MANY
+        agent = self.symrl.PPO(env, hidden=(64, 64), **sizes)
         return lambda steps: agent.train(steps, progress=False)
 
     def recurrent(self):
@@ -126,6 +135,13 @@ class Bound(Symrl):
                     learn()
 
         return run
+
+
+class Gymnasium(Symrl):
+    """symrl on the task that a twin copies."""
+
+    def many(self, env):
+        return super().many(env.removeprefix("symrl/"))
 
 
 class Parts(Symrl):
@@ -229,6 +245,52 @@ class Peer:
         return _repeatedly(lambda obs: model.predict(obs, deterministic=True))
 
 
+class Rejax:
+    """On gymnax's tasks, with its whole loop compiled."""
+
+    def __init__(self):
+        import jax
+        import rejax
+
+        self.jax, self.rejax = jax, rejax
+
+    def off_policy(self, algorithm, env, width, batch, block):
+        """It copies its replay at every step on a CPU, so it gets a small one."""
+        relu = {"activation": "relu"}
+        networks = {"actor_kwargs": relu, "critic_kwargs": relu} if algorithm == "TD3" else {}
+        made = getattr(self.rejax, algorithm).create(
+            env="Pendulum-v1", batch_size=batch, buffer_size=2048, fill_buffer=WARMUP, **networks
+        )
+        return self._loop(made, 2 if algorithm == "TD3" else 1)
+
+    def many(self, env):
+        made = self.rejax.PPO.create(
+            env="CartPole-v1",
+            num_envs=64,
+            num_steps=32,
+            num_minibatches=4,
+            num_epochs=4,
+            agent_kwargs={"activation": "tanh"},
+        )
+        return self._loop(made, 2048)
+
+    def _loop(self, made, steps_at_once):
+        jax = self.jax
+        state = made.init_state(jax.random.PRNGKey(0))
+
+        @functools.partial(jax.jit, donate_argnums=0)
+        def train(state, rounds):
+            return jax.lax.fori_loop(0, rounds, lambda _, x: made.train_iteration(x), state)
+
+        def run(steps):
+            nonlocal state
+            state = jax.block_until_ready(train(state, steps // steps_at_once))
+
+        # Its first state has Python numbers and shared arrays, which later ones have not.
+        state = jax.tree.map(jax.numpy.copy, jax.jit(made.train_iteration)(state))
+        return run
+
+
 class RLtools:
     def __init__(self):
         import rltools
@@ -280,6 +342,8 @@ def main():
                 "numpy": Numpy,
                 "bound": Bound,
                 "rltools": RLtools,
+                "rejax": Rejax,
+                "gymnasium": Gymnasium,
             }
             library = kinds.get(LIBRARY, Peer)()
         elif "case" in request:

@@ -1,4 +1,4 @@
-"""Steps per second of symrl, SBX, Stable-Baselines3 and RLtools, with the same settings.
+"""Steps per second of symrl, SBX, Stable-Baselines3, RLtools and rejax, with the same settings.
 
 The libraries take turns, so that a noisy machine slows them alike. Each peer runs on one core and
 on all, and the better counts. Ratios are of symrl as it comes; a further line shows it on one core.
@@ -38,6 +38,11 @@ def cases():
                 )
     add("SAC", "HalfCheetah-v5", 128, 16, PEERS)
     add("SAC", "UnitPendulum-v1", 64, 1, ["rltools", "bound"], " against RLtools")
+    for algorithm in ("TD3", "SAC"):
+        add(algorithm, "symrl/Pendulum-v1", 64, 1, ["rejax"])
+    for env, others in {"CartPole-v1": ["rejax"], "HalfCheetah-v5": []}.items():
+        case = "many", {"env": f"symrl/{env}"}, 2048, [*others, "gymnasium"]
+        found[f"PPO symrl/{env}, 64 environments"] = case
     for block in (1, 16):
         found[f"DQN CartPole-v1 64 every {block}"] = "dqn", {"block": block}, 128, PEERS
     found["PPO CartPole-v1"] = "ppo", {}, 2048, [*PEERS, "bound"]
@@ -108,15 +113,14 @@ def spread(values, form=",.0f"):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peers", required=True, help="a Python that has the peers")
-    parser.add_argument("--libraries", nargs="*", default=[*PEERS, "rltools"])
+    parser.add_argument("--libraries", nargs="*", default=[*PEERS, "rltools", "rejax"])
     parser.add_argument("--before", help="another checkout of symrl, to race against too")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("only", nargs="*", help="run the cases whose names contain one of these")
     arguments = parser.parse_args()
 
-    contestants = [
-        Contestant(sys.executable, name) for name in ("symrl", "parts", "numpy", "bound")
-    ]
+    ours = ("symrl", "parts", "numpy", "bound", "gymnasium")
+    contestants = [Contestant(sys.executable, name) for name in ours]
     for name in ("symrl", "parts") if arguments.before else ():
         contestants.append(Contestant(sys.executable, name, checkout=arguments.before))
     contestants.append(Contestant(sys.executable, "symrl", 1))

@@ -7,19 +7,25 @@ type checkers read `__init__.pyi`, which is generated from this file and the con
 import importlib
 import os
 
+from symrl.envs import twins
+
 __version__ = "0.2.0"
 
 # Hides TensorFlow's start-up messages, unless the user has chosen a level. Errors still raise.
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 
+twins.register()
+
 _HOMES = {
-    "agents": "DDPG TD3 SAC XQC DQN PolicyGradient PPO PenaltyPPO PGPE "
+    "agents": "DDPG TD3 SAC XQC DQN PolicyGradient PPO PenaltyPPO PGPE SHAC "
     "Agent OffPolicyAgent OnPolicyAgent Builder Batch load",
     "utils.options": "option",
     "utils.schedules": "CosineSchedule LinearSchedule Scheduled",
     "utils.spaces": "EnvSpec",
     "compiler.frontend.recording": "eager",
     "critics": "CategoricalQ ContinuousMLPQ ValueMLP",
+    "envs.graph.env": "GraphEnv Setting",
+    "envs.graph.mujoco": "MujocoEnv",
     "errors": "CheckpointError ConditionError DamagedCheckpointError DivergenceError "
     "InvalidInputError MissingCodeError MissingExtraError StorageError SymrlError UsageError "
     "WorkerError",

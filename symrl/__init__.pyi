@@ -16,6 +16,8 @@ from symrl.utils.schedules import CosineSchedule, LinearSchedule, Scheduled  # f
 from symrl.utils.spaces import EnvSpec  # fmt: skip
 from symrl.compiler.frontend.recording import eager  # fmt: skip
 from symrl.critics import CategoricalQ, ContinuousMLPQ, ValueMLP  # fmt: skip
+from symrl.envs.graph.env import GraphEnv, Setting  # fmt: skip
+from symrl.envs.graph.mujoco import MujocoEnv  # fmt: skip
 from symrl.errors import CheckpointError, ConditionError, DamagedCheckpointError, DivergenceError, InvalidInputError, MissingCodeError, MissingExtraError, StorageError, SymrlError, UsageError, WorkerError  # fmt: skip
 from symrl.executors.compiled import compile  # fmt: skip
 from symrl.experience import EpsilonExplorer, Explorer, ExponentialSmoothing, GaussianNoise, GaussianSmoothing, NoiseProtocol, OrnsteinUhlenbeckNoise, PrioritizedReplayBuffer, ReplayBuffer, ReplayProtocol, UniformSmoothing  # fmt: skip
@@ -26,7 +28,7 @@ from symrl.training import AgentProtocol, Evaluation, Player, Recording, Trainer
 from symrl.updaters import SGD, Adam, RMSProp, UnitLength, Updater  # fmt: skip
 
 __version__: str
-__all__ = ['Adam', 'Agent', 'AgentProtocol', 'AtariRAMPolicy', 'Batch', 'Builder', 'CategoricalMLPPolicy', 'CategoricalQ', 'CheckpointError', 'ConditionError', 'ContinuousMLPQ', 'CosineSchedule', 'DDPG', 'DQN', 'DamagedCheckpointError', 'DeterministicMLPPolicy', 'DivergenceError', 'EnvSpec', 'EpsilonExplorer', 'Evaluation', 'Explorer', 'ExponentialSmoothing', 'GaussianMLPPolicy', 'GaussianNoise', 'GaussianSmoothing', 'InvalidInputError', 'LearnedScalar', 'LinearSchedule', 'MissingCodeError', 'MissingExtraError', 'Network', 'NoiseProtocol', 'ObservationNormalizer', 'OffPolicyAgent', 'OnPolicyAgent', 'OrnsteinUhlenbeckNoise', 'PGPE', 'PPO', 'PenaltyPPO', 'Player', 'Policy', 'PolicyGradient', 'PrioritizedReplayBuffer', 'RMSProp', 'Recording', 'ReplayBuffer', 'ReplayProtocol', 'SAC', 'SGD', 'Scheduled', 'StochasticPolicy', 'StorageError', 'SymrlError', 'TD3', 'Trainer', 'UniformSmoothing', 'UnitLength', 'Updater', 'UsageError', 'ValueMLP', 'WorkerError', 'XQC', 'compile', 'eager', 'evaluate', 'load', 'minimize', 'option', 'restore_state', 'save_state', 'configs', 'errors', 'executors', 'experience', 'gradcheck', 'graphs', 'plots', 'search', 'sweeps']  # fmt: skip
+__all__ = ['Adam', 'Agent', 'AgentProtocol', 'AtariRAMPolicy', 'Batch', 'Builder', 'CategoricalMLPPolicy', 'CategoricalQ', 'CheckpointError', 'ConditionError', 'ContinuousMLPQ', 'CosineSchedule', 'DDPG', 'DQN', 'DamagedCheckpointError', 'DeterministicMLPPolicy', 'DivergenceError', 'EnvSpec', 'EpsilonExplorer', 'Evaluation', 'Explorer', 'ExponentialSmoothing', 'GaussianMLPPolicy', 'GaussianNoise', 'GaussianSmoothing', 'GraphEnv', 'InvalidInputError', 'LearnedScalar', 'LinearSchedule', 'MissingCodeError', 'MissingExtraError', 'MujocoEnv', 'Network', 'NoiseProtocol', 'ObservationNormalizer', 'OffPolicyAgent', 'OnPolicyAgent', 'OrnsteinUhlenbeckNoise', 'PGPE', 'PPO', 'PenaltyPPO', 'Player', 'Policy', 'PolicyGradient', 'PrioritizedReplayBuffer', 'RMSProp', 'Recording', 'ReplayBuffer', 'ReplayProtocol', 'SAC', 'SGD', 'SHAC', 'Scheduled', 'Setting', 'StochasticPolicy', 'StorageError', 'SymrlError', 'TD3', 'Trainer', 'UniformSmoothing', 'UnitLength', 'Updater', 'UsageError', 'ValueMLP', 'WorkerError', 'XQC', 'compile', 'eager', 'evaluate', 'load', 'minimize', 'option', 'restore_state', 'save_state', 'configs', 'errors', 'executors', 'experience', 'gradcheck', 'graphs', 'plots', 'search', 'sweeps']  # fmt: skip
 
 class _Making(TypedDict, total=False):
     env_kwargs: Mapping[str, object] | None
@@ -69,6 +71,7 @@ class _AgentConfig(_Making, total=False):
     normalize_rewards: bool
     device: str
     backend: str
+    loop: str
     threads: int | None
 
 class _ReplayConfig(_AgentConfig, total=False):
@@ -157,6 +160,10 @@ class _PGPEConfig(_AgentConfig, total=False):
     episodes_per_update: int
     initial_std: float
     covariance: str
+
+class _SHACConfig(_OnPolicyConfig, total=False):
+    tau: float
+    max_grad_norm: float | None
 
 class _Training(_RunOptions, total=False):
     run_dir: PathLike | None
@@ -247,4 +254,13 @@ class PGPE(_Trains, _agents.PGPE):  # type: ignore[misc]
     @classmethod
     def load(  # type: ignore[override]
         cls, path: PathLike, **options: Unpack[_LoadPGPE]
+    ) -> Self: ...
+
+class _LoadSHAC(_Loading, _SHACConfig): ...
+
+class SHAC(_Trains, _agents.SHAC):  # type: ignore[misc]
+    def __init__(self, env: Environment, **options: Unpack[_SHACConfig]) -> None: ...
+    @classmethod
+    def load(  # type: ignore[override]
+        cls, path: PathLike, **options: Unpack[_LoadSHAC]
     ) -> Self: ...

@@ -112,6 +112,11 @@ class AgentConfig(Options):
         "What runs the steps: native, xla, or auto for the first of those that can",
         choices=("auto", "native", "xla"),
     )
+    loop: str = option(
+        "auto",
+        "What drives train: native for a GraphEnv, python, or auto for the first of those that can",
+        choices=("auto", "native", "python"),
+    )
     threads: int | None = option(
         None, "The most threads for a native step; by default up to 4", at_least=1, at_most=4096
     )
@@ -127,7 +132,7 @@ class AgentConfig(Options):
     @classmethod
     def from_keywords(cls, keywords: Mapping[str, object]) -> Self:
         workers = cls.options()["workers"].checked(keywords.get("workers", 0))
-        return super().from_keywords({"n_envs": max(workers, 1), **keywords})
+        return super().from_keywords({"n_envs": max(workers, cls.n_envs), **keywords})
 
     @classmethod
     def suited(cls, cases: Container[str]) -> State:
@@ -434,6 +439,25 @@ class PenaltyPPOConfig(OnPolicyConfig):
 
 
 @dataclass(frozen=True, kw_only=True)
+class SHACConfig(OnPolicyConfig):
+    """The options of `SHAC`."""
+
+    gamma: float = 0.97
+    n_envs: int = 4
+    rollout_steps: int | None = option(
+        16, "The steps that a gradient passes through, in each environment", at_least=1, at_most=128
+    )
+    policy_lr: Scheduled = 2e-3
+    critic_lr: Scheduled = 2e-3
+    batch_size: int = 64
+    epochs: int = 2
+    normalize_observations: bool = True
+    normalize_rewards: bool = True
+    tau: float = option(0.8, "How far the target critic moves at each rollout", above=0, at_most=1)
+    max_grad_norm: float | None = option(1.0, "The limit on the policy's gradient norm", above=0)
+
+
+@dataclass(frozen=True, kw_only=True)
 class PGPEConfig(AgentConfig):
     """The options of `PGPE`."""
 
@@ -454,7 +478,7 @@ CONFIGS: dict[str, type[AgentConfig]] = {
     config.__name__.removesuffix("Config"): config
     for config in (
         *(DDPGConfig, TD3Config, SACConfig, XQCConfig, DQNConfig),
-        *(PolicyGradientConfig, PPOConfig, PenaltyPPOConfig, PGPEConfig),
+        *(PolicyGradientConfig, PPOConfig, PenaltyPPOConfig, PGPEConfig, SHACConfig),
     )
 }
 """The built-in agents by name."""

@@ -54,7 +54,7 @@ def is_off_policy(name):
 
 
 def task_of(name):
-    return "CartPole-v1" if name == "DQN" else "Pendulum-v1"
+    return {"DQN": "CartPole-v1", "SHAC": "symrl/Pendulum-v1"}.get(name, "Pendulum-v1")
 
 
 def small(name, env, **options):

@@ -40,6 +40,7 @@ gap = lambda agent: abs(agent.predict(data["obs"]) - data["action"]).mean()
 assert gap(pupil) < gap(symrl.PPO("Pendulum-v1")) / 2 and offline.updates == 2000
 """,
     "environments.md": "assert stacked.predict(np.zeros((4, 3))).shape == (1,)",
+    "graph-environments.md": "assert agent.steps > 10_000 and env.wind == np.float32(0.3)",
     "images.md": 'assert agent.policy.params["cnn_conv1_weight"].shape == (8, 8, 4, 32)',
     "memory.md": "assert steps > 30 and own.updates == 1 and own.policy.graph.state_size == 32",
     "keras.md": """

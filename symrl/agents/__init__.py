@@ -12,10 +12,22 @@ from symrl.agents.pgpe import PGPE
 from symrl.agents.policy_gradient import PolicyGradient
 from symrl.agents.ppo import PPO
 from symrl.agents.sac import SAC
+from symrl.agents.shac import SHAC
 from symrl.agents.td3 import TD3
 from symrl.agents.xqc import XQC
 
 load = Agent.load
 
 __all__ = ["Agent", "Batch", "Builder", "OffPolicyAgent", "OnPolicyAgent", "load"]
-__all__ += ["DDPG", "DQN", "PGPE", "PPO", "SAC", "TD3", "XQC", "PenaltyPPO", "PolicyGradient"]
+__all__ += [
+    "DDPG",
+    "DQN",
+    "PGPE",
+    "PPO",
+    "SAC",
+    "SHAC",
+    "TD3",
+    "XQC",
+    "PenaltyPPO",
+    "PolicyGradient",
+]

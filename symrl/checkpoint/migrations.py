@@ -27,7 +27,7 @@ _ADDED_KEYS: list[tuple[set[str], State]] = [
     ({"executor", "updater", "normalizer"}, {"is_inferred": False, "unfrozen_names": None}),
     (
         {"identity", "overshoot"},
-        {"offline": {"steps": 0, "episodes": 0, "seconds": 0.0}, "statistics": []},
+        {"offline": {"steps": 0, "episodes": 0, "seconds": 0.0}, "statistics": [], "settings": {}},
     ),
     (
         {"episodes", "actions", "obs"},

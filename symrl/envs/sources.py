@@ -1,22 +1,26 @@
 """Where environments come from: an id, a function, an instance, or nowhere."""
 
+import functools
 import importlib.util
 import inspect
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any
+from typing import Any, TypeGuard
 
 import gymnasium as gym
 from gymnasium.wrappers import OrderEnforcing, TimeLimit
 
 from symrl.envs import wrappers as wrapping
+from symrl.envs.simulated import GraphTask, Simulable, graph_within
 from symrl.envs.wrappers import Wrapper
 from symrl.errors import InvalidInputError, MissingExtraError, SymrlError, UsageError
 from symrl.utils import checks, recipes
 from symrl.utils.spaces import EnvSpec, old_gym_error
 from symrl.utils.types import State
 
-Environment = str | gym.Env[Any, Any] | gym.vector.VectorEnv | Callable[..., object] | EnvSpec
-"""An id, an Env, a VectorEnv, a function that makes an Env, or only its spaces."""
+Environment = (
+    str | gym.Env[Any, Any] | gym.vector.VectorEnv | Callable[..., object] | Simulable | EnvSpec
+)
+"""An id, an Env, a VectorEnv, a GraphEnv, a function that makes an Env, or only its spaces."""
 
 
 class EnvSource:
@@ -41,9 +45,12 @@ class EnvSource:
         self.can_make = is_makeable(env)
         self.instance = env if hasattr(env, "step") and not self.can_make else None
         self.factory = env if self.can_make and self.id is None else None
+        if _is_graph(env) and not isinstance(env, type):  # all its copies share its settings
+            self.factory = env.to_gymnasium
         self.origin = _origin(self.id, self.kwargs)
         """The id and keywords as JSON data, if they are enough to make the environment again."""
         self._missing = missing
+        self._settings: State = {}
         self._spare: gym.Env | None = None
         self._stand_in: gym.Env | None = None
         """For a member of a vector environment that runs in another process."""
@@ -68,17 +75,38 @@ class EnvSource:
         else:
             self._spare = self._construct()
             self.spec = _inspected(self._spare)
+            if graph_within(self._spare):
+                self.graph = GraphTask.within(self._spare)
 
     @property
     def at_hand(self) -> gym.Env | gym.vector.VectorEnv | None:
         """The user's environment, or one that is made and not yet in use."""
         return self.instance if self._spare is None else self._spare
 
+    @functools.cached_property
+    def graph(self) -> GraphTask | None:
+        """The environment as a graph, if symrl makes it and nothing round it needs Python."""
+        env = self.example() if self.can_make else None
+        return GraphTask.within(env) if isinstance(env, gym.Env) else None
+
+    @property
+    def settings(self) -> State:
+        """What has been assigned to a graph environment, as `GraphTask.changes` gives it."""
+        graph = vars(self).get("graph")  # without making an environment to find out
+        return self._settings if graph is None else graph.changes()
+
+    @settings.setter
+    def settings(self, changes: State) -> None:
+        self._settings = changes
+        if changes and self.graph is not None:
+            self.graph.repeat(changes)
+
     @property
     def description(self) -> State:
         """What tells this task from another, as far as that can be known, as JSON data."""
         env, spec = self.instance or self.factory, getattr(core(self.instance), "spec", None)
         kwargs = getattr(env, "keywords", {}) | getattr(spec, "kwargs", {}) | self.kwargs
+        env = getattr(env, "__self__", env)
         made = {"id": _name(getattr(env, "func", core(env))), "kwargs": {}}
         made["kwargs"] = {key: recipes.describe_if_plain(x) for key, x in kwargs.items()}
         wrappers = [x if isinstance(x, str) else _name(x) for x in self.wrappers]
@@ -141,12 +169,20 @@ class EnvSource:
 
     def _construct(self) -> gym.Env:
         env = self.factory(**self.kwargs) if self.factory else make_by_id(str(self.id), self.kwargs)
-        return wrapping.wrap(env, self.wrappers)
+        return wrapping.wrap(env.to_gymnasium() if _is_graph(env) else env, self.wrappers)
+
+
+def _is_graph(env: object) -> TypeGuard[Simulable]:
+    return hasattr(env, "to_gymnasium") and hasattr(env, "simulator")
 
 
 def is_makeable(env: object) -> bool:
     """Whether it is an id, a class or a function, and not an environment itself."""
-    return isinstance(env, str | type) or (callable(env) and not hasattr(env, "step"))
+    return (
+        isinstance(env, str | type)
+        or _is_graph(env)
+        or (callable(env) and not hasattr(env, "step"))
+    )
 
 
 def make_by_id(name: str, kwargs: State) -> gym.Env:
@@ -159,6 +195,8 @@ def make_by_id(name: str, kwargs: State) -> gym.Env:
         ale.ALEInterface.setLoggerMode(ale.LoggerMode.Error)
     name = registered_name(name)
     try:
+        if (kind := _graph_class(name)) is not None:
+            return kind(**kwargs).to_gymnasium()
         # symrl checks every value itself, so Gymnasium's checker would only slow each step.
         env: Any = gym.make(name, **{"disable_env_checker": True, **kwargs})
     except SymrlError:
@@ -172,6 +210,13 @@ def make_by_id(name: str, kwargs: State) -> gym.Env:
     if type(env) is TimeLimit and type(env.env) is OrderEnforcing:  # symrl always resets first
         env.env = env.env.env
     return env
+
+
+def _graph_class(name: str) -> Any:
+    """The `GraphEnv` that "module:Class" names, if it is one."""
+    module, _, attribute = name.partition(":")
+    found = getattr(importlib.import_module(module), attribute, None) if attribute else None
+    return found if isinstance(found, type) and _is_graph(found) else None
 
 
 def registered_name(name: str) -> str:

@@ -52,6 +52,14 @@ class Mask(Field):
         best = [scores[:, first : first + count].argmax(1) for first, count in spans]
         return (np.stack(best, 1) + action.start).reshape(-1, *action.shape).astype(action.dtype)
 
+    def completed(self, masks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """With all allowed in any component that allowed nothing; and which rows had one."""
+        spans = zip(self._firsts.tolist(), self.action.counts.tolist(), strict=True)
+        parts = [masks[:, first : first + count] != 0 for first, count in spans]
+        are_empty = [~part.any(1)[:, None] for part in parts]
+        completed = np.concatenate([*map(np.bitwise_or, parts, are_empty)], axis=1)
+        return completed, np.concatenate(are_empty, axis=1).sum(1) > 0
+
     def _converted(self, value: np.ndarray, copy: bool) -> np.ndarray:
         masks = super()._converted(value, copy)
         has_choice = np.maximum.reduceat(masks, self._firsts, axis=-1)

@@ -135,10 +135,19 @@ class Slots:
         """Drops the steps from this row on, since it has failed."""
         self.columns.worker.array[row:], self.is_cut = ABSENT, True
 
-    def refusal(self, row: int, error: InvalidInputError) -> InvalidInputError:
+    def where(self, row: int) -> str:
         step = self.position + (self.columns.worker.array[:row] != ABSENT).sum() + 1
-        where = f"at step {step:,} (step {self.lengths.array[row] + 1:,} of its episode)"
-        return InvalidInputError(f"Environment {row} gave a bad value {where}: {error}")
+        return f"at step {step:,} (step {self.lengths.array[row] + 1:,} of its episode)"
+
+    def refusal(self, row: int, error: InvalidInputError) -> InvalidInputError:
+        return InvalidInputError(f"Environment {row} gave a bad value {self.where(row)}: {error}")
+
+    def check_actions(self) -> None:
+        """For environments that would not take NaN. Otherwise `accept` finds it."""
+        is_bad = ~np.isfinite(self.action.get().reshape(self.rows, -1)).all(1)
+        recording.fail_on(
+            is_bad.any() * (is_bad.argmax(0) + 1), lambda row: self._bad_action(row - 1)
+        )
 
     def tally(self) -> None:
         """Adds the step to its episodes."""
@@ -163,16 +172,19 @@ class Slots:
         row, columns = status - 1, self.columns
         self.cut(row)
         if not np.isfinite(columns.action.array[row]).all():
-            return InvalidInputError(
-                f"The action for environment {row} after step {self.position:,} must be finite, "
-                "but holds NaN or infinity. Check the noise or the explorer."
-            )
+            return self._bad_action(row)
         try:
             self.format.one(self.format.join([leaf.array[row] for leaf in self.latest]))
             checked_reward(columns.reward.array[row])
         except InvalidInputError as error:
             return self.refusal(row, error)
         raise AssertionError("the two checks of a step disagree")
+
+    def _bad_action(self, row: int) -> Exception:
+        return InvalidInputError(
+            f"The action for environment {row} after step {self.position:,} must be finite, but "
+            "holds NaN or infinity. Check the noise or the explorer."
+        )
 
     def _store(self, stored: np.ndarray) -> None:
         """An explorer may store something else than the action, which then needs another column."""

@@ -1,5 +1,8 @@
 """Running statistics of observations."""
 
+import contextlib
+from collections.abc import Iterator
+
 import numpy as np
 import tensorflow as tf
 
@@ -98,6 +101,15 @@ class ObservationNormalizer(HasState):
         super().set_state(state)
         self._is_young = self.count == len(self._first)
         self._publish(self._applied)
+
+    @contextlib.contextmanager
+    def as_if_grown(self) -> Iterator[None]:
+        """For asking what can be compiled once it has seen its first observations."""
+        is_young, self._is_young = self._is_young, False
+        try:
+            yield
+        finally:
+            self._is_young = is_young
 
     def _is_reviewing(self) -> bool:
         recording.fixed(self, "_is_young")

@@ -52,6 +52,7 @@ class AgentProtocol(Protocol):
 class Driver:
     """Does an agent's side of each step. This one knows the agent only by `AgentProtocol`."""
 
+    can_be_native = False
     mask: Mask | None = None
     """The form of the action masks that `predict` needs."""
 

@@ -13,12 +13,14 @@ from symrl.envs.inspection import Tripwire
 from symrl.envs.sources import Environment, EnvSource, require_spec
 from symrl.envs.statistics import Statistics, set_statistics
 from symrl.errors import DivergenceError, InvalidInputError, UsageError
-from symrl.experience.collectors.base import Collector
+from symrl.experience.collectors.base import Collector, Episode
+from symrl.experience.collectors.graph import GraphCollector
 from symrl.experience.transitions import Transitions
 from symrl.training import evaluation
 from symrl.training.counts import Counts
 from symrl.training.driver import AgentProtocol, Driver
 from symrl.training.interrupts import Interrupts
+from symrl.training.native_driver import NativeDriver
 from symrl.training.progress import Progress
 from symrl.training.recordings import Recording
 from symrl.training.reporting import Callbacks, Reporter, Request
@@ -47,6 +49,7 @@ class Trainer(Counts):
         "_recent_returns",
         "statistics",
         "_environments",
+        "_settings",
     )
 
     def __init__(
@@ -70,6 +73,7 @@ class Trainer(Counts):
         self.offline = Counts()
         """Of learning from recorded data, whose steps are updates."""
         self._collector: Collector | None = None
+        self.native: NativeDriver | None = None
         self._paused: list[State] | None = None
         """Where the environments stood, until they are opened again."""
         self._saved_statistics: list[State] = []
@@ -111,7 +115,7 @@ class Trainer(Counts):
         request = Request(run_dir, eval_env, callbacks, options, on_step, on_episode)
         steps = checks.integer("steps", steps, at_least=0)
         with self.alone():
-            target, collector = self.steps - self._overshoot + steps, self._open()
+            target, collector = self.steps - self._overshoot + steps, self.open()
             with self.reporting(self, target, request) as (reporter, goes_on):
                 self._overshoot = max(0, self.steps - target)
                 self._loop(collector, target, reporter, goes_on)
@@ -196,7 +200,7 @@ class Trainer(Counts):
         collector = evaluation.open_evaluation(
             source, seed, self.driver.mask, is_kept=kept is not None
         )
-        is_shared = self._collector is not None and self._collector.uses(collector.envs[0])
+        is_shared = self._collector is not None and any(map(self._collector.uses, collector.envs))
         try:
             return evaluation.play(self.agent, collector, episodes, self.statistics, kept)
         finally:
@@ -239,7 +243,7 @@ class Trainer(Counts):
             for tripwire in self._tripwires:
                 tripwire.clear()
             self._collector.close()
-            self._collector, self._tripwires = None, []
+            self._collector, self.native, self._tripwires = None, None, []
         self.source.close()
 
     def set_state(self, state: State) -> None:
@@ -255,6 +259,14 @@ class Trainer(Counts):
     def _environments(self, states: list[State] | None) -> None:
         self._paused = states
 
+    @property
+    def _settings(self) -> State:
+        return self.source.settings
+
+    @_settings.setter
+    def _settings(self, changes: State) -> None:
+        self.source.settings = changes
+
     def _let_go(self) -> None:
         for tripwire in self._tripwires:
             tripwire.set()
@@ -266,7 +278,7 @@ class Trainer(Counts):
     def _loop(
         self, collector: Collector, target: int, reporter: Reporter, goes_on: Callable[[], bool]
     ) -> None:
-        name, driver = type(self.agent).__name__, self.driver
+        name, driver, native = type(self.agent).__name__, self.driver, self.native
         title = f"{name} on {self.source.id}" if self.source.id else name
         progress = Progress(title, self.steps, target, reporter.options.progress)
         if not self.steps and target:
@@ -278,8 +290,11 @@ class Trainer(Counts):
             while goes_on():
                 end = self.steps + 1 if reporter.step_callbacks else min(target, reporter.due)
                 try:
-                    self._collect(collector, reporter, end, progress.due)
-                    driver.learn()
+                    if native is None or reporter.step_callbacks or native.routine.reason:
+                        self._collect(collector, reporter, end, progress.due)
+                        driver.learn()
+                    else:
+                        self._run_natively(native, reporter, end)
                 finally:
                     reporter.metrics = driver.take_metrics() or reporter.metrics
                     self._overshoot = max(0, self.steps - target)
@@ -319,13 +334,26 @@ class Trainer(Counts):
                     self.abandon_episodes()
             raise
 
+    def _run_natively(self, native: NativeDriver, reporter: Reporter, end: int) -> None:
+        collector = native.collector
+        try:
+            collector.slots.position = self.steps
+            native.run(-((self.steps - end) // collector.count))
+        finally:
+            self._note([episode for _, episode in collector.take_log()], reporter)
+            if collector.slots.is_pending.get():
+                self.abandon_episodes()
+
+    def _note(self, episodes: list[Episode], reporter: Reporter) -> None:
+        self.episodes += len(episodes)
+        self._recent_returns = [*self._recent_returns, *(x.total_reward for x in episodes)][-20:]
+        for episode in episodes:
+            reporter.note_episode(episode)
+
     def _observe(self, collector: Collector, reporter: Reporter) -> None:
         self.driver.observe()
         episodes = collector.take_episodes()
-        for episode in episodes.values():
-            self.episodes += 1
-            self._recent_returns = [*self._recent_returns[-19:], episode.total_reward]
-            reporter.note_episode(episode)
+        self._note([*episodes.values()], reporter)
         if reporter.step_callbacks is not None:
             steps = collector.slots.steps().present()
             reporter.step_callbacks.note(steps, episodes, self.driver.taken, collector.format)
@@ -334,12 +362,14 @@ class Trainer(Counts):
         scores = {"return": float(np.mean(self._recent_returns))} if self._recent_returns else {}
         return scores | reporter.scores
 
-    def _open(self) -> Collector:
+    def open(self) -> Collector:
         if self._collector is None:
             collector = self.driver.open(self.source, self._n_envs, self._seed)
             for env in collector.resume(self._paused or [], self._saved_statistics):
                 self.driver.end_episode(env)
             self._collector, self._paused = collector, None
+            if isinstance(collector, GraphCollector) and self.driver.can_be_native:
+                self.native = NativeDriver(collector, self.driver)
             if self.source.id is None and len(collector.envs) == 1:  # the user may hold it too
                 self._tripwires = [Tripwire(collector.envs[0], self._on_foreign_use)]
         return self._collector

@@ -65,7 +65,7 @@ def is_gone(pid):
 
 
 def next_episodes(agent):
-    (collector := agent._trainer._open()).restart(agent.steps)
+    (collector := agent._trainer.open()).restart(agent.steps)
     collector.step()
     return [*collector.take_episodes().values()]
 

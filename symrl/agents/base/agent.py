@@ -25,6 +25,7 @@ from symrl.checkpoint import checkpoints, files
 from symrl.checkpoint.files import PathLike
 from symrl.compiler.frontend.recording import Held, traceable
 from symrl.configs import AgentConfig
+from symrl.envs.simulated import graph_within
 from symrl.envs.sources import Environment, EnvSource
 from symrl.envs.statistics import OBSERVATIONS, OPTIONS, is_applied
 from symrl.envs.wrappers import Wrapper
@@ -42,6 +43,7 @@ from symrl.policies import (
 )
 from symrl.training import Evaluation, Player, Recording, Trainer, datasets
 from symrl.training.datasets import Data
+from symrl.training.native_driver import NativeDriver
 from symrl.training.reporting import Callbacks
 from symrl.training.run_directory import read_newest
 from symrl.training.step_callbacks import StepCallback
@@ -58,8 +60,8 @@ class Agent:
     and iterations otherwise. A subclass names its config class in `config_type`.
 
     Args:
-        env: An id, an Env, a VectorEnv, a function that makes an Env, or an `EnvSpec` if you own
-            the loop.
+        env: An id, an Env, a VectorEnv, a `GraphEnv` or its class, a function that makes an Env, or
+            an `EnvSpec` if you own the loop.
         env_kwargs: Keywords for making the environment.
         wrappers: These go round each environment that symrl makes, the first innermost.
         **options: The fields of `config_type`, and parts to swap in: `policy`, `critic`, `replay`
@@ -123,6 +125,11 @@ class Agent:
                 "Each worker makes its own environments, so workers needs an id, or a function "
                 "that makes one Env; not an Env or a VectorEnv."
             )
+        if config.workers and graph_within(source.at_hand):
+            raise InvalidInputError(
+                "A GraphEnv steps all its copies at once in this process, so workers would only "
+                "slow it. Leave workers out, and raise n_envs."
+            )
         earlier = {*vars(self)}
         self.config, self.spec, self.updates = config, source.spec, 0
         self._setup, self._registry = setup, (registry := setup.registry)
@@ -160,6 +167,28 @@ class Agent:
         policy.use_backend(config.backend)
         if config.backend == "native":  # refuses now what cannot run that way
             self.prepare()
+        if config.loop == "native" and not setup.is_loading and (reason := self.loop_reason):
+            raise InvalidInputError(f'{name} cannot run with loop="native": {reason}.')
+
+    @property
+    def loop(self) -> str:
+        """What drives `train`: "native" if all of it is machine code, or else "python"."""
+        return "python" if self.loop_reason else "native"
+
+    @property
+    def loop_reason(self) -> str | None:
+        """Why `loop` is not "native", or None. Asking compiles the loop."""
+        if self._trainer.source.graph is None:
+            return "the environment is no symrl.GraphEnv, or has wrappers"
+        if self.config.loop == "python":
+            return 'loop is "python"'
+        normalizer = self._registry.normalizer
+        with (
+            self._trainer.step_lock,
+            normalizer.as_if_grown() if normalizer else contextlib.nullcontext(),
+        ):
+            self._trainer.open()
+            return cast(NativeDriver, self._trainer.native).routine.reason
 
     @property
     def backend(self) -> str:
@@ -224,6 +253,8 @@ class Agent:
             The agent.
         """
         self._before_training()
+        if self.config.loop == "native" and (on_step or on_episode):
+            raise UsageError('on_step and on_episode need Python at each step: not loop="native".')
         step_callbacks: State = {
             "callbacks": callbacks,
             "on_step": on_step,

@@ -32,6 +32,7 @@ from symrl.parts import ObservationNormalizer, Part
 from symrl.parts.observing import ObservingPart
 from symrl.policies import Policy, StochasticPolicy
 from symrl.updaters import Adam, Updater
+from symrl.updaters.optimizers import Optimizer
 from symrl.utils import checks, recipes
 from symrl.utils.fields import Column
 from symrl.utils.images import image_leaves
@@ -51,8 +52,8 @@ class Builder:
     """What `build` receives. All that it makes or keeps is seeded, saved and loaded.
 
     `dtype` is the float type of the agent's networks. Where a method takes a `rate`, that is the
-    name of the option that holds a learning rate. Among a network's `settings`, `constraints` are
-    for its `Updater`.
+    name of the option that holds a learning rate. Among a network's `settings`, `optimizer` and
+    `constraints` are for its `Updater`.
     """
 
     def __init__(self, agent: str, setup: Setup) -> None:
@@ -125,16 +126,19 @@ class Builder:
             settings["hidden"] = getattr(self._config, "critic_hidden", None) or self._config.hidden
         return self._network(name, kind, None, rate, settings)
 
-    def add(self, name: str, part: P, *, rate: str, **limits: Any) -> P:
+    def add(
+        self, name: str, part: P, *, rate: str, optimizer: Optimizer | None = None, **limits: Any
+    ) -> P:
         """Gives a part of your making whichever of parameters and Adam it lacks, and returns it.
 
         Args:
             name: Its name in checkpoints.
             part: The part, such as a `LearnedScalar`.
             rate: The option that holds its learning rate.
+            optimizer: One to use in place of a plain Adam.
             **limits: Keywords for its `Updater`, such as `clip_norm`.
         """
-        recipe, updater = self._recipes.get(name, {}), Updater(Adam(), **limits)
+        recipe, updater = self._recipes.get(name, {}), Updater(optimizer or Adam(), **limits)
         if recipe.get("updater"):
             is_new = name == "policy" and "max_grad_norm" in self.stated
             renewed = {"clip_norm": limits.get("clip_norm")} if is_new else {}
@@ -331,7 +335,7 @@ class Builder:
         self, name: str, kind: type[Net], accepts: type | None, rate: str, settings: dict[str, Any]
     ) -> Net:
         clip_norm = getattr(self._config, "max_grad_norm", None) if name == "policy" else None
-        constraints = settings.pop("constraints", None)
+        constraints, optimizer = (settings.pop(key, None) for key in ("constraints", "optimizer"))
         usual: State = {"spec": self._spec, "hidden": self._config.hidden, "dtype": self.dtype}
         usual["normalizer"] = None if "spec" in settings else self._normalizer
         is_default = not settings.keys() & {"spec", "network"}
@@ -358,7 +362,8 @@ class Builder:
                 "memory, which its critic then reads."
             )
         constraints = None if name in self._given else constraints
-        return self.add(name, part, rate=rate, clip_norm=clip_norm, constraints=constraints)
+        limits = {"clip_norm": clip_norm, "constraints": constraints}
+        return self.add(name, part, rate=rate, optimizer=optimizer, **limits)
 
     def _limit_values(self, limit: float, is_chosen: bool) -> None:
         if (scale := self._registry.rewards) is not None:

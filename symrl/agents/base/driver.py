@@ -16,6 +16,7 @@ from symrl.distributed.collector import Learner, RemoteCollector
 from symrl.distributed.worker import Order
 from symrl.envs.sources import EnvSource
 from symrl.experience.collectors.base import Collector
+from symrl.experience.collectors.graph import GraphCollector
 from symrl.experience.collectors.single import open_collector
 from symrl.experience.exploration.actor import Actor
 from symrl.experience.slots import Slots
@@ -40,6 +41,8 @@ class Driven(AgentProtocol, Protocol):
     def is_due(self) -> bool: ...
 
     def learn_due(self, limit: int | None) -> Metrics: ...
+
+    def prepare_learning(self) -> None: ...
 
     def worker_steps(self) -> int: ...
 
@@ -88,6 +91,7 @@ class AgentDriver(Driver):
         super().__init__(agent, counts)
         self._registry, self._source, self._offline = registry, source, offline
         self.mask, self.has_learned = agent.policy.mask_field, False
+        self.can_be_native = agent.config.loop != "python"
         self.follow_schedules = Routine(self._follow_schedules)
 
     def open(self, source: EnvSource, n_envs: int, seed: int) -> Collector:
@@ -118,6 +122,10 @@ class AgentDriver(Driver):
             )
         else:
             collector = open_collector(source, n_envs, seed, dtype, registry.step_spec)
+        if isinstance(collector, GraphCollector):  # so that its warm-up is native too
+            agent.prepare_learning()
+            registry.audit(agent)
+            self.has_learned = True
         stepper = Stepper(agent, registry, self.counts, collector.slots)
         observe = Routine.of(collector.accept, stepper.observe)
         act = Routine.of() if isinstance(collector, RemoteCollector) else stepper.actor.act

@@ -96,6 +96,9 @@ def _reads(callee: object, seen: set[object]) -> Iterator[tuple[tuple[str, int],
             found = inspect.getattr_static(value, name, _ABSENT)
             if found is _ABSENT or _snapshot(value) is not _ABSENT or _is_library(value):
                 break
+            if getattr(type(found), "is_read_at_each_call", False):
+                value = _ABSENT
+                break
             if isinstance(found, property | functools.cached_property):
                 if not _is_users(type(value)) or is_own:
                     break

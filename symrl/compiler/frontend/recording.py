@@ -221,6 +221,12 @@ def fail_on(status: ArrayLike, explain: Explain) -> None:
         raise explain(int(cast(int, status)))
 
 
+def barrier() -> None:
+    """What has been set so far is stored, even if a later check fails."""
+    if (recording := current()) is not None:
+        recording.cut()
+
+
 def on_host(reason: str) -> None:
     """Says that what follows needs Python, so that nothing round it can be compiled."""
     if current() is not None:

@@ -13,6 +13,7 @@ from symrl.envs import inspection
 from symrl.envs.sources import EnvSource, method_of
 from symrl.envs.statistics import Statistics
 from symrl.experience.collectors.base import Collector, Outcome
+from symrl.experience.collectors.graph import GraphCollector
 from symrl.experience.collectors.vector import VectorCollector
 from symrl.experience.slots import StepSpec
 from symrl.experience.steps import checked_reward
@@ -159,6 +160,8 @@ def open_collector(
     reseed: bool = False,
 ) -> Collector:
     """A collector over `count` environments; `reseed` seeds every episode of any single one."""
+    if source.graph is not None:
+        return GraphCollector(source, source.graph, count, seed, dtype, step_spec)
     envs = source.open(count)
     if isinstance(envs, list):
         return ListCollector(source, envs, seed, dtype, step_spec, reseed)

@@ -1,0 +1,195 @@
+"""Short-horizon actor-critic (Xu et al., 2022)."""
+
+from collections.abc import Mapping
+from typing import NoReturn, cast
+
+import gymnasium as gym
+import numpy as np
+import tensorflow as tf
+from numpy.typing import ArrayLike
+
+from symrl.agents.base.batches import Batch
+from symrl.agents.base.builder import Builder
+from symrl.agents.base.on_policy import OnPolicyAgent
+from symrl.compiler.frontend.arrays import as_array, as_number
+from symrl.compiler.frontend.recording import Buffer, traceable
+from symrl.configs import SHACConfig
+from symrl.critics import ValueMLP
+from symrl.envs.graph.contract import Tensors
+from symrl.envs.graph.env import GraphEnv
+from symrl.envs.graph.mujoco import MujocoEnv
+from symrl.envs.sources import EnvSource
+from symrl.errors import DivergenceError, InvalidInputError, UsageError
+from symrl.executors import Context
+from symrl.executors.compiled import compile
+from symrl.experience.collectors.graph import STATE_PREFIX
+from symrl.experience.exploration.sampling import SamplingExplorer
+from symrl.parts import minimize
+from symrl.policies import GaussianMLPPolicy
+from symrl.updaters import Adam
+from symrl.utils import nests
+from symrl.utils.spaces import EnvSpec
+from symrl.utils.types import Metrics
+
+_ONLY_IN_TRAIN = "SHAC learns only in train, which knows the states of its environment."
+
+
+class SHAC(OnPolicyAgent):
+    """SHAC (Xu et al., 2022), for a `GraphEnv` with a bounded Box of actions.
+
+    The policy takes the gradient of its return through the environment's own dynamics over each
+    rollout, and through a critic beyond it. The critic fits the rollout's λ-returns.
+    """
+
+    config_type = SHACConfig
+    config: SHACConfig
+    policy: GaussianMLPPolicy
+    critic: ValueMLP
+
+    def build(self, builder: Builder) -> None:
+        """Makes the networks, and keeps each step's state and noise for the gradient."""
+        builder.action_bounds()
+        # The objective moves with the critic, so the moments must forget soon.
+        optimizers = (Adam(beta_1=0.7, beta_2=0.95) for _ in range(2))
+        self.policy = builder.policy(
+            GaussianMLPPolicy, squash=True, activation="elu", optimizer=next(optimizers)
+        )
+        self.critic = builder.critic(
+            ValueMLP, activation=self.config.activation or "elu", optimizer=next(optimizers)
+        )
+        if not self.policy.squash or self.policy.state_dependent:
+            raise InvalidInputError("SHAC needs a policy with squash=True, and plain noise.")
+        self.target_critic, size = builder.target(self.critic), self.policy.noise_size
+        builder.extra("noise", (size,))
+        builder.explore(_NotingExplorer(self.spec.action_space, size, self.config.n_envs))
+        self._climb = builder.compile("climb", self._climb_through_the_simulator)
+        is_absent = builder.is_loading and not self._setup.source.can_make  # it only has to act
+        self._env = None if is_absent else _differentiable(self._setup.source, self.spec)
+        for name, buffer in self._env.simulator(1).state.items() if self._env else ():
+            builder.extra(STATE_PREFIX + name, buffer.shape[1:], buffer.dtype)
+
+    def _complete(self, builder: Builder) -> None:
+        super()._complete(builder)
+        if self._env is None:  # its steps would lack their states
+            self._registry.remembered.remove("rollout")
+
+    def observe(self, *arguments: object, **keywords: object) -> NoReturn:
+        raise UsageError(_ONLY_IN_TRAIN)
+
+    def learn_batch(self, batch: Batch) -> NoReturn:
+        raise UsageError(_ONLY_IN_TRAIN)
+
+    @traceable
+    def _iterate(self, steps: Batch) -> Metrics:
+        """Steps the policy on a rollout, and then fits the critic to it."""
+        value = self._climb(self._window(steps), as_array(self.reward_scale))
+        return super()._iterate(steps) | {"policy_value": as_number(value)}
+
+    def prepare_learning(self) -> None:
+        if self._env is None:
+            return
+        super().prepare_learning()
+        zeros = np.zeros(self.config.rollout_size, bool)
+        blank = self._blank_data() | dict.fromkeys(("terminated", "is_last", "worker"), zeros)
+        self._climb.prepare(self._window(blank), np.ones(()))
+
+    def _window(self, steps: Batch) -> Batch:
+        """What the gradient needs of a rollout, as `(steps, environments, ...)`."""
+        names = [name for name in steps if name.startswith(STATE_PREFIX)]
+        columns = {name: steps[name] for name in (*names, "noise", "terminated")}
+        # Rows that were saved with another n_envs do not follow each other.
+        later = (np.arange(len(steps["worker"])) + self.config.n_envs) % len(steps["worker"])
+        columns["is_last"] = steps["is_last"] | (steps["worker"] != steps["worker"][later])
+        return {k: x.reshape(-1, self.config.n_envs, *x.shape[1:]) for k, x in columns.items()}
+
+    def _climb_through_the_simulator(
+        self, ctx: Context, window: Batch, scale: tf.Tensor
+    ) -> tf.Tensor:
+        self.critic.sync_weights_to(self.target_critic, tau=self.config.tau)
+        return -minimize(lambda: -self._mean_return(ctx, window, scale), self.policy)
+
+    def _mean_return(self, ctx: Context, window: Batch, scale: tf.Tensor) -> tf.Tensor:
+        """Plays the window again. States keep their recorded values, and gain their gradients."""
+        env, is_last = cast(GraphEnv, self._env), window["is_last"]
+        rows = {k: tf.unstack(x) for k, x in window.items()}
+        keys = [name.removeprefix(STATE_PREFIX) for name in window if name.startswith(STATE_PREFIX)]
+        discount, moved = tf.ones(self.config.n_envs), dict[str, tf.Tensor]()
+        rewards, discounts, reached = [], [], []
+        for t, noise in enumerate(rows["noise"]):
+            state = {key: rows[STATE_PREFIX + key][t] for key in keys}
+            state |= {key: state[key] + change for key, change in moved.items()}
+            action = self.policy.distribution(env.observe(dict(state))).sample(noise)
+            after, reward, *_ = env.transition(ctx, state, action)
+            after = cast(Tensors, after)
+            rewards.append(discount * tf.cast(reward, tf.float32))
+            discounts.append(discount := discount * self.config.gamma)
+            reached.append(after)
+            discount = tf.where(rows["is_last"][t], 1.0, discount)
+            moved = {
+                k: _change(x, rows["is_last"][t]) for k, x in after.items() if x.dtype.is_floating
+            }
+
+        # The critic stands in for the rest at a time limit and at the window's end.
+        is_cut = tf.concat([is_last[:-1], tf.ones_like(is_last[-1:])], 0) & ~window["terminated"]
+        states = {key: tf.concat([after[key] for after in reached], 0) for key in keys}
+        values = tf.reshape(self.target_critic.get_values(env.observe(states)), is_last.shape)
+        return tf.reduce_mean(
+            tf.stack(rewards) / scale + tf.where(is_cut, tf.stack(discounts) * values, 0.0)
+        )
+
+
+def _differentiable(source: EnvSource, spec: EnvSpec) -> GraphEnv:
+    task = source.graph
+    if task is None or isinstance(env := cast(GraphEnv, task.env), MujocoEnv):
+        raise InvalidInputError(
+            "SHAC takes gradients through the environment, so it needs a symrl.GraphEnv that "
+            'is all TensorFlow, such as "symrl/Pendulum-v1", without wrappers. For '
+            "other environments use PPO or SAC."
+        )
+    space = cast(gym.spaces.Box, spec.action_space)
+
+    def slope(ctx: Context) -> tf.Tensor:
+        state = env.initial(ctx, 64)
+        action = space.low + (space.high - space.low) * ctx.uniform((64, *space.shape))
+        with tf.GradientTape() as tape:
+            tape.watch(action)
+            after, reward, *_ = env.transition(ctx, state, action)
+            results = [tf.convert_to_tensor(x) for x in nests.flatten((after, reward))]
+            results = [x * ctx.normal(x.shape) for x in results if x.dtype == tf.float32]
+        return tape.gradient(results, action, unconnected_gradients="zero")
+
+    try:
+        problem = None if compile(slope)().any() else "is 0"
+    except LookupError as error:
+        problem = f"does not exist ({error})"
+    except DivergenceError:
+        problem = "is NaN, as that of a root or a norm at 0 is, even on the unused side of tf.where"
+    if problem:
+        raise InvalidInputError(
+            f"SHAC cannot learn here: the gradient of {type(env).__name__}'s next state and "
+            f"reward with respect to the action {problem}. Mend that, or use PPO or SAC."
+        )
+    return env
+
+
+def _change(x: tf.Tensor, is_last: tf.Tensor) -> tf.Tensor:
+    """Zeros that have the gradient of `x`, except in the rows where a new episode begins."""
+    return tf.where(
+        tf.reshape(is_last, [-1] + [1] * (x.shape.rank - 1)), 0.0, x - tf.stop_gradient(x)
+    )
+
+
+class _NotingExplorer(SamplingExplorer):
+    """Keeps the noise of each sample as an extra."""
+
+    def __init__(self, space: gym.Space, size: int, rows: int) -> None:
+        super().__init__(space, "normal", size)
+        self._noise = Buffer.zeros((rows, size), np.float32)
+
+    def _draws(self, rows: int) -> np.ndarray:
+        self._noise.put(np.arange(rows), noise := super()._draws(rows))
+        return noise
+
+    @traceable
+    def extras(self, leaves: list[np.ndarray]) -> Mapping[str, ArrayLike]:
+        return {"noise": self._noise.rows(np.arange(len(leaves[0])))}

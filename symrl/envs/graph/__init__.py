@@ -1,0 +1,1 @@
+"""Environments that are graphs, and so run inside the compiled loop."""

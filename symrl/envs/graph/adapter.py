@@ -1,0 +1,60 @@
+"""One copy of a graph environment as a Gymnasium environment."""
+
+import functools
+from typing import Protocol
+
+import gymnasium as gym
+import numpy as np
+
+from symrl.envs.simulated import Result, Simulable, Simulated
+from symrl.utils.fields import Field
+from symrl.utils.spaces import EnvSpec, ObservationFormat
+from symrl.utils.types import State
+
+
+class _Spaced(Simulable, Protocol):
+    observation_space: gym.Space
+    action_space: gym.Space
+
+
+class GymnasiumAdapter(gym.Env):
+    """It has no time limit of its own."""
+
+    def __init__(self, graph_env: _Spaced) -> None:
+        spec, self.graph_env = EnvSpec.from_env(graph_env), graph_env
+        self.observation_space, self.action_space = spec.observation_space, spec.action_space
+        self._format, self._action = (
+            ObservationFormat(spec.observation_space),
+            Field("action", spec.action_space),
+        )
+
+    def reset(
+        self, *, seed: int | None = None, options: State | None = None
+    ) -> tuple[object, State]:
+        super().reset(seed=seed)
+        self._simulator.reseed(int(self.np_random.integers(2**62)))
+        return self._first_row(self._simulator.reset(np.ones(1, bool)))
+
+    def step(self, action: object) -> tuple[object, float, bool, bool, State]:
+        obs, info = self._first_row(result := self._simulator.step(self._action.one(action)[None]))
+        return (
+            obs,
+            result.outcome["reward"].item(),
+            result.outcome["terminated"].item(),
+            False,
+            info,
+        )
+
+    def __getstate__(self) -> State:
+        """A copy needs a reset."""
+        return {name: value for name, value in vars(self).items() if name != "_simulator"}
+
+    @functools.cached_property
+    def _simulator(self) -> Simulated:
+        return self.graph_env.simulator(1)
+
+    def _first_row(self, result: Result) -> tuple[object, State]:
+        pairs = zip(result.obs, self._format.fields, strict=True)
+        obs = self._format.join([leaf.astype(field.space.dtype)[0] for leaf, field in pairs])
+        mask = {} if result.mask is None else {"action_mask": result.mask[0].astype(np.int8)}
+        return obs, {name: values[0] for name, values in result.infos.items()} | mask

@@ -1,0 +1,106 @@
+"""`GraphEnv`: an environment written as TensorFlow functions on batches."""
+
+from typing import ClassVar, Self, overload
+
+import gymnasium as gym
+import numpy as np
+import tensorflow as tf
+from numpy.typing import ArrayLike
+
+from symrl.compiler.frontend.tracing import Cell
+from symrl.envs.graph.adapter import GymnasiumAdapter
+from symrl.envs.graph.simulator import Simulator, Tensors
+from symrl.errors import InvalidInputError
+from symrl.executors import Context
+from symrl.executors.methods import Array
+from symrl.utils import checks
+from symrl.utils.types import State
+
+
+class Setting:
+    """A number or an array of a `GraphEnv` that may be assigned at any time, without recompiling.
+
+    Declare it in the class, as in `wind = symrl.Setting(0.0)`. Checkpoints keep what has been
+    assigned since the agent was made. Inside the environment's methods it is a float32 tensor.
+    """
+
+    is_read_at_each_call = True
+
+    def __init__(self, default: ArrayLike) -> None:
+        self._default = checks.finite("A setting", default, np.float32)
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    @overload
+    def __get__(self, env: None, owner: type) -> Self: ...
+
+    @overload
+    def __get__(self, env: object, owner: type) -> Array: ...
+
+    def __get__(self, env: object, owner: type) -> "Self | Array":
+        return self if env is None else self._cell(env).get()
+
+    def __set__(self, env: object, value: ArrayLike) -> None:
+        value = checks.finite(self._name, value, np.float32)
+        if value.shape != (shape := self._default.shape):
+            raise InvalidInputError(f"{self._name} must have shape {shape}, got {value.shape}.")
+        self._cell(env).set(value)
+
+    def _cell(self, env: object) -> Cell:
+        if self._name not in vars(env):
+            vars(env)[self._name] = Cell(self._name, self._default)
+        return vars(env)[self._name]
+
+
+class GraphEnv:
+    """The base of environments that are graphs. Subclasses set the spaces, and write three methods.
+
+    A state is a dict of tensors with a row for each of `n` environments. symrl resets those whose
+    episode has ended, applies `max_episode_steps`, and keeps each episode's last observation.
+    """
+
+    observation_space: gym.Space
+    action_space: gym.Space
+    max_episode_steps: int | None = None
+    _simulator_type: ClassVar[type[Simulator]] = Simulator
+
+    def initial(self, ctx: Context, n: int) -> Tensors:
+        """Returns `n` fresh states. Random numbers come from `ctx.uniform` and `ctx.normal`."""
+        raise NotImplementedError(f"{type(self).__name__} needs an initial(self, ctx, n).")
+
+    def observe(self, state: Tensors) -> "tf.Tensor | Tensors":
+        """Returns the observations, `(n, ...)`; for a Dict or Tuple space, a nest of those."""
+        raise NotImplementedError(f"{type(self).__name__} needs an observe(self, state).")
+
+    def transition(self, ctx: Context, state: Tensors, action: tf.Tensor) -> tuple[object, ...]:
+        """Takes one step, given actions of shape `(n, *action_space.shape)`.
+
+        Returns:
+            The next state; the rewards, `(n,)`; whether each episode has terminated, `(n,)`; and
+            optionally a dict of infos, each `(n, ...)`.
+        """
+        raise NotImplementedError(
+            f"{type(self).__name__} needs a transition(self, ctx, state, action)."
+        )
+
+    def action_masks(self, state: Tensors) -> "tf.Tensor | None":
+        """Returns which actions are allowed, `(n, choices)`; by default None, for no masks."""
+        return None
+
+    def to_gymnasium(self) -> gym.Env:
+        """Returns one copy of it as an ordinary environment, for any library."""
+        for name in ("observation_space", "action_space"):
+            if not isinstance(getattr(self, name, None), gym.Space):
+                raise InvalidInputError(f"{type(self).__name__} needs a Gymnasium space as {name}.")
+        env, limit = GymnasiumAdapter(self), self.max_episode_steps
+        if limit is None:
+            return env
+        return gym.wrappers.TimeLimit(env, checks.integer("max_episode_steps", limit))
+
+    def simulator(self, count: int) -> Simulator:
+        return self._simulator_type(self, count)
+
+    def get_settings(self) -> State:
+        names = (name for name in dir(type(self)) if isinstance(getattr(type(self), name), Setting))
+        return {name: getattr(self, name) for name in names}
