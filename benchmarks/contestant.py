@@ -256,8 +256,8 @@ class Rejax:
 
     def off_policy(self, algorithm, env, width, batch, block):
         """It copies its replay at every step on a CPU, so it gets a small one."""
-        relu = {"activation": "relu"}
-        networks = {"actor_kwargs": relu, "critic_kwargs": relu} if algorithm == "TD3" else {}
+        names = ("actor_kwargs", "critic_kwargs") if algorithm == "TD3" else ()
+        networks = {name: {"activation": "relu"} for name in names}
         made = getattr(self.rejax, algorithm).create(
             env="Pendulum-v1", batch_size=batch, buffer_size=2048, fill_buffer=WARMUP, **networks
         )

@@ -36,7 +36,8 @@ def present(line):
         bases = {base.__name__ for base in thing.__mro__}
         kept = [name for name in line.split(" from ")[1].split(", ") if name in bases]
         return f"{path} derives from {', '.join(kept)}"
-    has_signature = inspect.isroutine(thing) or (inspect.isclass(thing) and line != path)
+    is_function = inspect.isroutine(thing) and callable(thing)
+    has_signature = is_function or (inspect.isclass(thing) and line != path)
     return path + signature(thing) if has_signature else path
 
 

@@ -41,7 +41,7 @@ from symrl.utils.types import Metrics, Observation
 
 # A worker's block is what its death loses, and what Ctrl-C waits for.
 _MAX_BLOCK_STEPS = 64
-_MAX_ASSESSED_NUMBERS = 2**22
+_ASSESSED_ROWS, _MAX_ASSESSED_NUMBERS = 512, 2**22
 
 
 class OnPolicyAgent(Agent):
@@ -142,7 +142,9 @@ class OnPolicyAgent(Agent):
         if normalizer is not None and is_first:
             normalizer.update(steps["obs"])
         data = {key: steps[key] for key in ("obs", "action", *self._extra_names)}
-        data["pdist"], value, next_value = self._assess_in_parts(data, steps["next_obs"])
+        assessed = self._assess(*self._in_parts(data, steps["next_obs"]))
+        size = len(data["action"])
+        data["pdist"], value, next_value = (x.reshape(-1, *x.shape[2:])[:size] for x in assessed)
         if self.policy.state_field is not None:
             data |= sequences.lined_up(steps["worker"], steps["is_last"])
         reward, ends = steps["reward"] / self.reward_scale, steps["terminated"] | steps["is_last"]
@@ -214,8 +216,7 @@ class OnPolicyAgent(Agent):
 
     def prepare_learning(self) -> None:
         config, data = self.config, self._blank_data()
-        part = take(data, slice(self._part_size(config.rollout_size)))
-        self._assess.prepare(self._acted_on(part), part["obs"])
+        self._assess.prepare(*self._in_parts(data, data["obs"]))
         if self.critic is not None or type(self).update is not OnPolicyAgent.update:
             shape = self._minibatch_shape(config.rollout_size)
             blocks = config.epochs * (config.rollout_size // math.prod(shape))
@@ -237,7 +238,7 @@ class OnPolicyAgent(Agent):
         builder.remember("rollout")
         self._extra_names = [column.name for column in self._registry.extras]
         self._shuffler = builder.keep("shuffler", Streams(builder.seed("shuffle")))
-        self._assess = builder.compile("assessment", self._assessment)
+        self._assess = builder.compile("assessment", self._assessment, repeat=True)
         self._minibatches = builder.compile(
             "step", self._on_rows, repeat=True, shared=["data"], seed=builder.seed("update")
         )
@@ -263,20 +264,15 @@ class OnPolicyAgent(Agent):
         state = {STATE: data[STATE]} if self.policy.state_field else {}
         return {name: data[name] for name in ("obs", MASK) if name in data} | state
 
-    def _part_size(self, size: int) -> int:
-        """A whole rollout of images would take a gigabyte of activations."""
-        size = min(size, self.config.rollout_size)  # so that longer ones need no further shape
-        is_large = size * self.spec.observation_dim > _MAX_ASSESSED_NUMBERS
-        return min(self.config.batch_size, size) if is_large else size
-
-    def _assess_in_parts(self, data: Batch, next_obs: Observation) -> tuple[np.ndarray, ...]:
-        inputs, size = (self._acted_on(data), next_obs), len(data["action"])
-        if (rows := self._part_size(size)) == size:
-            return self._assess(*inputs)
-        recording.on_host("it assesses a large rollout in parts")
-        parts = np.resize(np.arange(size), (math.ceil(size / rows), rows))
-        results = nests.concatenate([self._assess(*take(inputs, part)) for part in parts])
-        return take(results, slice(size))
+    def _in_parts(self, data: Batch, next_obs: Observation) -> tuple[Batch, Observation]:
+        """As `(parts, rows, ...)`, so that activations stay in the cache. The last part wraps."""
+        config, size = self.config, len(data["action"])
+        is_large = config.rollout_size * self.spec.observation_dim > _MAX_ASSESSED_NUMBERS
+        rows = min(config.rollout_size, _ASSESSED_ROWS, config.batch_size if is_large else size)
+        inputs, shape = (self._acted_on(data), next_obs), (math.ceil(size / rows), rows)
+        if size % rows:
+            return take(inputs, np.resize(np.arange(size), shape))
+        return nests.apply(lambda x: x.reshape(*shape, *x.shape[1:]), inputs)
 
     def _assessment(self, ctx: Context, seen: Batch, next_obs: tf.Tensor) -> tuple[tf.Tensor, ...]:
         critic, now = self.critic, self.distribution(seen)
