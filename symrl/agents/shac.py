@@ -1,18 +1,16 @@
 """Short-horizon actor-critic (Xu et al., 2022)."""
 
-from collections.abc import Mapping
 from typing import NoReturn, cast
 
 import gymnasium as gym
 import numpy as np
 import tensorflow as tf
-from numpy.typing import ArrayLike
 
 from symrl.agents.base.batches import Batch
 from symrl.agents.base.builder import Builder
 from symrl.agents.base.on_policy import OnPolicyAgent
 from symrl.compiler.frontend.arrays import as_array, as_number
-from symrl.compiler.frontend.recording import Buffer, traceable
+from symrl.compiler.frontend.recording import traceable
 from symrl.configs import SHACConfig
 from symrl.critics import ValueMLP
 from symrl.envs.graph.contract import Tensors
@@ -23,7 +21,6 @@ from symrl.errors import DivergenceError, InvalidInputError, UsageError
 from symrl.executors import Context
 from symrl.executors.compiled import compile
 from symrl.experience.collectors.graph import STATE_PREFIX
-from symrl.experience.exploration.sampling import SamplingExplorer
 from symrl.parts import minimize
 from symrl.policies import GaussianMLPPolicy
 from symrl.updaters import Adam
@@ -47,7 +44,7 @@ class SHAC(OnPolicyAgent):
     critic: ValueMLP
 
     def build(self, builder: Builder) -> None:
-        """Makes the networks, and keeps each step's state and noise for the gradient."""
+        """Makes the networks, and keeps each step's state for the gradient."""
         builder.action_bounds()
         # The objective moves with the critic, so the moments must forget soon.
         optimizers = (Adam(beta_1=0.7, beta_2=0.95) for _ in range(2))
@@ -57,11 +54,11 @@ class SHAC(OnPolicyAgent):
         self.critic = builder.critic(
             ValueMLP, activation=self.config.activation or "elu", optimizer=next(optimizers)
         )
-        if not self.policy.squash or self.policy.state_dependent:
-            raise InvalidInputError("SHAC needs a policy with squash=True, and plain noise.")
-        self.target_critic, size = builder.target(self.critic), self.policy.noise_size
-        builder.extra("noise", (size,))
-        builder.explore(_NotingExplorer(self.spec.action_space, size, self.config.n_envs))
+        if not self.policy.squash:
+            raise InvalidInputError(
+                "SHAC needs a GaussianMLPPolicy with squash=True as its policy."
+            )
+        self.target_critic = builder.target(self.critic)
         self._climb = builder.compile("climb", self._climb_through_the_simulator)
         is_absent = builder.is_loading and not self._setup.source.can_make  # it only has to act
         self._env = None if is_absent else _differentiable(self._setup.source, self.spec)
@@ -90,13 +87,13 @@ class SHAC(OnPolicyAgent):
             return
         super().prepare_learning()
         zeros = np.zeros(self.config.rollout_size, bool)
-        blank = self._blank_data() | dict.fromkeys(("terminated", "is_last", "worker"), zeros)
+        blank = self._blank_data() | dict.fromkeys(("is_last", "worker"), zeros)
         self._climb.prepare(self._window(blank), np.ones(()))
 
     def _window(self, steps: Batch) -> Batch:
         """What the gradient needs of a rollout, as `(steps, environments, ...)`."""
         names = [name for name in steps if name.startswith(STATE_PREFIX)]
-        columns = {name: steps[name] for name in (*names, "noise", "terminated")}
+        columns = {name: steps[name] for name in names}
         # Rows that were saved with another n_envs do not follow each other.
         later = (np.arange(len(steps["worker"])) + self.config.n_envs) % len(steps["worker"])
         columns["is_last"] = steps["is_last"] | (steps["worker"] != steps["worker"][later])
@@ -109,33 +106,41 @@ class SHAC(OnPolicyAgent):
         return -minimize(lambda: -self._mean_return(ctx, window, scale), self.policy)
 
     def _mean_return(self, ctx: Context, window: Batch, scale: tf.Tensor) -> tf.Tensor:
-        """Plays the window again. States keep their recorded values, and gain their gradients."""
-        env, is_last = cast(GraphEnv, self._env), window["is_last"]
-        rows = {k: tf.unstack(x) for k, x in window.items()}
-        keys = [name.removeprefix(STATE_PREFIX) for name in window if name.startswith(STATE_PREFIX)]
-        discount, moved = tf.ones(self.config.n_envs), dict[str, tf.Tensor]()
-        rewards, discounts, reached = [], [], []
-        for t, noise in enumerate(rows["noise"]):
-            state = {key: rows[STATE_PREFIX + key][t] for key in keys}
-            state |= {key: state[key] + change for key, change in moved.items()}
-            action = self.policy.distribution(env.observe(dict(state))).sample(noise)
-            after, reward, *_ = env.transition(ctx, state, action)
-            after = cast(Tensors, after)
-            rewards.append(discount * tf.cast(reward, tf.float32))
-            discounts.append(discount := discount * self.config.gamma)
-            reached.append(after)
-            discount = tf.where(rows["is_last"][t], 1.0, discount)
-            moved = {
-                k: _change(x, rows["is_last"][t]) for k, x in after.items() if x.dtype.is_floating
-            }
+        """Plays anew from the first states of the rollout, and from those after its resets.
 
-        # The critic stands in for the rest at a time limit and at the window's end.
-        is_cut = tf.concat([is_last[:-1], tf.ones_like(is_last[-1:])], 0) & ~window["terminated"]
-        states = {key: tf.concat([after[key] for after in reached], 0) for key in keys}
-        values = tf.reshape(self.target_critic.get_values(env.observe(states)), is_last.shape)
-        return tf.reduce_mean(
-            tf.stack(rewards) / scale + tf.where(is_cut, tf.stack(discounts) * values, 0.0)
-        )
+        The draws are fresh, so an episode may end at another step than the recorded one did.
+        """
+        assert self._env is not None
+        columns = {k.removeprefix(STATE_PREFIX): x for k, x in window.items() if k != "is_last"}
+        recorded = [
+            {k: x[t] for k, x in columns.items()} for t in range(window["is_last"].shape[0])
+        ]
+        state, count = recorded[0], self.config.n_envs
+        discount, is_live = tf.ones(count), tf.ones(count, tf.bool)
+        rewards, weights, reached = [], [], []
+        for is_last, later in zip(
+            tf.unstack(window["is_last"]), [*recorded[1:], recorded[0]], strict=True
+        ):
+            action = self.policy.distribution(self._env.observe(dict(state))).sample()
+            moved, reward, terminated, *_ = self._env.transition(ctx, dict(state), action)
+            rewards.append(tf.where(is_live, discount * tf.cast(reward, tf.float32), 0.0))
+            discount, is_live = (
+                discount * self.config.gamma,
+                is_live & ~tf.cast(terminated, tf.bool),
+            )
+
+            # The critic stands in for the rest of an episode that is cut off.
+            is_cut = is_last | (later is recorded[0])
+            weights.append(tf.where(is_cut & is_live, discount, 0.0))
+            # One that has ended stands still, since it might otherwise run on into NaN.
+            after = {k: _where(is_live, cast(Tensors, moved)[k], x) for k, x in state.items()}
+            reached.append(after)
+            state = {k: _where(is_last, x, after[k]) for k, x in later.items()}
+            discount, is_live = tf.where(is_last, 1.0, discount), is_live | is_last
+
+        states = {key: tf.concat([after[key] for after in reached], 0) for key in columns}
+        values = self.target_critic.get_values(self._env.observe(states))
+        return tf.reduce_mean(tf.concat(rewards, 0) / scale + tf.concat(weights, 0) * values)
 
 
 def _differentiable(source: EnvSource, spec: EnvSpec) -> GraphEnv:
@@ -172,24 +177,6 @@ def _differentiable(source: EnvSource, spec: EnvSpec) -> GraphEnv:
     return env
 
 
-def _change(x: tf.Tensor, is_last: tf.Tensor) -> tf.Tensor:
-    """Zeros that have the gradient of `x`, except in the rows where a new episode begins."""
-    return tf.where(
-        tf.reshape(is_last, [-1] + [1] * (x.shape.rank - 1)), 0.0, x - tf.stop_gradient(x)
-    )
-
-
-class _NotingExplorer(SamplingExplorer):
-    """Keeps the noise of each sample as an extra."""
-
-    def __init__(self, space: gym.Space, size: int, rows: int) -> None:
-        super().__init__(space, "normal", size)
-        self._noise = Buffer.zeros((rows, size), np.float32)
-
-    def _draws(self, rows: int) -> np.ndarray:
-        self._noise.put(np.arange(rows), noise := super()._draws(rows))
-        return noise
-
-    @traceable
-    def extras(self, leaves: list[np.ndarray]) -> Mapping[str, ArrayLike]:
-        return {"noise": self._noise.rows(np.arange(len(leaves[0])))}
+def _where(rows: tf.Tensor, x: tf.Tensor, other: tf.Tensor) -> tf.Tensor:
+    rows = tf.reshape(rows, [-1] + [1] * (other.shape.rank - 1))
+    return tf.where(rows, tf.cast(x, other.dtype), other)

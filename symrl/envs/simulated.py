@@ -62,7 +62,8 @@ class GraphTask:
     def repeat(self, changes: State) -> None:
         """A setting that began with another value is one that the user has chosen anew."""
         for name, (first, value) in changes.items():
-            if np.array_equal(self._first.get(name, []), first):
+            if any(np.array_equal(self._first.get(name, []), x) for x in (first, value)):
+                self._first[name] = first
                 setattr(self.env, name, value)
 
     @classmethod

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeGuard
 
 import gymnasium as gym
+import numpy as np
 from gymnasium.wrappers import OrderEnforcing, TimeLimit
 
 from symrl.envs import wrappers as wrapping
@@ -110,7 +111,10 @@ class EnvSource:
         made = {"id": _name(getattr(env, "func", core(env))), "kwargs": {}}
         made["kwargs"] = {key: recipes.describe_if_plain(x) for key, x in kwargs.items()}
         wrappers = [x if isinstance(x, str) else _name(x) for x in self.wrappers]
-        return {"env": self.origin or made, "wrappers": wrappers}
+        now = {name: np.asarray(x).tolist() for name, (_, x) in self.settings.items()}
+        return {"env": self.origin or made, "wrappers": wrappers} | (
+            {"settings": now} if now else {}
+        )
 
     @property
     def fixed_count(self) -> int | None:

@@ -70,7 +70,7 @@ class Reporter:
         counts: Counts,
         request: Request,
         evaluate: Callable[[], Evaluation],
-        task: State | None,
+        task: Callable[[], State],
         target: int,
     ) -> None:
         """`task` describes the environment that `evaluate` plays in."""
@@ -185,7 +185,9 @@ class Reporter:
         if run is not None and result.mean > self._score_to_beat(run):
             if self._driver.can_save:
                 self._driver.save(run.best, False)
-            run.update(best_return=result.mean, best_steps=self._counts.steps, best_task=self._task)
+            run.update(
+                best_return=result.mean, best_steps=self._counts.steps, best_task=self._task()
+            )
         self.wants_stop |= goal is not None and result.mean >= goal
         info = self._columns("eval_info", result.info)
         if result.success_rate is not None:
@@ -196,7 +198,7 @@ class Reporter:
         """One from another task counts for nothing. The policy that made it is set aside."""
         if "best_return" not in run.record:
             return -np.inf
-        if run.record.get("best_task") == self._task or self._is_task_of_unlabelled_best(run):
+        if run.record.get("best_task") == self._task() or self._is_task_of_unlabelled_best(run):
             return float(run.record["best_return"])
         if run.best.exists():
             with files.writing(run.best):
@@ -209,7 +211,7 @@ class Reporter:
             return "best_task" not in run.record
         best = checkpoints.read(run.best, None)
         wrappers = best["wrappers"], best["parts"]["trainer"]["statistics"]
-        is_same = self._eval_env is not None or best["env"] in (None, (self._task or {})["env"])
+        is_same = self._eval_env is not None or best["env"] in (None, self._task()["env"])
         return is_same and "Reward" not in str(wrappers)
 
     def _columns(self, prefix: str, info: Mapping[str, float]) -> dict[str, float]:

@@ -166,7 +166,9 @@ class Trainer(Counts):
         def goes_on() -> bool:
             return counts.steps < target and interrupts.received is None and not reporter.wants_stop
 
-        task = None if source is None else source.description
+        def task() -> State:
+            return (source or self.source).description
+
         reporter = Reporter(self.driver, counts, request, evaluate, task, target)
         with Interrupts(self.step_lock) as interrupts:
             self._interrupts = interrupts

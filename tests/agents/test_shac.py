@@ -22,7 +22,7 @@ def test_its_step_follows_the_gradient_of_the_return_as_worked_by_hand():
             return {"x": x, "age": state["age"] + 1}, -(x**2), abs(x) > 1.2
 
     policy = symrl.GaussianMLPPolicy(Calm(), hidden=(), squash=True)
-    policy.define_exe(symrl.SGD(1.0))
+    policy.define_exe(symrl.SGD(1.0), init={"out_bias": [0.3, -15]})  # as good as no noise
     options = {"normalize_observations": False, "normalize_rewards": False, "gamma": 0.9}
     agent = symrl.SHAC(Calm, policy=policy, n_envs=8, rollout_steps=5, **options)
     with pytest.warns(UserWarning, match="no update"):
@@ -30,7 +30,7 @@ def test_its_step_follows_the_gradient_of_the_return_as_worked_by_hand():
     held, start = agent.rollout._columns, policy.get_parameters_flat()
     other, critic = policy.clone(), agent.critic.clone()
     agent.train(8, progress=False)
-    obs, noise = held.obs[0].array.reshape(5, 8, 2), held.extras["noise"].array.reshape(5, 8, 1)
+    obs = held.obs[0].array.reshape(5, 8, 2)
     last, ended = held.is_last.array.reshape(5, 8), held.terminated.array.reshape(5, 8)
     assert ended.any() and (last & ~ended).any()
 
@@ -38,7 +38,7 @@ def test_its_step_follows_the_gradient_of_the_return_as_worked_by_hand():
         other.set_parameters_flat(parameters)
         total, now, discount = 0.0, obs[0], np.ones(8)
         for t in range(5):
-            x = now[:, 0] + np.asarray(other.distribution(now).sample(noise[t]))[:, 0]
+            x = now[:, 0] + other.get_actions(now)[:, 0]
             now = np.stack([x, now[:, 1] + 1], axis=1)
             is_cut = (last[t] | (t == 4)) & ~ended[t]
             total += (discount * (-(x**2) + 0.9 * is_cut * critic.get_values(now))).sum()
@@ -49,6 +49,26 @@ def test_its_step_follows_the_gradient_of_the_return_as_worked_by_hand():
     shifts = 1e-2 * np.eye(len(start))
     slope = [(mean_return(start + shift) - mean_return(start - shift)) / 2e-2 for shift in shifts]
     np.testing.assert_allclose(policy.get_parameters_flat() - start, slope, rtol=0.02, atol=2e-3)
+
+
+def test_noise_in_a_transition_and_a_changed_attribute_count():
+    class Gamble(Drift):
+        """The noise that an action causes is paid for a step later."""
+
+        pay = 0.5
+
+        def transition(self, ctx, state, action):
+            x = action[:, 0] * ctx.normal(state["x"].shape)
+            reward = self.pay * action[:, 0] - state["x"] ** 2
+            return state | {"x": x}, reward, False
+
+    policy = symrl.GaussianMLPPolicy(env := Gamble(), hidden=(), squash=True)
+    policy.define_exe(symrl.Adam(3e-3), init={"out_bias": [0, -15]})
+    agent = symrl.SHAC(env, policy=policy, n_envs=32, rollout_steps=3)
+    for env.pay in (0.5, -0.5):
+        assert agent.train(40_000, progress=False).predict([0, 0]) == pytest.approx(
+            [env.pay / 2], abs=0.12
+        )
 
 
 class Rounded(Drift):

@@ -8,6 +8,7 @@ import threading
 import gymnasium as gym
 import numpy as np
 import pytest
+import tensorflow as tf
 
 import symrl
 from symrl import cli
@@ -111,19 +112,48 @@ def test_a_setting_changes_without_compiling_and_is_saved(tmp_path):
     assert agent._trainer.native.routine._sequence is program
     agent.save(tmp_path / "agent")
     assert symrl.load(tmp_path / "agent", env=Drift).evaluate(1).info["wind"] == 5
-    assert copy.deepcopy(agent).evaluate(1).info["wind"] == 5
-    (chosen := Drift()).wind = 2
+    copy.deepcopy(agent).save(tmp_path / "copy")
+    assert symrl.load(tmp_path / "copy", env=Drift).evaluate(1).info["wind"] == 5
+    (chosen := copy.copy(env)).wind = 2
+    assert env.wind == 5
     assert symrl.load(tmp_path / "agent", env=chosen).evaluate(1).info["wind"] == 2
     for bad in (np.nan, [1, 2]):
         with pytest.raises(symrl.InvalidInputError, match="wind"):
             env.wind = bad
 
 
+def test_best_is_judged_under_the_present_settings(tmp_path):
+    def harden(agent, row):
+        env.wind = 5 * (agent.steps >= 60)
+
+    agent = make("PPO", env := Drift())
+    agent.train(90, run_dir=tmp_path, eval_every=30, progress=False, callbacks=harden)
+    assert symrl.load(tmp_path / "best").steps == 90 and len([*tmp_path.glob("best_step_*")]) == 1
+
+
+def test_hindsight_finds_the_environments_own_reward():
+    class Reach(Drift):
+        place = gym.spaces.Box(-9, 9, (1,))
+        observation_space = gym.spaces.Dict(achieved_goal=place, desired_goal=place)
+
+        def observe(self, state):
+            return {"achieved_goal": state["x"][:, None], "desired_goal": 0 * state["x"][:, None]}
+
+        def compute_reward(self, reached, wanted, info):
+            return -np.square(reached - wanted).sum(-1)
+
+    agent = small("DDPG", Reach(edge=99.0), hindsight=4).train(70, progress=False)
+    assert agent.replay.sample(99)["obs"]["desired_goal"].any()
+
+
 def test_a_plain_attribute_that_changes_is_seen_too():
     agent = make("PPO", env := Drift(edge=100.0))
     assert trained(agent, 210)[-1]["episode_length"] == 7
-    env.edge = 0.0
-    assert trained(agent, 60, log_every=30)[-1]["episode_length"] == 1
+    for edge, length in ((tf.constant(0.0), 1), (tf.constant(99.0), 7)):
+        env.edge = edge
+        assert trained(agent, 60, log_every=30)[-1]["episode_length"] == length
+    with pytest.raises(symrl.UsageError, match="max_episode_steps cannot change"):
+        env.max_episode_steps = 3
 
 
 @pytest.mark.parametrize("name", ["PPO", "SAC"])

@@ -1,5 +1,8 @@
 """The twins against Gymnasium's own tasks, and `MujocoEnv`."""
 
+import copy
+import re
+
 import gymnasium as gym
 import numpy as np
 import pytest
@@ -84,6 +87,23 @@ def test_to_gymnasium_passes_gymnasiums_checker(env):
     env = gym.make(env) if isinstance(env, str) else env().to_gymnasium()
     check_env(env.unwrapped)
     assert env.observation_space.contains(env.reset(seed=0)[0])
+
+
+def test_a_copy_of_a_twin_goes_on_from_its_state():
+    env = gym.make("symrl/Pendulum-v1")
+    with pytest.raises(gym.error.ResetNeeded):
+        env.unwrapped.step([0])
+    env.reset(seed=0)
+    assert copy.deepcopy(env).step([1])[1] == env.step([1])[1] < -0.1
+
+
+def test_the_state_follows_an_actuators_activation(tmp_path):
+    motor = '<general joint="x" dyntype="integrator" ctrlrange="-1 1"/>'
+    (path := tmp_path / "é.xml").write_text(re.sub("<motor.*?>", motor, Slider.xml))
+    simulator = type("Lagging", (Slider,), {"xml": path})().simulator(1)
+    simulator.reset(np.ones(1, bool))
+    simulator.step(np.ones((1, 1), np.float32))
+    assert simulator.arrays()["act"].item() == pytest.approx(0.02)
 
 
 def test_a_policy_from_the_twin_scores_on_gymnasiums_own():

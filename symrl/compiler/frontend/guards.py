@@ -16,6 +16,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
+import tensorflow as tf
 
 _OWN = str(Path(__file__).parents[2])
 _LIBRARIES = (sysconfig.get_path("stdlib"), *site.getsitepackages())
@@ -48,6 +49,8 @@ def _snapshot(value: object, depth: int = 0) -> object:
     """Something that is equal for equal data. `_ABSENT` if the value is not data."""
     if isinstance(value, int | float | str | np.generic | None):
         return value if value == value else "NaN"
+    if isinstance(value, tf.Tensor) and not tf.is_symbolic_tensor(value):
+        value = np.asarray(value)
     if isinstance(value, np.ndarray):
         return (value.shape, value.tobytes()) if value.size <= _MAX_ITEMS else id(value)
     if dataclasses.is_dataclass(value) and type(value).__dataclass_params__.frozen:  # type: ignore[union-attr]

@@ -36,6 +36,8 @@ class GymnasiumAdapter(gym.Env):
         return self._first_row(self._simulator.reset(np.ones(1, bool)))
 
     def step(self, action: object) -> tuple[object, float, bool, bool, State]:
+        if not vars(self).keys() & {"_simulator", "_copied"}:
+            raise gym.error.ResetNeeded("Call reset before the first step.")
         obs, info = self._first_row(result := self._simulator.step(self._action.one(action)[None]))
         return (
             obs,
@@ -45,13 +47,23 @@ class GymnasiumAdapter(gym.Env):
             info,
         )
 
+    def __getattr__(self, name: str) -> object:
+        if name in ("compute_reward", "compute_terminated"):  # for hindsight
+            return getattr(self.graph_env, name)
+        raise AttributeError(name)
+
     def __getstate__(self) -> State:
-        """A copy needs a reset."""
-        return {name: value for name, value in vars(self).items() if name != "_simulator"}
+        state = dict(vars(self))
+        if (simulator := state.pop("_simulator", None)) is not None:
+            state["_copied"] = simulator.get_state()
+        return state
 
     @functools.cached_property
     def _simulator(self) -> Simulated:
-        return self.graph_env.simulator(1)
+        simulator = self.graph_env.simulator(1)
+        if (state := vars(self).pop("_copied", None)) is not None:
+            simulator.set_state(state)
+        return simulator
 
     def _first_row(self, result: Result) -> tuple[object, State]:
         pairs = zip(result.obs, self._format.fields, strict=True)

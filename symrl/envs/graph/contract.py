@@ -1,6 +1,9 @@
 """Holds what a graph environment returns to its spaces, while it is traced and as it runs."""
 
 import contextlib
+import pickle
+import random
+import re
 from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
@@ -13,6 +16,7 @@ from symrl.utils.fields import Field
 from symrl.utils.spaces import ObservationFormat
 
 Tensors = dict[str, tf.Tensor]
+_STATEFUL_DRAW = re.compile("Random|Rng|Multinomial|(Parameterized)?TruncatedNormal")
 
 
 class Contract:
@@ -108,10 +112,12 @@ class Contract:
 
     def traced(self, function: Callable[[], object], *, twice: bool) -> object:
         """The specs of its results. Refuses randomness that is not seeded and saved."""
+        before = _global_generators()
         with self._tracing():
             first, *others = (Stage(function, [], np.float32) for _ in range(1 + twice))
         graph = first.traced.graph
-        is_random = any(op.type.startswith("Random") for op in graph.get_operations())
+        is_random = any(_STATEFUL_DRAW.match(op.type) for op in graph.get_operations())
+        is_random |= twice and before != _global_generators()
         if is_random or any(_constants(other) != _constants(first) for other in others):
             raise self._error(
                 "it draws from tf.random, NumPy or Python, whose numbers would not be seeded and "
@@ -144,6 +150,10 @@ def _range_of(field: Field) -> tuple[np.ndarray, np.ndarray]:
         limits = np.iinfo(np.int64 if field.dtype == np.uint64 else field.dtype)
         return np.array(limits.min, np.int64), np.array(limits.max, np.int64)
     return field.start.reshape(field.shape), (field.start + field.counts - 1).reshape(field.shape)
+
+
+def _global_generators() -> bytes:
+    return pickle.dumps((random.getstate(), np.random.get_state()))  # noqa: NPY002
 
 
 def _constants(stage: Stage) -> list[bytes]:

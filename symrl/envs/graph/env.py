@@ -1,5 +1,6 @@
 """`GraphEnv`: an environment written as TensorFlow functions on batches."""
 
+import copy
 from typing import ClassVar, Self, overload
 
 import gymnasium as gym
@@ -10,11 +11,13 @@ from numpy.typing import ArrayLike
 from symrl.compiler.frontend.tracing import Cell
 from symrl.envs.graph.adapter import GymnasiumAdapter
 from symrl.envs.graph.simulator import Simulator, Tensors
-from symrl.errors import InvalidInputError
+from symrl.errors import InvalidInputError, UsageError
 from symrl.executors import Context
 from symrl.executors.methods import Array
 from symrl.utils import checks
 from symrl.utils.types import State
+
+_FIXED = ("observation_space", "action_space", "max_episode_steps", "xml", "fields")
 
 
 class Setting:
@@ -64,6 +67,20 @@ class GraphEnv:
     action_space: gym.Space
     max_episode_steps: int | None = None
     _simulator_type: ClassVar[type[Simulator]] = Simulator
+    _is_in_use = False
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if self._is_in_use and name in _FIXED:
+            raise UsageError(f"{name} cannot change once it is in use. Make another environment.")
+        super().__setattr__(name, value)
+
+    def __copy__(self) -> Self:
+        """With settings of its own."""
+        twin = object.__new__(type(self))
+        for name, value in vars(self).items():
+            vars(twin)[name] = copy.copy(value) if isinstance(value, Cell) else value
+        vars(twin).pop("_is_in_use", None)
+        return twin
 
     def initial(self, ctx: Context, n: int) -> Tensors:
         """Returns `n` fresh states. Random numbers come from `ctx.uniform` and `ctx.normal`."""
@@ -93,7 +110,7 @@ class GraphEnv:
         for name in ("observation_space", "action_space"):
             if not isinstance(getattr(self, name, None), gym.Space):
                 raise InvalidInputError(f"{type(self).__name__} needs a Gymnasium space as {name}.")
-        env, limit = GymnasiumAdapter(self), self.max_episode_steps
+        env, limit, self._is_in_use = GymnasiumAdapter(self), self.max_episode_steps, True
         if limit is None:
             return env
         return gym.wrappers.TimeLimit(env, checks.integer("max_episode_steps", limit))

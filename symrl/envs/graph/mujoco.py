@@ -42,10 +42,11 @@ class _MujocoSimulator(Simulator):
         # Unless it is persistent, a field that a step leaves alone is another simulation's.
         self._batch = batch = library.Batch(env.model, count, threads, persistent=True)
         self._model_fields = library.MODEL_FIELDS
-        self._substeps = checks.integer("frame_skip", env.frame_skip)
+        checks.integer("frame_skip", env.frame_skip)
         names = (checks.choice("field", name, library.DATA_FIELDS) for name in env.fields)
-        self._fields = {name: batch.bind(name) for name in ("qpos", "qvel", *names)}
         self._written = {name: batch.bind(name) for name in _WRITTEN}
+        self._fields = {name: x for name, x in self._written.items() if x.size}
+        self._fields |= {name: batch.bind(name) for name in names}
         self._data = _mujoco().MjData(env.model)
         super().__init__(env, count)
         self._compile(initial=self._initial, control=self._control)
@@ -66,7 +67,7 @@ class _MujocoSimulator(Simulator):
         recording.on_host(_ON_HOST)
         state, is_plain = self.arrays(), type(self.env).control is MujocoEnv.control
         self._batch.ctrl = action if is_plain else self._programs["control"](state, action)
-        self._simulate(self._batch.step, None, self._substeps)
+        self._simulate(self._batch.step, None, self.env.frame_skip)
         return self._run("step", state, action, self._read(np.arange(self.count)))
 
     def get_state(self) -> State:
@@ -146,7 +147,7 @@ class MujocoEnv(GraphEnv):
     """The base of environments on a MuJoCo model, which all cores step together.
 
     Subclasses set `xml` and `observation_space`, and write `observe` and `outcome`. A state has
-    `qpos`, `qvel`, the other `fields` of MuJoCo's data, and all that `initial` gave.
+    `qpos`, `qvel`, any `act`, the other `fields` of MuJoCo's data, and all that `initial` gave.
     """
 
     xml: str | os.PathLike[str]
@@ -159,7 +160,7 @@ class MujocoEnv(GraphEnv):
 
     @functools.cached_property
     def model(self) -> "mujoco.MjModel":  # type: ignore[name-defined]  # noqa: F821
-        """The compiled `mujoco.MjModel`."""
+        """The compiled `mujoco.MjModel`. Simulations copy it, so change it before they begin."""
         text, kind = os.fspath(self.xml), _mujoco().MjModel
         try:
             return (
