@@ -9,7 +9,7 @@ from symrl.agents.base.batches import Batch, checked_batch, take
 from symrl.agents.base.builder import Builder
 from symrl.agents.base.on_policy import OnPolicyAgent
 from symrl.compiler.frontend import recording
-from symrl.compiler.frontend.arrays import as_number
+from symrl.compiler.frontend.numpy_ops import as_number
 from symrl.compiler.frontend.recording import traceable
 from symrl.configs import PolicyGradientConfig
 from symrl.errors import InvalidInputError

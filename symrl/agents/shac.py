@@ -9,7 +9,7 @@ import tensorflow as tf
 from symrl.agents.base.batches import Batch
 from symrl.agents.base.builder import Builder
 from symrl.agents.base.on_policy import OnPolicyAgent
-from symrl.compiler.frontend.arrays import as_array, as_number
+from symrl.compiler.frontend.numpy_ops import as_array, as_number
 from symrl.compiler.frontend.recording import traceable
 from symrl.configs import SHACConfig
 from symrl.critics import ValueMLP

@@ -5,7 +5,7 @@ import dataclasses
 import itertools
 from collections.abc import Iterable
 
-from symrl.cli import options, parsing
+from symrl.cli import flags, parsing
 from symrl.configs import CASES, CONFIGS, RunOptions
 from symrl.experiments import env_kwargs, planning
 from symrl.utils import checks
@@ -92,11 +92,11 @@ def add_options(parser: parsing.Parser, algorithm: str | None, *, is_run: bool =
         group = parser.add_argument_group(title)
         for option in members:
             suited = {case: x[option.name] for case, x in cases.items() if option.name in x}
-            options.add_flag(group, option, suited=suited)
+            flags.add_flag(group, option, suited=suited)
     # Other agents' flags parse too, so that the error can say whose they are.
     others = {name: one for kind in CONFIGS.values() for name, one in kind.options().items()}
     for name in others.keys() - known.keys() - taken:
-        options.add_flag(parser, others[name], is_shown=False)
+        flags.add_flag(parser, others[name], is_shown=False)
     parser.set_defaults(option_names={*known, *others})
 
 
@@ -136,9 +136,9 @@ def planned(args: argparse.Namespace) -> State:
 def gather(args: argparse.Namespace, also: Iterable[str] = ()) -> State:
     """All that the file and the flags give, by name. `also` are further keys of the file."""
     algorithm = planning.algorithm(args.algo)
-    given = {} if args.config is None else options.read_config(args.config, algorithm, also)
+    given = {} if args.config is None else flags.read_config(args.config, algorithm, also)
     for name in args.option_names & vars(args).keys():
-        given[name] = options.parsed(name, getattr(args, name), algorithm)
+        given[name] = flags.parsed(name, getattr(args, name), algorithm)
     if args.wrappers or "wrappers" in given:
         given["wrappers"] = parsing.wrappers(args.wrappers or given["wrappers"])
     steps = given.get("steps") if args.steps is None else args.steps

@@ -11,7 +11,7 @@ from numbers import Real
 import gymnasium as gym
 import numpy as np
 
-from symrl.envs.layers import Env, is_users, layers
+from symrl.envs.wrapper_stack import Env, is_users, layers
 
 
 def fingerprint(env: Env) -> dict[str, str]:

@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium import wrappers
 from gymnasium.vector import AsyncVectorEnv, VectorEnv, VectorRewardWrapper
 
-from symrl.envs.layers import Env, layers
+from symrl.envs.wrapper_stack import Env, layers
 from symrl.errors import InvalidInputError
 
 _MARK, _TAP = "_symrl_is_task", "_symrl_tap"

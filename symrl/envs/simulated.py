@@ -7,7 +7,7 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 
-from symrl.envs.layers import layers
+from symrl.envs.wrapper_stack import layers
 from symrl.utils.types import State, Stateful
 
 Arrays = dict[str, np.ndarray]

@@ -16,8 +16,8 @@ from gymnasium import wrappers
 from gymnasium.vector import AsyncVectorEnv, VectorObservationWrapper, VectorRewardWrapper
 from gymnasium.wrappers.utils import RunningMeanStd
 
-from symrl.envs.layers import Env, is_users, layers
 from symrl.envs.sources import EnvSource
+from symrl.envs.wrapper_stack import Env, is_users, layers
 from symrl.errors import InvalidInputError
 from symrl.utils.types import State
 

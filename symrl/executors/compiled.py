@@ -11,8 +11,8 @@ import tensorflow as tf
 from numpy.typing import DTypeLike
 
 from symrl.compiler.frontend import conditions, recording, tracing
-from symrl.compiler.frontend.arrays import is_traced
 from symrl.compiler.frontend.guards import Guards
+from symrl.compiler.frontend.numpy_ops import is_traced
 from symrl.compiler.frontend.randomness import Streams
 from symrl.compiler.frontend.recording import is_eager
 from symrl.compiler.frontend.staging import Stage, as_tensors, fill, present

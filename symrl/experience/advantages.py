@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from symrl.experience.sequences import chained
-from symrl.experience.steps import flags, length, series
+from symrl.experience.step_checks import flags, length, series
 from symrl.utils import checks
 
 

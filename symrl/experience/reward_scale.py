@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from symrl.compiler.frontend.arrays import as_number
+from symrl.compiler.frontend.numpy_ops import as_number
 from symrl.compiler.frontend.recording import Buffer, Held
 from symrl.experience.transitions import ABSENT, MAX_ENVS, Transitions
 from symrl.utils import checks

@@ -8,12 +8,12 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from symrl.compiler.frontend import recording
-from symrl.compiler.frontend.arrays import as_array, is_traced
+from symrl.compiler.frontend.numpy_ops import as_array, is_traced
 from symrl.compiler.frontend.recording import Buffer, Held
 from symrl.compiler.runtime.routines import Routine
 from symrl.errors import InvalidInputError
 from symrl.experience.masks import MASK
-from symrl.experience.steps import LARGEST_REWARD, checked_reward
+from symrl.experience.step_checks import LARGEST_REWARD, checked_reward
 from symrl.experience.transitions import ABSENT, Columns, Transitions
 from symrl.utils import checks
 from symrl.utils.fields import Column, Field

@@ -1,4 +1,7 @@
-"""Transitions as columns: the form in which steps travel from environments to agents."""
+"""Transitions as columns: the form in which steps travel from environments to agents.
+
+A further column needs no change here or in the replay: declare it as an extra, as masks are.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -6,7 +9,7 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
-from symrl.experience.steps import Step
+from symrl.experience.step_checks import Step
 from symrl.utils.spaces import ObservationFormat
 from symrl.utils.types import State
 

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from symrl.checkpoint.declared import HasState
 from symrl.compiler.frontend import recording
-from symrl.compiler.frontend.arrays import as_array
+from symrl.compiler.frontend.numpy_ops import as_array
 from symrl.compiler.frontend.recording import Held
 from symrl.compiler.frontend.tracing import Cell
 from symrl.compiler.runtime.routines import ArrayRoutine

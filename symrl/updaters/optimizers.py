@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from symrl.compiler.frontend import recording
-from symrl.compiler.frontend.arrays import is_traced
+from symrl.compiler.frontend.numpy_ops import is_traced
 from symrl.compiler.frontend.recording import Buffer
 from symrl.errors import InvalidInputError, UsageError
 from symrl.utils import checks

@@ -19,7 +19,7 @@ import tensorflow as tf
 
 import symrl
 from symrl import SGD, Adam, LearnedScalar, Updater
-from symrl.compiler.backends.native import helpers
+from symrl.compiler.backends.native.threads import thread_count
 from symrl.configs import CONFIGS
 from symrl.executors import Executor
 from symrl.graphs import Graph, dense, dropout, layer_norm
@@ -215,7 +215,7 @@ def test_threads_respect_affinity():
     allowed = os.sched_getaffinity(0)
     os.sched_setaffinity(0, [min(allowed)])
     try:
-        assert helpers.thread_count(None) == helpers.thread_count(8) == 1
+        assert thread_count(None) == thread_count(8) == 1
     finally:
         os.sched_setaffinity(0, allowed)
 

@@ -10,7 +10,7 @@ import tensorflow as tf
 from symrl.compiler.backends.native.elementwise import operations
 from symrl.compiler.frontend import tf_ops
 from symrl.compiler.ir import nodes as ir
-from symrl.compiler.ir.semantics import ELEMENTWISE
+from symrl.compiler.ir.primitives import ELEMENTWISE
 from tests.compiler import machines
 from tests.compiler.operations import OPERATIONS, SHARP, SMOOTH, WITHOUT_GRADIENT, size
 

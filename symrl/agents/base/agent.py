@@ -19,8 +19,8 @@ from symrl.agents.base.critic_values import values_along
 from symrl.agents.base.driver import AgentDriver
 from symrl.agents.base.loading import Loader, Task
 from symrl.agents.base.own_loop import OwnLoop
-from symrl.agents.base.registry import GOAL_FUNCTIONS, PARTS
 from symrl.agents.base.setup import Setup, replace_wrappers, settle, warn_of_a_changed_policy
+from symrl.agents.base.state_registry import GOAL_FUNCTIONS, PARTS
 from symrl.checkpoint import checkpoints, files
 from symrl.checkpoint.files import PathLike
 from symrl.compiler.frontend.recording import Held, traceable

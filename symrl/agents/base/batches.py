@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from symrl.compiler.frontend.arrays import as_number
+from symrl.compiler.frontend.numpy_ops import as_number
 from symrl.errors import InvalidInputError
 from symrl.executors.methods import column, same_rows
 from symrl.experience.masks import MASK, Mask
-from symrl.experience.steps import checked_outcome, flags, length
+from symrl.experience.step_checks import checked_outcome, flags, length
 from symrl.experience.transitions import MAX_ENVS, Transitions
 from symrl.policies import Policy
 from symrl.utils import checks, nests

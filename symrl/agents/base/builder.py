@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import DTypeLike
 
-from symrl.agents.base.registry import PARTS
 from symrl.agents.base.setup import Setup
+from symrl.agents.base.state_registry import PARTS
 from symrl.compiler.devices import find_device
 from symrl.compiler.frontend.tracing import Cell
 from symrl.configs import AgentConfig
@@ -27,7 +27,7 @@ from symrl.experience import (
 from symrl.experience.exploration.explorers import NoisyExplorer
 from symrl.experience.exploration.sampling import RememberingExplorer, SamplingExplorer
 from symrl.experience.protocols import require_methods
-from symrl.experience.steps import check_extra_names
+from symrl.experience.step_checks import check_extra_names
 from symrl.parts import ObservationNormalizer, Part
 from symrl.parts.observing import ObservingPart
 from symrl.policies import Policy, StochasticPolicy

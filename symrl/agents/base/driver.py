@@ -6,8 +6,8 @@ from typing import Protocol
 
 from numpy.typing import ArrayLike
 
-from symrl.agents.base.registry import Registry
 from symrl.agents.base.resume_hint import ResumeHint
+from symrl.agents.base.state_registry import Registry
 from symrl.checkpoint import classes
 from symrl.compiler.frontend import recording
 from symrl.compiler.runtime.routines import Routine

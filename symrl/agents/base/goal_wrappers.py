@@ -9,8 +9,8 @@ import gymnasium as gym
 import numpy as np
 from gymnasium import vector
 
-from symrl.envs.layers import Env
 from symrl.envs.sources import EnvSource
+from symrl.envs.wrapper_stack import Env
 from symrl.errors import InvalidInputError
 from symrl.experience.replay.goals import ACHIEVED, DESIRED, Wrapping, has_goals
 from symrl.utils import nests

@@ -11,8 +11,8 @@ from typing import Any, ClassVar, Protocol, cast
 
 import numpy as np
 
-from symrl.agents.base.registry import PARTS
 from symrl.agents.base.setup import Setup, replay_options, settle
+from symrl.agents.base.state_registry import PARTS
 from symrl.checkpoint import checkpoints, classes, migrations
 from symrl.checkpoint.classes import names_a_module
 from symrl.checkpoint.spaces import space_from_record

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from symrl.compiler.frontend import recording
-from symrl.compiler.frontend.arrays import as_array
+from symrl.compiler.frontend.numpy_ops import as_array
 from symrl.compiler.frontend.recording import Buffer, Held
 from symrl.utils.types import Metrics
 

@@ -19,11 +19,11 @@ from symrl.agents.base.batches import (
 )
 from symrl.agents.base.builder import Builder
 from symrl.agents.base.cloning_regularizer import CloningRegularizer
-from symrl.agents.base.hindsight import add_hindsight
+from symrl.agents.base.hindsight_setup import add_hindsight
 from symrl.agents.base.replay_watcher import ReplayWatcher
 from symrl.checkpoint.files import PathLike
 from symrl.compiler.frontend import recording
-from symrl.compiler.frontend.arrays import as_array
+from symrl.compiler.frontend.numpy_ops import as_array
 from symrl.compiler.frontend.recording import Held, traceable
 from symrl.compiler.runtime.routines import ArrayRoutine, Routine
 from symrl.configs import OffPolicyConfig, ReplayConfig
@@ -34,7 +34,7 @@ from symrl.executors import Context
 from symrl.experience import ReplayBuffer, ReplayProtocol
 from symrl.experience.masks import NEXT_MASK, Mask
 from symrl.experience.reward_scale import RECORDED, RELABELLED
-from symrl.experience.steps import Step
+from symrl.experience.step_checks import Step
 from symrl.experience.transitions import ABSENT, Transitions
 from symrl.training import datasets
 from symrl.training.datasets import Data

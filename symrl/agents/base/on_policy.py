@@ -16,7 +16,7 @@ from symrl.agents.base.batches import (
 )
 from symrl.agents.base.builder import Builder
 from symrl.compiler.frontend import recording
-from symrl.compiler.frontend.arrays import as_number
+from symrl.compiler.frontend.numpy_ops import as_number
 from symrl.compiler.frontend.randomness import Streams
 from symrl.compiler.frontend.recording import traceable
 from symrl.compiler.runtime.routines import Routine

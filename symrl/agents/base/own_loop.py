@@ -7,7 +7,7 @@ from numpy.typing import ArrayLike
 
 from symrl.agents.base.batches import checked_steps, require_allowed
 from symrl.agents.base.driver import Driven, Stepper
-from symrl.agents.base.registry import Registry
+from symrl.agents.base.state_registry import Registry
 from symrl.envs import infos
 from symrl.errors import InvalidInputError, UsageError
 from symrl.experience.masks import MASK, NEXT_MASK, mask_within

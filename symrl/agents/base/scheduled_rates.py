@@ -6,7 +6,7 @@ import warnings
 import numpy as np
 
 from symrl.compiler.frontend import recording
-from symrl.compiler.frontend.arrays import as_number
+from symrl.compiler.frontend.numpy_ops import as_number
 from symrl.compiler.frontend.recording import Buffer
 from symrl.configs import AgentConfig
 from symrl.updaters.optimizers import Optimizer

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any
 
-from symrl.agents.base.registry import Registry
+from symrl.agents.base.state_registry import Registry
 from symrl.configs import (
     CONFIGS,
     CONTINUOUS,

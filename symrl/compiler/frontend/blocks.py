@@ -8,13 +8,13 @@ from typing import TypeVar
 import numpy as np
 
 from symrl.compiler.frontend import randomness, tf_ops
-from symrl.compiler.frontend.arrays import node_of, traced
 from symrl.compiler.frontend.conditions.rewriting import CheckedGraph
+from symrl.compiler.frontend.numpy_ops import node_of, traced
 from symrl.compiler.frontend.randomness import draw_dtype
 from symrl.compiler.frontend.staging import Stage, present
 from symrl.compiler.ir import nodes as ir
 from symrl.compiler.ir import ops
-from symrl.compiler.ir.semantics import Shape
+from symrl.compiler.ir.primitives import Shape
 
 T = TypeVar("T")
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from symrl.compiler.frontend import recording
 from symrl.compiler.frontend.recording import Held
-from symrl.compiler.ir.semantics import Shape
+from symrl.compiler.ir.primitives import Shape
 from symrl.utils import checks
 from symrl.utils.seeds import check_seed
 from symrl.utils.types import State

@@ -16,8 +16,8 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from symrl.compiler.banks import Banks
-from symrl.compiler.frontend.arrays import as_array, is_traced, node_of, traced
 from symrl.compiler.frontend.commands import Command
+from symrl.compiler.frontend.numpy_ops import as_array, is_traced, node_of, traced
 from symrl.compiler.ir import nodes as ir
 from symrl.compiler.ir import ops
 from symrl.compiler.ir.nodes import Node, UnsupportedError

@@ -9,8 +9,8 @@ from typing import TypeVar
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
-from symrl.compiler.ir import semantics
-from symrl.compiler.ir.semantics import Shape, row_major
+from symrl.compiler.ir import primitives
+from symrl.compiler.ir.primitives import Shape, row_major
 
 T = TypeVar("T")
 
@@ -21,7 +21,7 @@ class UnsupportedError(Exception):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Node:
-    """One array. `op` is one of `semantics.ELEMENTWISE` or `semantics.REDUCTIONS`, or:
+    """One array. `op` is one of `primitives.ELEMENTWISE` or `primitives.REDUCTIONS`, or:
 
     - input, constant, cast
     - view(x): element `i` is element `offset + i · strides` of the flattened `x`
@@ -79,8 +79,8 @@ class Node:
             raise UnsupportedError("needs a value that depends on the data")
         return self.evaluator()(self.base.data) if self.op == "view" else self.base.data
 
-    def evaluator(self) -> semantics.Evaluate:
-        return semantics.evaluator(
+    def evaluator(self) -> primitives.Evaluate:
+        return primitives.evaluator(
             self.op, self.shape, self.dtype, self.axes, self.offset, self.strides
         )
 
@@ -215,7 +215,7 @@ def apply(op: str, *operands: Operand) -> Node:
         return nodes[1]
     if op == "select" and nodes[0].uniform is not None:
         return nodes[1 if nodes[0].uniform else 2]
-    dtype = np.dtype(bool) if op in semantics.COMPARISONS else dtype
+    dtype = np.dtype(bool) if op in primitives.COMPARISONS else dtype
     return folded(Node(op, tuple(nodes), shape, dtype))
 
 

@@ -1,4 +1,4 @@
-"""Array operations, built from the few that the IR has. They fold what is constant."""
+"""Array functions, built from the operations in `primitives`. They fold what is constant."""
 
 import itertools
 import math
@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from symrl.compiler.ir.nodes import Node, Operand, apply, broadcast, constant, folded, view
-from symrl.compiler.ir.semantics import Shape, row_major
+from symrl.compiler.ir.primitives import Shape, row_major
 
 BOOL, INDEX = np.dtype(bool), np.dtype(np.int64)
 
@@ -118,7 +118,7 @@ def tile(x: Node, times: Sequence[int]) -> Node:
 
 
 def reduce(op: str, x: Node, axes: Iterable[int], keep: bool = True) -> Node:
-    """One of `semantics.REDUCTIONS`. With `keep`, the axes stay, with size 1."""
+    """One of `primitives.REDUCTIONS`. With `keep`, the axes stay, with size 1."""
     axes = sorted({axis % len(x.shape) for axis in axes})
     if real := tuple(axis for axis in axes if x.shape[axis] != 1):
         shape = tuple(1 if axis in real else n for axis, n in enumerate(x.shape))

@@ -4,7 +4,7 @@ import collections
 
 from symrl.compiler.ir import ops
 from symrl.compiler.ir.nodes import Node, Program
-from symrl.compiler.ir.semantics import row_major
+from symrl.compiler.ir.primitives import row_major
 
 
 def narrow_products(program: Program) -> Program:

@@ -11,7 +11,7 @@ import numpy as np
 
 from symrl.compiler.ir import ops
 from symrl.compiler.ir.nodes import Node, Program, constant, view
-from symrl.compiler.ir.semantics import Shape, row_major
+from symrl.compiler.ir.primitives import Shape, row_major
 
 # A scatter takes one element at a time, while a dense sum takes about this many.
 _LANES = 8

@@ -7,9 +7,9 @@ import tensorflow as tf
 
 from symrl.compiler import backends
 from symrl.compiler.backends.checked import CheckedFunction
-from symrl.compiler.backends.graph import GraphFunction
-from symrl.compiler.backends.native.functions import NativeFunction
+from symrl.compiler.backends.native.acting import NativeFunction
 from symrl.compiler.backends.numpy import NumpyFunction
+from symrl.compiler.backends.plain_tensorflow import GraphFunction
 from symrl.compiler.frontend import tf_ops
 from symrl.compiler.frontend.conditions.rewriting import CheckedGraph
 from symrl.compiler.frontend.tf_ops.operation import numpy_type

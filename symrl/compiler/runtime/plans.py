@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from symrl.compiler import backends, banks, devices
 from symrl.compiler.backends.calling import DirectCall
-from symrl.compiler.backends.native.steps import NativeSteps
+from symrl.compiler.backends.native.learning import NativeSteps
 from symrl.compiler.backends.xla import XlaSteps
 from symrl.compiler.frontend import conditions, recording
 from symrl.compiler.frontend.blocks import Block

@@ -9,14 +9,14 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from symrl.envs import infos
-from symrl.envs.layers import Env
 from symrl.envs.scores import score_of
 from symrl.envs.sources import EnvSource, core
 from symrl.envs.statistics import Statistics
+from symrl.envs.wrapper_stack import Env
 from symrl.errors import InvalidInputError
 from symrl.experience.masks import MASK, NEXT_MASK, Mask, mask_within
 from symrl.experience.slots import Slots, StepSpec
-from symrl.experience.steps import checked_outcome, require
+from symrl.experience.step_checks import checked_outcome, require
 from symrl.experience.transitions import ABSENT
 from symrl.utils.types import Observation, State
 

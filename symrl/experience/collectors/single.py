@@ -16,7 +16,7 @@ from symrl.experience.collectors.base import Collector, Outcome
 from symrl.experience.collectors.graph import GraphCollector
 from symrl.experience.collectors.vector import VectorCollector
 from symrl.experience.slots import StepSpec
-from symrl.experience.steps import checked_reward
+from symrl.experience.step_checks import checked_reward
 from symrl.utils.seeds import derive
 from symrl.utils.spaces import old_gym_error
 from symrl.utils.types import State

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from symrl.compiler.frontend import recording
-from symrl.compiler.frontend.arrays import as_array, is_traced
+from symrl.compiler.frontend.numpy_ops import as_array, is_traced
 from symrl.compiler.frontend.randomness import Streams
 from symrl.compiler.frontend.recording import Held, traceable
 from symrl.errors import UsageError

@@ -8,7 +8,7 @@ import numpy as np
 
 from symrl.checkpoint.declared import HasState
 from symrl.compiler.frontend import recording
-from symrl.compiler.frontend.arrays import as_array
+from symrl.compiler.frontend.numpy_ops import as_array
 from symrl.compiler.frontend.randomness import Streams
 from symrl.compiler.frontend.recording import Buffer, Held, traceable
 from symrl.utils import checks

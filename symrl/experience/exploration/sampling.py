@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from symrl.compiler.frontend import recording
-from symrl.compiler.frontend.arrays import as_array
+from symrl.compiler.frontend.numpy_ops import as_array
 from symrl.compiler.frontend.recording import Buffer, Held, traceable
 from symrl.experience.exploration.explorers import Explorer, PolicyFunction
 from symrl.utils.fields import Column

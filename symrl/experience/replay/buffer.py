@@ -18,8 +18,8 @@ from symrl.errors import InvalidInputError, UsageError
 from symrl.experience.replay import serialization
 from symrl.experience.replay.hindsight import Hindsight
 from symrl.experience.replay.layout import Layout
-from symrl.experience.replay.ring import OPEN, Ring, check_capacity
-from symrl.experience.steps import (
+from symrl.experience.replay.storage import OPEN, Ring, check_capacity
+from symrl.experience.step_checks import (
     Step,
     Worker,
     boundaries,

@@ -10,7 +10,7 @@ import numpy as np
 from gymnasium import spaces
 
 from symrl.errors import InvalidInputError
-from symrl.experience.steps import Step
+from symrl.experience.step_checks import Step
 from symrl.utils import checks
 from symrl.utils.types import State
 

@@ -9,8 +9,8 @@ import numpy as np
 from symrl.envs.infos import of_steps
 from symrl.experience.replay import serialization
 from symrl.experience.replay.goals import ACHIEVED, DESIRED, Task
-from symrl.experience.replay.ring import TERMINATED, Ring
-from symrl.experience.steps import Step, boundaries, episode_ends, flags, series
+from symrl.experience.replay.storage import TERMINATED, Ring
+from symrl.experience.step_checks import Step, boundaries, episode_ends, flags, series
 from symrl.utils import nests
 from symrl.utils.seeds import generator_from
 from symrl.utils.types import State

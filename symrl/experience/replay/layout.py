@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from symrl.errors import InvalidInputError
-from symrl.experience.steps import Step, episode_ends, flags, require
+from symrl.experience.step_checks import Step, episode_ends, flags, require
 from symrl.experience.transitions import Transitions
 from symrl.utils import checks, nests
 from symrl.utils.fields import Column

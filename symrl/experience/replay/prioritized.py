@@ -4,14 +4,14 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from symrl.compiler.frontend import recording
-from symrl.compiler.frontend.arrays import as_array
+from symrl.compiler.frontend.numpy_ops import as_array
 from symrl.compiler.frontend.recording import Buffer, Held, traceable
 from symrl.compiler.runtime.routines import ArrayRoutine
 from symrl.errors import InvalidInputError
 from symrl.experience.replay import serialization
 from symrl.experience.replay.buffer import PATIENCE, ReplayBuffer
-from symrl.experience.replay.ring import Ring
-from symrl.experience.steps import series
+from symrl.experience.replay.storage import Ring
+from symrl.experience.step_checks import series
 from symrl.utils import checks
 from symrl.utils.types import State
 

@@ -8,8 +8,8 @@ import numpy as np
 
 from symrl.errors import CheckpointError
 from symrl.experience.replay.layout import Layout
-from symrl.experience.replay.ring import TERMINATED, Ring
-from symrl.experience.steps import length, series
+from symrl.experience.replay.storage import TERMINATED, Ring
+from symrl.experience.step_checks import length, series
 from symrl.utils import checks, nests
 from symrl.utils.fields import Column
 from symrl.utils.types import State

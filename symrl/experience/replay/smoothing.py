@@ -12,7 +12,7 @@ from symrl.errors import InvalidInputError, UsageError
 from symrl.experience.replay import serialization, smoothing_kernels
 from symrl.experience.replay.buffer import ReplayBuffer
 from symrl.experience.replay.smoothing_kernels import Kernel
-from symrl.experience.steps import (
+from symrl.experience.step_checks import (
     Step,
     Worker,
     boundaries,

@@ -11,11 +11,11 @@ import numpy as np
 
 from symrl.compiler.backends.c import expressions
 from symrl.compiler.backends.c.expressions import c_type, literal
-from symrl.compiler.ir import ops, semantics
+from symrl.compiler.ir import ops, primitives
 from symrl.compiler.ir.nodes import Node, Program, broadcast, in_order
-from symrl.compiler.ir.semantics import REDUCTIONS, Shape, row_major
+from symrl.compiler.ir.primitives import REDUCTIONS, Shape, row_major
 
-_POINTWISE = {*semantics.ELEMENTWISE, "cast", "take"}
+_POINTWISE = {*primitives.ELEMENTWISE, "cast", "take"}
 Index = Sequence[str]
 """A loop variable for each axis."""
 
@@ -92,7 +92,7 @@ class Function:
         if node.op == "matmul":
             self._multiply(node, *node.operands)
         elif node.op in REDUCTIONS:
-            self._fill(node, semantics.identity(node.op, node.dtype))
+            self._fill(node, primitives.identity(node.op, node.dtype))
             with self._loops(first.shape) as index:
                 total, term = self._element(node, index), self._value(first, index, {})
                 self._combine(REDUCTIONS[node.op], total, term, node.dtype)

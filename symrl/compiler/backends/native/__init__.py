@@ -2,7 +2,7 @@
 
     lowering -> scheduling -> loops, products, moves (kernels) -> linking -> target
 
-`steps` runs learning steps with it, `functions` acts with it, and `phases` compiles routines.
-`sequences` chains such calls into one, and `helpers` adds threads. No result depends on the number
+`learning` runs learning steps with it, `acting` runs policies, and `phases` compiles routines.
+`sequences` chains such calls into one, and `threads` adds threads. No result depends on the number
 of threads, since each element is summed in one order by one thread.
 """

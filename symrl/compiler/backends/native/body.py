@@ -7,7 +7,7 @@ from symrl.compiler.backends.native.code import Code, Value, Variable
 from symrl.compiler.backends.native.kernels import Kernel, Place
 from symrl.compiler.backends.native.lowering import POINTWISE
 from symrl.compiler.ir.nodes import Node
-from symrl.compiler.ir.semantics import Shape
+from symrl.compiler.ir.primitives import Shape
 
 Index = Sequence[Value | None]
 """A position on each axis of the loops; None where it is 0 or does not matter."""

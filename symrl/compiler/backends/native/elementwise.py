@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from symrl.compiler.backends.native import floats
+from symrl.compiler.backends.native import polynomials
 from symrl.compiler.backends.native.code import Value
 
 Emit = Callable[..., Value]
@@ -63,8 +63,8 @@ _DOUBLE: dict[str, Emit] = _ANY | {
     "divide": operator.truediv,
     "remainder": _instruction("frem"),
     "power": _intrinsic("pow"),
-    "maximum": _keeping_nan(floats.at_least),
-    "minimum": _keeping_nan(floats.at_most),
+    "maximum": _keeping_nan(polynomials.at_least),
+    "minimum": _keeping_nan(polynomials.at_most),
     "negate": lambda x: x.then(f"fneg {x}"),
     "abs": _intrinsic("fabs"),
     "rint": _intrinsic("rint"),
@@ -88,7 +88,7 @@ def _integers(sign: str) -> dict[str, Emit]:
 
 
 _OPERATIONS: dict[str, dict[str, Emit]] = {
-    "float32": _DOUBLE | {name: getattr(floats, name) for name in _POLYNOMIALS},
+    "float32": _DOUBLE | {name: getattr(polynomials, name) for name in _POLYNOMIALS},
     "float64": _DOUBLE,
     "i": _integers("s") | {"abs": lambda x: (x < 0).select(0 - x, x)},
     "u": _integers("u") | {"abs": lambda x: x, "shift_right": _instruction("lshr")},

@@ -7,7 +7,7 @@ import numpy as np
 
 from symrl.compiler.backends.native.lowering import SERIAL
 from symrl.compiler.ir.nodes import Node
-from symrl.compiler.ir.semantics import REDUCTIONS, Shape, row_major
+from symrl.compiler.ir.primitives import REDUCTIONS, Shape, row_major
 
 HEADS = ("matmul", "transpose", *SERIAL)
 Guard = tuple[tuple[Node, bool], ...]

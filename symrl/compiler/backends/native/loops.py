@@ -9,7 +9,7 @@ from symrl.compiler.backends.native.code import Value, Variable
 from symrl.compiler.backends.native.kernels import Kernel, Place
 from symrl.compiler.backends.native.target import Target
 from symrl.compiler.ir.nodes import Node
-from symrl.compiler.ir.semantics import REDUCTIONS, identity
+from symrl.compiler.ir.primitives import REDUCTIONS, identity
 
 
 @dataclass

@@ -10,7 +10,7 @@ import numpy as np
 from symrl.compiler.backends.native.elementwise import operations
 from symrl.compiler.ir import ops
 from symrl.compiler.ir.nodes import Node, Program, UnsupportedError, view
-from symrl.compiler.ir.semantics import ELEMENTWISE, Shape, row_major
+from symrl.compiler.ir.primitives import ELEMENTWISE, Shape, row_major
 from symrl.compiler.passes.merge import merge_equal_nodes
 
 POINTWISE = {*ELEMENTWISE, "cast", "copy", "take"}

@@ -12,7 +12,7 @@ from symrl.compiler.backends.native.kernels import HEADS, Buffer, Guard, Kernel,
 from symrl.compiler.backends.native.lowering import POINTWISE, copy
 from symrl.compiler.ir import ops
 from symrl.compiler.ir.nodes import Node, Program, in_order, placeholder
-from symrl.compiler.ir.semantics import REDUCTIONS
+from symrl.compiler.ir.primitives import REDUCTIONS
 
 _PLACEABLE = {*POINTWISE, *REDUCTIONS, "matmul", "concat", "when"}
 

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from symrl.compiler.frontend.tf_ops.operation import Operation, Rule, integer, integers, require
 from symrl.compiler.ir import ops
 from symrl.compiler.ir.nodes import Node, apply, broadcast, constant
-from symrl.compiler.ir.semantics import Shape
+from symrl.compiler.ir.primitives import Shape
 
 
 def _flat_index(coordinates: Sequence[Node], shape: Shape) -> Node:

@@ -5,9 +5,9 @@ import numpy as np
 from symrl.compiler import banks
 from symrl.compiler.backends import Explain
 from symrl.compiler.backends.native import target
-from symrl.compiler.backends.native.helpers import Helpers, thread_count
 from symrl.compiler.backends.native.linking import Module, Port
 from symrl.compiler.backends.native.sequences import Sequence
+from symrl.compiler.backends.native.threads import Helpers, thread_count
 from symrl.compiler.devices import CPU
 from symrl.compiler.frontend import commands, recording
 from symrl.compiler.frontend.blocks import Block

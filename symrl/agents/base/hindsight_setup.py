@@ -5,9 +5,9 @@ from collections.abc import Callable
 
 from symrl.agents.base.builder import Builder
 from symrl.agents.base.goal_wrappers import layers_of, wrapping_of
-from symrl.agents.base.registry import GOAL_FUNCTIONS
-from symrl.envs.layers import Env
+from symrl.agents.base.state_registry import GOAL_FUNCTIONS
 from symrl.envs.sources import EnvSource
+from symrl.envs.wrapper_stack import Env
 from symrl.errors import InvalidInputError
 from symrl.experience import ReplayBuffer
 from symrl.experience.replay.goals import Functions, GoalFunction, Task, require_goals

@@ -13,7 +13,7 @@ from symrl.compiler.backends import Run, State
 from symrl.compiler.backends.native import target
 from symrl.compiler.backends.native.linking import Module, Port
 from symrl.compiler.backends.native.lowering import lowered
-from symrl.compiler.frontend import arrays
+from symrl.compiler.frontend import numpy_ops
 from symrl.compiler.ir.nodes import Program
 
 # A call keeps the GIL, since it is short.
@@ -33,7 +33,7 @@ class NativeFunction:
         return NativeFunction, (self._program, self._n_state)
 
     def record(self, *values: np.ndarray) -> list[np.ndarray]:
-        return arrays.inlined(self._program, values)
+        return numpy_ops.inlined(self._program, values)
 
     def bind(self, *values: np.ndarray) -> Run:
         state = []
