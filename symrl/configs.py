@@ -345,7 +345,9 @@ class OnPolicyConfig(AgentConfig):
         0.5, "The first deviation of continuous actions, in half ranges", above=0, fixed=True
     )
     rollout_steps: int | None = option(
-        None, "Steps of each environment in an iteration; by default about 1,024 in all", at_least=1
+        None,
+        "Steps of each environment in an iteration; by default about 1,024 in all, and at least 16",
+        at_least=1,
     )
     batch_size: int = option(256, "Transitions in each minibatch", at_least=1)
     epochs: int = option(10, "Passes over each rollout, in minibatches", at_least=1, at_most=10_000)
@@ -357,7 +359,7 @@ class OnPolicyConfig(AgentConfig):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.rollout_steps is None:
-            object.__setattr__(self, "rollout_steps", max(1, 1024 // self.n_envs))
+            object.__setattr__(self, "rollout_steps", max(16, 1024 // self.n_envs))
 
     @property
     def rollout_size(self) -> int:

@@ -8,6 +8,9 @@ import re
 from collections.abc import Callable
 from numbers import Real
 
+import gymnasium as gym
+from gymnasium.envs.registration import load_env_creator
+
 from symrl.errors import InvalidInputError
 from symrl.utils import recipes, spelling
 from symrl.utils.types import State
@@ -88,8 +91,6 @@ def _like(example: object, key: str, value: object) -> object:
 
 def _examples(env: str) -> State:
     """For each keyword that `gymnasium.make` or the environment declares, a value of its kind."""
-    import gymnasium as gym  # it would slow --help
-    from gymnasium.envs.registration import load_env_creator
 
     module, _, name = env.rpartition(":")
     makers: list[Callable[..., object]] = [gym.make]

@@ -9,6 +9,7 @@ from typing import Any
 from symrl.checkpoint import classes
 from symrl.checkpoint.migrations import with_former_options
 from symrl.configs import CONFIGS, AgentConfig, RunOptions
+from symrl.envs import wrappers
 from symrl.errors import InvalidInputError, UsageError
 from symrl.experiments import env_kwargs
 from symrl.utils import checks
@@ -49,8 +50,6 @@ def permit_import(name: str | None, allowed: bool) -> None:
 
 def permit_wrappers(texts: Iterable[str], allowed: bool) -> bool:
     """Likewise for wrappers from outside Gymnasium. Returns whether there are any."""
-    from symrl.envs import wrappers  # Gymnasium would slow --help
-
     foreign = [*filter(wrappers.imports, texts)]
     for text in foreign:
         _permit(text, allowed)

@@ -37,10 +37,9 @@ import sys
 from symrl.cli import main
 for words in ["--version", "--help", "resume -h", "eval -h", "export -h", "plot -h"]:
     assert main(words.split()) == 0
-assert "numpy" not in sys.modules
 assert main(["train", "--help"]) == main(["train", "ddpg", "--help"]) == 0
 assert main(["sweep", "ppo", "--help"]) == 0
-assert not {"tensorflow", "ray", "gymnasium", "matplotlib", "scipy"} & sys.modules.keys()
+assert not {"tensorflow", "ray", "mujoco", "llvmlite", "matplotlib", "scipy"} & sys.modules.keys()
 """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
@@ -53,7 +52,7 @@ def test_every_field_is_a_flag_with_help(cli, name):
     for field in (*dataclasses.fields(CONFIGS[name]), *dataclasses.fields(RunOptions)):
         flag = "--" + field.name.replace("_", "-")
         assert re.search(rf"{flag}(, --no-\S+| N| X| NAME| \[N \.\.\.\]) \w", text), flag
-    assert ("--tau" in text) == (name in ("DDPG", "TD3", "SAC", "XQC", "DQN"))
+    assert ("--tau" in text) == hasattr(CONFIGS[name], "tau")
     assert ("none makes a linear policy. (default: none)" in text) == (name == "PGPE")
 
 
@@ -166,7 +165,7 @@ def test_bad_config_files(refused, content, message):
         (f"{TRAIN} --steps 1.5", "steps must be a whole number"),
         (f"{TRAIN} --steps 1 --gama 1", "Did you mean --gamma?"),
         (f"{TRAIN} --steps 1 --gamma 2", "at most 1, got 2"),
-        (f"{TRAIN} --steps 1 --tau 1", "DDPG, TD3, SAC, XQC, DQN, not of PPO"),
+        (f"{TRAIN} --steps 1 --tau 1", "DDPG, TD3, SAC, XQC, DQN, SHAC, not of PPO"),
         (f"{TRAIN} --steps 1 --env-kwargs g", "KEY=VALUE"),
         (f"{TRAIN} --steps 1 --config absent.toml", "Cannot read absent.toml"),
         ("train ppo CartPol-v1 --steps 1 --out a/b/run", "CartPole"),

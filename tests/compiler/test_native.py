@@ -46,7 +46,7 @@ def helper_threads():
 def small(name, **options):
     sizes = {"warmup_steps": 20, "batch_size": 8, "rollout_steps": 24, "epochs": 2, "hidden": (6,)}
     sizes |= {"episodes_per_update": 2, "lbfgs_iterations": 2}
-    sizes |= {"critic_hidden": (8, 8)} if name == "XQC" else {}
+    sizes |= {"XQC": {"critic_hidden": (8, 8)}, "SHAC": {"rollout_steps": 3}}.get(name, {})
     options = {k: v for k, v in sizes.items() if hasattr(CONFIGS[name], k)} | options
     return getattr(symrl, name)(task_of(name), env_kwargs={"max_episode_steps": 10}, **options)
 
@@ -161,17 +161,16 @@ def test_acting_refuses_an_index_outside_its_table(dtype):
         single.forward({"i": 7})
 
 
-def test_a_policys_own_update_still_gets_each_rollout_as_arrays():
-    lengths = []
+def test_a_policys_own_update_is_compiled_and_used():
+    class Idle(symrl.GaussianMLPPolicy):
+        def update_params(self, obs, action, advantage, mask=None):
+            return super().update_params(obs, action, 0 * advantage, mask=mask)
 
-    class Clipping(symrl.GaussianMLPPolicy):
-        def update_params(self, obs, action, advantage):
-            lengths.append(len(obs))
-            return super().update_params(obs, action, np.clip(advantage, -1, 1))
-
-    policy = Clipping(gym.make("Pendulum-v1"), hidden=(6,))
-    agent = small("PolicyGradient", policy=policy, baseline=False).train(60, progress=False)
-    assert lengths == [30, 30] and "Clipping" in agent.backend_reason
+    policy = Idle(gym.make("Pendulum-v1"), hidden=(6,))
+    agent = small("PolicyGradient", policy=policy, baseline=False)
+    before = policy.get_parameters_flat()
+    assert agent.train(60, progress=False).updates == 2 and agent.backend == "native"
+    np.testing.assert_array_equal(policy.get_parameters_flat(), before)
 
 
 def test_agents_fall_back_or_are_refused_at_construction():

@@ -70,6 +70,11 @@ def test_both_drivers_log_the_same_from_the_first_step():
     assert native[-1]["episode_return"] > -100  # no forbidden choice
 
 
+@pytest.mark.parametrize(("copies", "steps"), [(8, 128), (64, 16), (1024, 16)])
+def test_many_copies_still_have_rollouts_that_look_ahead(copies, steps):
+    assert symrl.PPO(Drift, n_envs=copies).config.rollout_steps == steps
+
+
 def test_a_native_run_makes_few_calls_however_many_episodes_end(monkeypatch):
     agent, calls = make("DDPG", updates_per_step=0.01), []
     trained(agent, 300)

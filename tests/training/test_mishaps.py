@@ -245,10 +245,11 @@ def test_a_forked_child_acts_and_is_told_of_spawn_where_it_would_hang():
     code = """
 import multiprocessing, symrl
 agent = symrl.PGPE("CartPole-v1")
-rows = iter([2, 3])  # a new shape is traced
+rows = iter([2, 3])  # a new shape is compiled, but TensorFlow runs nothing
 def work():
     print(agent.predict([0] * 4), flush=True)
     agent.predict([[0] * 4] * next(rows))
+    symrl.compile(lambda ctx, x: 2 * x, backend="xla")(1.0)
 work()
 (child := multiprocessing.get_context("fork").Process(target=work)).start()
 child.join()
