@@ -58,6 +58,7 @@ bench: $(VENV)/.dev $(PEERS)/.installed
 	$(BIN)/python benchmarks/speed.py --peers $(PEERS)/bin/python $(if $(BEFORE),--before $(BEFORE)) $(CASES)
 	$(if $(CASES),,$(BIN)/python benchmarks/native.py)
 	$(if $(CASES),,$(BIN)/python benchmarks/graph_loop.py --peers $(PEERS)/bin/python)
+	$(if $(CASES),,$(BIN)/python benchmarks/time_to_target.py --peers $(PEERS)/bin/python)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

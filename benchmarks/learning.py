@@ -108,9 +108,21 @@ TASKS = {
     },
     **{
         f"{agent.lower()}-{env.lower()}": Task(agent, f"{env}-v5", 100_000, goal, episodes=10)
-        for agent, goals in {"DDPG": (6300, 1200), "TD3": (5500, 1200), "SAC": (6500, 2000)}.items()
+        for agent, goals in {"TD3": (5500, 1200), "SAC": (6500, 2000)}.items()
         for env, goal in zip(("HalfCheetah", "Hopper"), goals, strict=True)
     },
+    **{
+        f"{agent.lower()}-{env.lower()}": Task(agent, f"{env}-v5", 100_000, goal, episodes=10)
+        for agent, goals in {
+            "TD7": (9800, 2800, 3900, 3200, 3000),
+            "DDPG": (6300, 2500, 0, 0, 0),
+        }.items()
+        for env, goal in zip(ROBOTS, goals, strict=True)
+    },
+    "td7-invertedpendulum": Task("TD7", "InvertedPendulum-v5", 30_000, 950),
+    "td7-pendulum": Task("TD7", "Pendulum-v1", 15_000, -200, episodes=50),
+    "tqc-pendulum": Task("TQC", "Pendulum-v1", 15_000, -200, episodes=50),
+    "tqc-halfcheetah": Task("TQC", "HalfCheetah-v5", 100_000, 6500, episodes=10),
     "xqc-pendulum": Task("XQC", "Pendulum-v1", 15_000, -200, episodes=50),
     "xqc-inverteddoublependulum": Task("XQC", "InvertedDoublePendulum-v5", 50_000, 9100),
     "xqc-reacher": Task("XQC", "Reacher-v5", 50_000, -3.75, episodes=100),

@@ -1,16 +1,18 @@
-"""Seconds from launch until an evaluation reaches a target, each library at its own defaults.
+"""Minutes from launch until a greedy evaluation reaches a target, on one core.
 
-Every run is a fresh process, so imports and compilation count. Both sides stop at the same steps
-to play the same greedy episodes, and that time counts too. Run it on an idle machine.
+Every run is a fresh process, so imports and compiling count. All stop at the same steps to play the
+same episodes, and that time counts too. symrl has its defaults. The peers have the settings of the
+RL Baselines3 Zoo for MuJoCo, which are their defaults after 10,000 random steps.
 """
 
 import argparse
+import os
 import subprocess
 import sys
 import time
 
-# environment -> the target, the steps between evaluations, and their episodes
-TASKS = {"Pendulum-v1": (-200, 1000, 10), "HalfCheetah-v5": (4000, 5000, 1)}
+TARGETS = {"HalfCheetah-v5": 6000, "Hopper-v5": 2500, "Ant-v5": 3000}
+PERIOD, EPISODES = 5000, 3
 
 
 def make(library, algorithm, env, seed):
@@ -20,9 +22,8 @@ def make(library, algorithm, env, seed):
 
         agent = getattr(symrl, algorithm)(env, seed=seed)
         return lambda steps: agent.train(steps, progress=False), agent.predict
-    import sbx
-
-    model = getattr(sbx, algorithm)("MlpPolicy", env, seed=seed)
+    peer = __import__({"sb3": "stable_baselines3", "sbx": "sbx"}[library])
+    model = getattr(peer, algorithm)("MlpPolicy", env, seed=seed, learning_starts=10_000)
     return (
         lambda steps: model.learn(steps, reset_num_timesteps=False),
         lambda obs: model.predict(obs, deterministic=True)[0],
@@ -44,40 +45,47 @@ def contestant(library, algorithm, env_id, seed):
     import gymnasium as gym
 
     train, act = make(library, algorithm, env_id, int(seed))
-    env, (_, period, episodes), steps = gym.make(env_id), TASKS[env_id], 0
+    env, steps = gym.make(env_id), 0
     while True:
-        train(period)
-        steps += period
-        print(steps, score(env, act, episodes), flush=True)
+        train(PERIOD)
+        steps += PERIOD
+        print(steps, score(env, act, EPISODES), flush=True)
 
 
-def race(python, library, algorithm, env, seed, limit):
+def race(python, name, env, seed, limit):
+    """The minutes that it took, or ran for until the `limit`."""
     start, best = time.perf_counter(), -float("inf")
-    command = [python, __file__, "contestant", library, algorithm, env, str(seed)]
+    command = [python, __file__, "contestant", *name.split(":"), env, str(seed)]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         for line in process.stdout:
             steps, score = map(float, line.split())
-            best, seconds = max(best, score), time.perf_counter() - start
-            if best >= TASKS[env][0] or seconds > limit:
+            best, minutes = max(best, score), (time.perf_counter() - start) / 60
+            if best >= TARGETS[env] or minutes > limit:
                 process.kill()
-                verdict = "reached" if best >= TASKS[env][0] else "NOT reached"
-                return f"{verdict} after {seconds:.0f} s and {steps:,.0f} steps; best {best:,.0f}"
-    raise SystemExit(f"{library} stopped by itself.")
+                verdict = (
+                    "reached" if best >= TARGETS[env] else f"NOT reached, at best {best:,.0f},"
+                )
+                when = f"after {minutes:.1f} min and {steps:,.0f} steps"
+                print(f"{env} seed {seed} {name:10} {verdict} {when}", flush=True)
+                return minutes
+    raise SystemExit(f"{name} stopped by itself.")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("env", choices=TASKS)
-    parser.add_argument("--peers", required=True, help="a Python that has sbx-rl")
-    parser.add_argument("--algorithms", nargs="+", default=["DDPG", "SAC"])
-    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
-    parser.add_argument("--limit", type=float, default=3600, help="seconds before a run is ended")
+    parser.add_argument("envs", nargs="*", default=[*TARGETS])
+    parser.add_argument("--peers", required=True, help="a Python that has the peers")
+    parser.add_argument("--ours", default="TD7")
+    parser.add_argument("--theirs", nargs="*", default=["sbx:SAC", "sbx:TQC", "sb3:SAC"])
+    parser.add_argument("--seeds", nargs="+", type=int, default=[10])
+    parser.add_argument("--patience", type=float, default=4, help="a peer's time, in units of ours")
     arguments = parser.parse_args()
-    for algorithm in arguments.algorithms:
+    os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
+    for env in arguments.envs:
         for seed in arguments.seeds:
-            for library, python in {"symrl": sys.executable, "sbx": arguments.peers}.items():
-                result = race(python, library, algorithm, arguments.env, seed, arguments.limit)
-                print(f"{algorithm} seed {seed} {library:5} {result}", flush=True)
+            ours = race(sys.executable, f"symrl:{arguments.ours}", env, seed, 30)
+            for name in arguments.theirs:
+                race(arguments.peers, name, env, seed, arguments.patience * ours)
 
 
 if __name__ == "__main__":

@@ -46,6 +46,7 @@ def learning_curve(smooth, seed, steps, points):
     options = {"hidden": (64, 64), "batch_size": 64, "gamma": 0.95, "exploration_noise": 0.3}
     options |= {"warmup_steps": 2000, "tau": 0.005, "normalize_observations": False}
     options |= {"critic_activation": "relu", "saturation_penalty": 0}
+    options |= {"n_step": 1, "averaged_updates": 0}  # so that only the smoothing spreads rewards
     agent = symrl.DDPG(DelayedGoal, replay=replay, seed=seed, **options)
     return [agent.train(steps // points, progress=False).evaluate(40).mean for _ in range(points)]
 

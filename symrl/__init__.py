@@ -17,13 +17,13 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
 twins.register()
 
 _HOMES = {
-    "agents": "DDPG TD3 SAC XQC DQN PolicyGradient PPO PenaltyPPO PGPE SHAC "
+    "agents": "DDPG TD3 TD7 SAC TQC XQC DQN PolicyGradient PPO PenaltyPPO PGPE SHAC "
     "Agent OffPolicyAgent OnPolicyAgent Builder Batch load",
     "utils.options": "option",
     "utils.schedules": "CosineSchedule LinearSchedule Scheduled",
     "utils.spaces": "EnvSpec",
     "compiler.frontend.recording": "eager",
-    "critics": "CategoricalQ ContinuousMLPQ ValueMLP",
+    "critics": "CategoricalQ ContinuousMLPQ QuantileQ ValueMLP",
     "envs.graph.env": "GraphEnv Setting",
     "envs.graph.mujoco": "MujocoEnv",
     "errors": "CheckpointError ConditionError DamagedCheckpointError DivergenceError "

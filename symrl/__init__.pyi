@@ -15,7 +15,7 @@ from symrl.utils.options import option  # fmt: skip
 from symrl.utils.schedules import CosineSchedule, LinearSchedule, Scheduled  # fmt: skip
 from symrl.utils.spaces import EnvSpec  # fmt: skip
 from symrl.compiler.frontend.recording import eager  # fmt: skip
-from symrl.critics import CategoricalQ, ContinuousMLPQ, ValueMLP  # fmt: skip
+from symrl.critics import CategoricalQ, ContinuousMLPQ, QuantileQ, ValueMLP  # fmt: skip
 from symrl.envs.graph.env import GraphEnv, Setting  # fmt: skip
 from symrl.envs.graph.mujoco import MujocoEnv  # fmt: skip
 from symrl.errors import CheckpointError, ConditionError, DamagedCheckpointError, DivergenceError, InvalidInputError, MissingCodeError, MissingExtraError, StorageError, SymrlError, UsageError, WorkerError  # fmt: skip
@@ -28,7 +28,7 @@ from symrl.training import AgentProtocol, Evaluation, Player, Recording, Trainer
 from symrl.updaters import SGD, Adam, RMSProp, UnitLength, Updater  # fmt: skip
 
 __version__: str
-__all__ = ['Adam', 'Agent', 'AgentProtocol', 'AtariRAMPolicy', 'Batch', 'Builder', 'CategoricalMLPPolicy', 'CategoricalQ', 'CheckpointError', 'ConditionError', 'ContinuousMLPQ', 'CosineSchedule', 'DDPG', 'DQN', 'DamagedCheckpointError', 'DeterministicMLPPolicy', 'DivergenceError', 'EnvSpec', 'EpsilonExplorer', 'Evaluation', 'Explorer', 'ExponentialSmoothing', 'GaussianMLPPolicy', 'GaussianNoise', 'GaussianSmoothing', 'GraphEnv', 'InvalidInputError', 'LearnedScalar', 'LinearSchedule', 'MissingCodeError', 'MissingExtraError', 'MujocoEnv', 'Network', 'NoiseProtocol', 'ObservationNormalizer', 'OffPolicyAgent', 'OnPolicyAgent', 'OrnsteinUhlenbeckNoise', 'PGPE', 'PPO', 'PenaltyPPO', 'Player', 'Policy', 'PolicyGradient', 'PrioritizedReplayBuffer', 'RMSProp', 'Recording', 'ReplayBuffer', 'ReplayProtocol', 'SAC', 'SGD', 'SHAC', 'Scheduled', 'Setting', 'StochasticPolicy', 'StorageError', 'SymrlError', 'TD3', 'Trainer', 'UniformSmoothing', 'UnitLength', 'Updater', 'UsageError', 'ValueMLP', 'WorkerError', 'XQC', 'compile', 'eager', 'evaluate', 'load', 'minimize', 'option', 'restore_state', 'save_state', 'configs', 'errors', 'executors', 'experience', 'gradcheck', 'graphs', 'plots', 'search', 'sweeps']  # fmt: skip
+__all__ = ['Adam', 'Agent', 'AgentProtocol', 'AtariRAMPolicy', 'Batch', 'Builder', 'CategoricalMLPPolicy', 'CategoricalQ', 'CheckpointError', 'ConditionError', 'ContinuousMLPQ', 'CosineSchedule', 'DDPG', 'DQN', 'DamagedCheckpointError', 'DeterministicMLPPolicy', 'DivergenceError', 'EnvSpec', 'EpsilonExplorer', 'Evaluation', 'Explorer', 'ExponentialSmoothing', 'GaussianMLPPolicy', 'GaussianNoise', 'GaussianSmoothing', 'GraphEnv', 'InvalidInputError', 'LearnedScalar', 'LinearSchedule', 'MissingCodeError', 'MissingExtraError', 'MujocoEnv', 'Network', 'NoiseProtocol', 'ObservationNormalizer', 'OffPolicyAgent', 'OnPolicyAgent', 'OrnsteinUhlenbeckNoise', 'PGPE', 'PPO', 'PenaltyPPO', 'Player', 'Policy', 'PolicyGradient', 'PrioritizedReplayBuffer', 'QuantileQ', 'RMSProp', 'Recording', 'ReplayBuffer', 'ReplayProtocol', 'SAC', 'SGD', 'SHAC', 'Scheduled', 'Setting', 'StochasticPolicy', 'StorageError', 'SymrlError', 'TD3', 'TD7', 'TQC', 'Trainer', 'UniformSmoothing', 'UnitLength', 'Updater', 'UsageError', 'ValueMLP', 'WorkerError', 'XQC', 'compile', 'eager', 'evaluate', 'load', 'minimize', 'option', 'restore_state', 'save_state', 'configs', 'errors', 'executors', 'experience', 'gradcheck', 'graphs', 'plots', 'search', 'sweeps']  # fmt: skip
 
 class _Making(TypedDict, total=False):
     env_kwargs: Mapping[str, object] | None
@@ -86,6 +86,7 @@ class _ReplayConfig(_AgentConfig, total=False):
     updates_per_step: float
     n_step: int
     replay_priority: float
+    averaged_updates: int
     hindsight: int
 
 class _OffPolicyConfig(_ReplayConfig, total=False):
@@ -108,11 +109,23 @@ class _TD3Config(_DDPGConfig, total=False):
     target_noise_clip: float
     bc_weight: float
 
+class _TD7Config(_OffPolicyConfig, total=False):
+    target_period: int
+    embedding_size: int
+    exploration_noise: Scheduled | str
+    policy_delay: int
+    target_noise: float
+    target_noise_clip: float
+
 class _SACConfig(_OffPolicyConfig, total=False):
     initial_temperature: float
     temperature_lr: Scheduled | str
     target_entropy: float | None
     sde_steps: int | None
+
+class _TQCConfig(_SACConfig, total=False):
+    quantiles: int
+    dropped_quantiles: int
 
 class _XQCConfig(_SACConfig, total=False):
     atoms: int
@@ -193,6 +206,15 @@ class TD3(_agents.TD3, DDPG):  # type: ignore[misc]
         cls, path: PathLike, **options: Unpack[_LoadTD3]
     ) -> Self: ...
 
+class _LoadTD7(_Loading, _TD7Config): ...
+
+class TD7(_Trains, _agents.TD7):  # type: ignore[misc]
+    def __init__(self, env: Environment, **options: Unpack[_TD7Config]) -> None: ...
+    @classmethod
+    def load(  # type: ignore[override]
+        cls, path: PathLike, **options: Unpack[_LoadTD7]
+    ) -> Self: ...
+
 class _LoadSAC(_Loading, _SACConfig): ...
 
 class SAC(_Trains, _agents.SAC):  # type: ignore[misc]
@@ -200,6 +222,15 @@ class SAC(_Trains, _agents.SAC):  # type: ignore[misc]
     @classmethod
     def load(  # type: ignore[override]
         cls, path: PathLike, **options: Unpack[_LoadSAC]
+    ) -> Self: ...
+
+class _LoadTQC(_Loading, _TQCConfig): ...
+
+class TQC(_agents.TQC, SAC):  # type: ignore[misc]
+    def __init__(self, env: Environment, **options: Unpack[_TQCConfig]) -> None: ...
+    @classmethod
+    def load(  # type: ignore[override]
+        cls, path: PathLike, **options: Unpack[_LoadTQC]
     ) -> Self: ...
 
 class _LoadXQC(_Loading, _XQCConfig): ...

@@ -17,6 +17,7 @@ _SDE = "Explore with noise that is a function of the observation, drawn anew aft
 _ACTIVATIONS = ("relu", "silu", "elu", "tanh")
 CONTINUOUS, MEMORY = "continuous actions", "a memory"
 IMAGES, ONLY_IMAGES = "images", "nothing but images"
+OWN_UPDATE = "an `update` of yours"
 CASES = (CONTINUOUS, MEMORY, IMAGES, ONLY_IMAGES)
 
 
@@ -197,6 +198,11 @@ class ReplayConfig(AgentConfig):
         at_least=0,
         at_most=1,
     )
+    averaged_updates: int = option(
+        1000,
+        "predict, evaluate and export use the policy's mean over about so many updates; 0 for none",
+        at_least=0,
+    )
     hindsight: int = option(
         0, "Relabelled goals for each real one, in a goal environment", at_least=0, at_most=1000
     )
@@ -244,9 +250,11 @@ class OffPolicyConfig(ReplayConfig):
 class DDPGConfig(OffPolicyConfig):
     """The options of `DDPG`."""
 
-    tau: float = 0.005  # a single critic overestimates; slower targets and less noise steady it
+    SUITED: ClassVar = {OWN_UPDATE: {"n_step": 1}}  # which may take `next_obs` for the very next
+    tau: float = 0.005  # a single critic overestimates; slower targets and real rewards steady it
+    n_step: int = 3
     exploration_noise: Scheduled = option(
-        0.1, "The standard deviation of Gaussian exploration, in half action ranges", at_least=0
+        0.2, "The standard deviation of Gaussian exploration, in half action ranges", at_least=0
     )
     saturation_penalty: float = option(
         0.1,
@@ -277,7 +285,7 @@ class TD3Config(DDPGConfig):
     """The options of `TD3`."""
 
     tau: float = 0.01
-    exploration_noise: Scheduled = 0.2
+    n_step: int = 1
     policy_delay: int = option(2, "Critic updates for each one of policy and targets", at_least=1)
     target_noise: float = option(
         0.2, "The standard deviation of noise on target actions, in half action ranges", at_least=0
@@ -288,6 +296,28 @@ class TD3Config(DDPGConfig):
         "The policy's pull to the replay's actions, against Q at size 1; 0.4 gives TD3+BC",
         at_least=0,
     )
+
+
+@dataclass(frozen=True, kw_only=True)
+class TD7Config(OffPolicyConfig):
+    """The options of `TD7`."""
+
+    policy_lr: Scheduled = 5e-4
+    critic_lr: Scheduled = option(5e-4, "The learning rate of critics and encoder", at_least=0)
+    critic_activation: str = "elu"
+    replay_recency: float = 0.0
+    replay_priority: float = 0.4
+    tau: float = option(1.0, "How far the targets move at each copy", above=0, at_most=1)
+    target_period: int = option(25, "Updates between copies to the targets", at_least=1)
+    embedding_size: int = option(64, "The width of the embeddings", at_least=1, fixed=True)
+    exploration_noise: Scheduled = option(
+        0.1, "The standard deviation of Gaussian exploration, in half action ranges", at_least=0
+    )
+    policy_delay: int = option(2, "Critic updates for each one of the policy", at_least=1)
+    target_noise: float = option(
+        0.2, "The standard deviation of noise on target actions, in half action ranges", at_least=0
+    )
+    target_noise_clip: float = option(0.5, "The limit of that noise", at_least=0)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -302,6 +332,18 @@ class SACConfig(OffPolicyConfig):
         None, "The entropy to aim for, of actions scaled to [-1, 1]; minus their number by default"
     )
     sde_steps: int | None = option(None, _SDE, at_least=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TQCConfig(SACConfig):
+    """The options of `TQC`."""
+
+    quantiles: int = option(
+        25, "The quantiles of each critic", at_least=1, at_most=1000, fixed=True
+    )
+    dropped_quantiles: int = option(
+        2, "How many of the highest are left out of the target, for each critic", at_least=0
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -479,7 +521,7 @@ class PGPEConfig(AgentConfig):
 CONFIGS: dict[str, type[AgentConfig]] = {
     config.__name__.removesuffix("Config"): config
     for config in (
-        *(DDPGConfig, TD3Config, SACConfig, XQCConfig, DQNConfig),
+        *(DDPGConfig, TD3Config, TD7Config, SACConfig, TQCConfig, XQCConfig, DQNConfig),
         *(PolicyGradientConfig, PPOConfig, PenaltyPPOConfig, PGPEConfig, SHACConfig),
     )
 }

@@ -12,6 +12,8 @@ os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
 os.environ.setdefault("XLA_FLAGS", "--xla_backend_optimization_level=0")
 # Test processes already fill the cores, on which the idle threads of NumPy's BLAS would spin.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+# Importing TensorFlow and tracing make millions of objects, few of which are garbage.
+gc.set_threshold(50_000)
 
 settings.register_profile(
     "seeded",

@@ -25,7 +25,9 @@ ON_POLICY = {"hidden": (8,), "batch_size": 8, "rollout_steps": 16, "epochs": 2}
 SMALL = {
     "DDPG": OFF_POLICY,
     "TD3": OFF_POLICY,
+    "TD7": OFF_POLICY | {"embedding_size": 4, "target_period": 5},
     "SAC": OFF_POLICY,
+    "TQC": OFF_POLICY | {"quantiles": 5, "dropped_quantiles": 1},
     "XQC": OFF_POLICY | {"critic_hidden": (8,), "atoms": 21},
     "DQN": OFF_POLICY | {"epsilon": 0.3},
     "PolicyGradient": ON_POLICY,
@@ -37,12 +39,15 @@ SMALL = {
 }
 """Each agent with small options. One that is named here goes through the conformance suite."""
 
-COUSINS = {"TD3": "DDPG", "XQC": "SAC", "REDQ": "SAC"}
+COUSINS = {"TD3": "DDPG", "TD7": "DDPG", "TQC": "SAC", "XQC": "SAC", "REDQ": "SAC"}
 COUSINS |= dict.fromkeys(["PolicyGradient", "PenaltyPPO", "A2C"], "PPO")
 """Agents that act, explore and store as another does, and differ from it in their update."""
 
 KINDS = [name for name in SMALL if name not in COUSINS]
 """For tests that the update has no say in, since compiling one takes a second or more."""
+
+BUILDS = [*KINDS, "TD7", "XQC", "A2C"]
+"""Those, and the cousins whose networks or state are of another sort."""
 
 
 def agent_class(name):

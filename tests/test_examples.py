@@ -21,7 +21,7 @@ LEARNERS = {
     "policy_gradient_cartpole": ("--steps 40000", "After .* steps:", 150),
     "own_loss": ("--steps 10000", "Evaluation:", 150),
     "keras_images": ("--steps 2500", "After:", -1.5),
-    "quadrotor": ("--steps 400000", "stayed up:", 17),
+    "quadrotor": ("--steps 200000", "stayed up:", 17),
     "reward_smoothing": ("--steps 6000 --seeds 1 --points 1", "final", 0.7),
 }
 FILES = {"demo": "runs/demo-model/saved_model.pb", "reward_smoothing": "runs/reward-smoothing.png"}

@@ -14,20 +14,12 @@ from symrl.agents.ppo import PPO
 from symrl.agents.sac import SAC
 from symrl.agents.shac import SHAC
 from symrl.agents.td3 import TD3
+from symrl.agents.td7 import TD7
+from symrl.agents.tqc import TQC
 from symrl.agents.xqc import XQC
 
 load = Agent.load
 
 __all__ = ["Agent", "Batch", "Builder", "OffPolicyAgent", "OnPolicyAgent", "load"]
-__all__ += [
-    "DDPG",
-    "DQN",
-    "PGPE",
-    "PPO",
-    "SAC",
-    "SHAC",
-    "TD3",
-    "XQC",
-    "PenaltyPPO",
-    "PolicyGradient",
-]
+__all__ += ["DDPG", "DQN", "SAC", "TD3", "TD7", "TQC", "XQC"]
+__all__ += ["PGPE", "PPO", "SHAC", "PenaltyPPO", "PolicyGradient"]

@@ -13,6 +13,7 @@ from symrl.errors import InvalidInputError
 from symrl.executors import Context
 from symrl.parts import LearnedScalar, minimize
 from symrl.policies import GaussianMLPPolicy
+from symrl.utils.types import State
 
 
 class SAC(OffPolicyAgent):
@@ -37,15 +38,20 @@ class SAC(OffPolicyAgent):
             state_dependent=bool(config.sde_steps),
         )
         if not self.policy.squash:
-            raise InvalidInputError("SAC needs a GaussianMLPPolicy with squash=True as its policy.")
-        self.critic = builder.critic(
-            ContinuousMLPQ, layer_norm=config.layer_norm, activation=config.critic_activation
+            raise InvalidInputError(
+                f"{type(self).__name__} needs a GaussianMLPPolicy with squash=True as its policy."
+            )
+        self.critic = self._build_critic(
+            builder, {"layer_norm": config.layer_norm, "activation": config.critic_activation}
         )
         self.target_critic = builder.target(self.critic)
         self.twin_critic = builder.sibling(self.critic, "twin")
         self.target_twin_critic = builder.target(self.twin_critic)
         scalar = LearnedScalar(math.log(config.initial_temperature), dtype=builder.dtype)
         self.log_temperature = builder.add("log_temperature", scalar, rate="temperature_lr")
+
+    def _build_critic(self, builder: Builder, settings: State) -> ContinuousMLPQ:
+        return builder.critic(ContinuousMLPQ, **settings)
 
     def update(self, ctx: Context, batch: Batch) -> Batch:
         config, obs, next_obs = self.config, batch["obs"], batch["next_obs"]

@@ -18,6 +18,7 @@ _FORMER_OPTIONS: State = {
     "backend": "xla",
     "replay_recency": 0.0,
     "guided_updates": 0,
+    "averaged_updates": 0,
     "critic_activation": "relu",
     "saturation_penalty": 0.0,
     "saturation_limit": 0.0,

@@ -16,6 +16,7 @@ import symrl
 from symrl.compiler.backends.native.sequences import Sequence
 from symrl.utils import nests
 from tests.envs import (
+    BUILDS,
     COUSINS,
     KINDS,
     SMALL,
@@ -60,11 +61,12 @@ LAYOUTS = ["single", "n_envs", *AutoresetMode]
 
 
 def meetings():
-    """Cousins share the spaces out among them, but each takes the Dict, which is the hardest."""
+    """Cousins share the spaces out among them, but each build takes the Dict, the hardest."""
     for kind in KINDS:
         family = [name for name in SMALL if COUSINS.get(name, name) == kind]
         for observation, name in zip(OBSERVATIONS, itertools.cycle(family)):
-            yield from ((x, observation) for x in (family if observation == "Dict" else [name]))
+            names = [x for x in family if x in BUILDS] if observation == "Dict" else [name]
+            yield from ((x, observation) for x in names)
 
 
 @pytest.mark.parametrize(("name", "observation"), list(meetings()))
@@ -97,10 +99,10 @@ def test_it_trains_saves_and_exports_in_every_kind_of_space(name, observation, t
     loaded = symrl.load(tmp_path / "agent")
     np.testing.assert_array_equal([loaded.predict(row) for row in rows[:2]], expected[:2])
     np.testing.assert_allclose(agent.predict(nests.stack(rows)), expected, atol=1e-5)
-    other = FORMATS[turn // 2 % 3]
-    paths = {format: agent.export(tmp_path / format, format=format) for format in (other, "c")}
-    for format, count in [(other, 1), (other, 100), ("c", 100)]:
-        exported = run_export(paths[format], format, nests.stack(rows[:count]))["action"]
+    format = FORMATS[turn % len(FORMATS)]
+    path = agent.export(tmp_path / format, format=format)
+    for count in (1, 100):
+        exported = run_export(path, format, nests.stack(rows[:count]))["action"]
         assert exported.shape == expected[:count].shape
         np.testing.assert_allclose(exported, expected[:count], atol=1e-5)
 
@@ -143,9 +145,9 @@ def test_the_seed_decides_and_a_loop_of_ones_own_equals_train(name):
         assert (weights(other) != weights(trained)).any()
 
 
-def test_a_new_process_resumes_every_agent_and_repeats_a_seed_bit_for_bit(tmp_path):
+def test_a_new_process_resumes_every_build_and_repeats_a_seed_bit_for_bit(tmp_path):
     unbroken = {}
-    for name in SMALL:
+    for name in BUILDS:
         agent = varied(name).train(47, progress=False)
         agent.save(tmp_path / name)
         unbroken[name] = weights(agent.train(54, progress=False))
@@ -156,14 +158,14 @@ varied("DDPG").train(47 + 54, progress=False).save(sys.argv[1])
 for path in sys.argv[2:]:
     symrl.load(path, allow_import=True).train(54, progress=False).save(path)
 """
-    paths = [tmp_path / name for name in ["afresh", *SMALL]]
+    paths = [tmp_path / name for name in ["afresh", *BUILDS]]
     unbroken["afresh"] = unbroken["DDPG"]
     subprocess.run([sys.executable, "-W", "error::UserWarning", "-c", code, *paths], check=True)
     for name, expected in unbroken.items():
         assert weights(symrl.load(tmp_path / name)).tobytes() == expected.tobytes(), name
 
 
-@pytest.mark.parametrize("name", [x for x in SMALL if x not in ("PGPE", "PenaltyPPO")])
+@pytest.mark.parametrize("name", [x for x in BUILDS if x != "PGPE"])
 def test_training_enters_compiled_code_once_between_two_steps(name, monkeypatch):
     env = gym.make(task_of(name), max_episode_steps=1000)
     agent, events = small(name, env).train(80, progress=False), []

@@ -6,6 +6,7 @@ import symrl
 
 SLIM = {"hidden": (64, 64), "batch_size": 64, "warmup_steps": 1000}
 PENDULUM_STEPS = {"DDPG": 10_000, "TD3": 15_000, "SAC": 10_000, "XQC": 7000}
+PENDULUM_STEPS |= {"TD7": 7000, "TQC": 7000}
 CARTPOLE_STEPS = {
     "DQN": 20_000,
     "PolicyGradient": 40_000,

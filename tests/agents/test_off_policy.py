@@ -248,6 +248,7 @@ def test_truncation_bootstraps_and_termination_does_not(terminates, value):
         "policy_lr": 0,
         "batch_size": 128,
         "updates_per_step": 4,
+        "n_step": 1,
     }
     agent = small("DDPG", Constant(3, terminates), exploration_noise=1, **options).train(
         450, progress=False

@@ -168,6 +168,7 @@ def test_a_network_of_any_purpose_trains_follows_and_is_saved(tmp_path):
 
     options = OFF_POLICY | {"hidden": 32, "critic_lr": "linear:1e-2:0:500", "batch_size": 32}
     options |= {"updates_per_step": 4, "normalize_observations": False}
+    assert (Dreaming(Counter).config.n_step, symrl.DDPG(Counter).config.n_step) == (1, 3)
     Dreaming(Counter, **options).train(500, progress=False).save(tmp_path)
     guess = Dreaming.load(tmp_path).slow_model([[0], [1], [2]], [[0.5]] * 3)
     np.testing.assert_allclose(guess, [[1], [2], [3]], atol=0.05)

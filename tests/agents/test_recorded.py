@@ -13,7 +13,7 @@ from symrl.cli import main
 from symrl.graphs import initializers
 from symrl.plots import curves
 from tests.envs import (
-    SMALL,
+    BUILDS,
     SPEC,
     UNIT,
     Bandit,
@@ -51,7 +51,7 @@ def test_a_recording_has_the_episodes_of_an_evaluation():
     assert recording[:1]["terminated"].tolist() == [False, False, True]
 
 
-@pytest.mark.parametrize("name", SMALL)
+@pytest.mark.parametrize("name", BUILDS)
 def test_any_agent_clones_and_trains_on_from_there(name, tmp_path):
     is_choice = name == "DQN" or name in ("PPO", "PGPE")
     env = Counter(

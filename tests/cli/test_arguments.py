@@ -56,7 +56,7 @@ def test_every_field_is_a_flag_with_help(cli, name):
     assert ("none makes a linear policy. (default: none)" in text) == (name == "PGPE")
 
 
-@pytest.mark.parametrize(("name", "tau", "noise"), [("DDPG", 0.005, 0.1), ("TD3", 0.01, 0.2)])
+@pytest.mark.parametrize(("name", "tau", "noise"), [("DDPG", 0.005, 0.2), ("TD3", 0.01, 0.2)])
 def test_help_gives_each_agent_its_own_defaults(cli, name, tau, noise):
     text = " ".join(cli(f"train {name} --help").out.split())
     assert f"at each update. (default: {tau})" in text
@@ -165,7 +165,7 @@ def test_bad_config_files(refused, content, message):
         (f"{TRAIN} --steps 1.5", "steps must be a whole number"),
         (f"{TRAIN} --steps 1 --gama 1", "Did you mean --gamma?"),
         (f"{TRAIN} --steps 1 --gamma 2", "at most 1, got 2"),
-        (f"{TRAIN} --steps 1 --tau 1", "DDPG, TD3, SAC, XQC, DQN, SHAC, not of PPO"),
+        (f"{TRAIN} --steps 1 --tau 1", "DDPG, TD3, TD7, SAC, TQC, XQC, DQN, SHAC, not of PPO"),
         (f"{TRAIN} --steps 1 --env-kwargs g", "KEY=VALUE"),
         (f"{TRAIN} --steps 1 --config absent.toml", "Cannot read absent.toml"),
         ("train ppo CartPol-v1 --steps 1 --out a/b/run", "CartPole"),

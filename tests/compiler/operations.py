@@ -200,6 +200,11 @@ SHARP = {
     **{f.__name__: binary(f) for f in (tf.math.multiply_no_nan, tf.math.xlogy, tf.math.xdivy)},
     **{f.__name__: reduction(f) for f in (tf.reduce_sum, tf.reduce_max, tf.reduce_min)},
     **{f.__name__: f for f in (gathered, branches, draws, windows)},
+    "sort": lambda rng, x: tf.sort(tf.where(x == x, x, 0), axis(rng)),
+    "top_k": lambda rng, x: floats(
+        *tf.math.top_k(tf.where(x == x, x, 0), min(3, x.shape[1])),
+        tf.argsort(whole(x), stable=True),
+    ),
     "relu6": lambda rng, x: tf.nn.relu6(4 * x),
     "pow": lambda rng, x: tf.abs(x) ** other(rng, x) + x**2 + x**3,
     "clip": lambda rng, x: tf.clip_by_value(x, -0.5, 0.7),

@@ -51,7 +51,8 @@ def small(name, **options):
     return getattr(symrl, name)(task_of(name), env_kwargs={"max_episode_steps": 10}, **options)
 
 
-@pytest.mark.parametrize("name", CONFIGS)
+# TD7 has all the operations of TD3, and TQC those of SAC.
+@pytest.mark.parametrize("name", [x for x in CONFIGS if x not in ("TD3", "SAC")])
 def test_every_agent_is_native_by_default_and_learns_what_xla_does(name):
     native, xla = (small(name, **options) for options in ({}, {"backend": "xla"}))
     start = native.policy.get_parameters_flat()

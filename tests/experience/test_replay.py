@@ -325,6 +325,7 @@ def test_bytes_stay_near_the_data():
 
 
 def test_memory_is_touched_only_as_it_fills():
+    filled(10).sample(8, n_step=3)  # what a first use loads is not the replay's
     before = psutil.Process().memory_info().rss
     replay = filled(10, capacity=10**7)
     replay.sample(8, n_step=3)

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from symrl.agents.base import saving
+from symrl.agents.base.averaging import PolicyAverage
 from symrl.agents.base.batches import Batch
 from symrl.agents.base.builder import Builder
 from symrl.agents.base.cloning import CloningOptions, clone
@@ -74,6 +75,7 @@ class Agent:
     critic: Part | None = None
     replay: ReplayProtocol | None = None
     updates = Held[int](np.int64)
+    _average: PolicyAverage | None = None
 
     def __init_subclass__(cls) -> None:
         """Shows the options to `help` and to notebooks."""
@@ -107,7 +109,8 @@ class Agent:
             if setup is None:
                 source = EnvSource(env, env_kwargs, wrappers)
                 undo.callback(source.close)
-                config = settle(self.config_type, options, source, parts)
+                is_own = not getattr(self, "update", Agent).__module__.startswith("symrl.")
+                config = settle(self.config_type, options, source, parts, has_own_update=is_own)
                 setup = Setup(source, config, {*options}, parts)
                 if type(self).take_steps.__module__.startswith("symrl."):  # it feeds normalisers
                     replace_wrappers(setup)
@@ -164,11 +167,17 @@ class Agent:
             raise InvalidInputError(
                 f"This {name} has no use for a {unused[0]}. Leave {unused[0]}= out."
             )
-        policy.use_backend(config.backend)
+        for each in (policy, self.greedy_policy):
+            each.use_backend(config.backend)
         if config.backend == "native":  # refuses now what cannot run that way
             self.prepare()
         if config.loop == "native" and not setup.is_loading and (reason := self.loop_reason):
             raise InvalidInputError(f'{name} cannot run with loop="native": {reason}.')
+
+    @property
+    def greedy_policy(self) -> Policy:
+        """What `predict`, `evaluate` and `export` use: `policy`, or the mean of its weights."""
+        return self.policy if self._average is None else self._average.policy
 
     @property
     def loop(self) -> str:
@@ -363,7 +372,7 @@ class Agent:
         Returns:
             One action, or `(B, *action_shape)`, in the dtype of the action space.
         """
-        return self.policy.predict(obs, mask=mask)
+        return self.greedy_policy.predict(obs, mask=mask)
 
     def player(self) -> Player:
         """Returns a `Player`, which acts greedily and carries the policy's memory, if any."""
@@ -371,7 +380,7 @@ class Agent:
 
     def prepare(self) -> None:
         """Compiles acting and learning now, so that neither stalls later. Changes nothing."""
-        self.policy.actor().prepare()
+        self.greedy_policy.actor().prepare()
         self.prepare_learning()
         stepper = self._own_loop.stepper(self.config.n_envs)
         for routine in (
@@ -513,13 +522,13 @@ class Agent:
         outputs: Iterable[str] | None = None,
     ) -> Path:
         """Writes the greedy policy, with the arguments of `Policy.export`. Returns the path."""
-        hint = " Or use agent.policy.export, and normalise by agent.wrapper_statistics yourself."
+        hint = " Or use agent.greedy_policy.export, and normalise by agent.wrapper_statistics."
         self._require_no_statistics("An export", OBSERVATIONS, hint=hint)
         if any(state["wrapper"] == OBSERVATIONS for state in self.wrapper_statistics):
             message = f"The export normalises for itself, so run it without {OBSERVATIONS}."
             warnings.warn(message, stacklevel=2)
         with self._trainer.step_lock:
-            return self.policy.export(path, format=format, batch=batch, outputs=outputs)
+            return self.greedy_policy.export(path, format=format, batch=batch, outputs=outputs)
 
     def close(self) -> None:
         """Closes the environments that symrl made."""

@@ -186,6 +186,7 @@ class Loader:
                 self._set_state(agent, setup, changed)
                 registry.refusal = _OWN_REPLAY if self._lacks_replay else None
                 return agent
+            saved["policy"] = self._state["progress"].get("average", saved["policy"])
             names = {"trainer", "policy"} if is_bare else registry.kept.keys() & saved.keys()
             for name in names - ({"policy"} if isinstance(agent.policy, StoredPolicy) else set()):
                 registry.kept[name].set_state(saved[name])
@@ -327,6 +328,8 @@ class Loader:
         """Brings the saved states of a part, and of its targets and siblings, to its own names."""
         saved = self._state["parts"]
         part.adapt_to(source := saved[name])
+        if name == "policy" and "average" in (progress := self._state["progress"]):
+            progress["average"] = part.renamed(progress["average"], source)
         for key in [key for key in saved if key == name or key.endswith(f"_{name}")]:
             if (
                 saved[key].get("executor", {}).get("params", {}).keys()

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from symrl.agents.base.agent import Agent
+from symrl.agents.base.averaging import PolicyAverage
 from symrl.agents.base.batches import (
     Batch,
     blank_batch,
@@ -202,6 +203,12 @@ class OffPolicyAgent(Agent):
         self._registry.catch_ups.append(lambda: self._intake.catch_up(self.replay))
         builder.remember("_steps_in_block", "_updates_due", "_refilled", "_fitted", "_fitted_at")
         builder.remember("_intake", "_guide")
+        if config.averaged_updates:
+            self._average = PolicyAverage(
+                self.policy, config.averaged_updates, self._trainer.step_lock
+            )
+            self._registry.catch_ups.append(self._average.catch_up)
+            builder.remember("_average")
         blocks_at_once = max(config.n_envs // config.update_every, 1)
         wanted = int(blocks_at_once * config.update_every * config.updates_per_step + _SLACK)
         row_bytes = 2 * self.policy.observation_format.nbytes + sum(x.nbytes for x in extras)
@@ -213,6 +220,8 @@ class OffPolicyAgent(Agent):
             return named_metrics(self.update(ctx, batch))
 
         metrics = update() if shown is None else self._guide.blend(update, shown)
+        if self._average is not None:
+            self._average.follow(ctx.count)
         if self._is_prioritized and "weight" in batch and "td_error" not in metrics:
             raise InvalidInputError(
                 f"A prioritised replay needs {type(self).__name__}.update to return td_error, one "

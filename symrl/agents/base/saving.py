@@ -7,11 +7,15 @@ from symrl.agents.base.setup import Setup
 from symrl.checkpoint import classes
 from symrl.checkpoint.spaces import space_to_record
 from symrl.configs import AgentConfig
+from symrl.policies import Policy
 from symrl.utils.types import State, Stateful
 
 
 class Saveable(Loadable, Protocol):
     config: AgentConfig
+
+    @property
+    def greedy_policy(self) -> Policy: ...
 
 
 def content(agent: Saveable, setup: Setup, replay: bool) -> State:
@@ -28,7 +32,7 @@ def content(agent: Saveable, setup: Setup, replay: bool) -> State:
         "observation_space": space_to_record(source.spec.observation_space),
         "action_space": space_to_record(source.spec.action_space),
         "recipes": recipes,
-        "frozen_policy": None if recipes["policy"]["part"] else agent.policy.frozen(),
+        "frozen_policy": None if recipes["policy"]["part"] else agent.greedy_policy.frozen(),
         "wrappers": [x if isinstance(x, str) else None for x in source.wrappers],
         "widens_networks": setup.widens_networks,
         "is_loose": False,

@@ -14,10 +14,11 @@ from symrl.configs import (
     IMAGES,
     MEMORY,
     ONLY_IMAGES,
+    OWN_UPDATE,
     AgentConfig,
     OnPolicyConfig,
 )
-from symrl.critics import CategoricalQ
+from symrl.critics import CategoricalQ, QuantileQ
 from symrl.envs.sources import EnvSource
 from symrl.envs.statistics import OPTIONS, REWARDS, idle_statistics
 from symrl.errors import InvalidInputError
@@ -67,7 +68,11 @@ def replace_wrappers(setup: Setup) -> None:
 
 
 def settle(
-    kind: type[AgentConfig], options: Mapping[str, Any], source: EnvSource, parts: Mapping[str, Any]
+    kind: type[AgentConfig],
+    options: Mapping[str, Any],
+    source: EnvSource,
+    parts: Mapping[str, Any],
+    has_own_update: bool = False,
 ) -> AgentConfig:
     """The config, in which the environment and the given parts fill in what the user left out."""
     facts: dict[str, tuple[object, str]] = {}
@@ -88,6 +93,8 @@ def settle(
             facts["unit_weights"] = False, "the critic"
             if isinstance(part, CategoricalQ) or "atoms" in options:
                 facts["atoms"] = getattr(part, "atoms", None), "the critic"
+            if "quantiles" in options or isinstance(part, QuantileQ):
+                facts["quantiles"] = getattr(part, "quantiles", None), "the critic"
         if name == "critic" and part.layer_norm is not None:
             facts["layer_norm"] = part.layer_norm, "the critic"
             facts["batch_norm"] = part.batch_norm, "the critic"
@@ -131,6 +138,7 @@ def settle(
     if options.get("atoms") and "critic" not in parts:  # its values must fit between the atoms
         implied["normalize_rewards"] = True
     cases = _cases(kind.from_keywords(implied | dict(options)), source.spec, parts)
+    cases += [OWN_UPDATE] if has_own_update else []
     config = kind.from_keywords(kind.suited(cases) | implied | dict(options))
     # A default schedule must not overwrite a part's own.
     constants: State = {

@@ -165,6 +165,7 @@ class Registry:
     def audit(self, agent: object) -> None:
         """Refuses a step that trains a network which no checkpoint would hold."""
         owners: list[object] = [*self.kept.values(), *self.attached(agent).values()]
+        owners += [getattr(agent, name) for name in self.remembered]
         owners += [x for owner in owners for _, x in parts_in(getattr(owner, "__dict__", {}))]
         known = {x.params.flat_cell for x in owners if isinstance(x, Part | Executor)}
         for step in self.steps:

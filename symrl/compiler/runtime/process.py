@@ -1,6 +1,7 @@
 """Settings that hold for all TensorFlow code in a process, which only its owner may choose."""
 
 import contextlib
+import gc
 import importlib.metadata
 import os
 
@@ -11,6 +12,8 @@ _RELEASES_WITH_SCHEDULER_FLAG = ("2.22.",)
 
 def configure() -> None:
     """For a process that runs only symrl, before TensorFlow starts. The user's choices win."""
+    # Importing TensorFlow makes millions of objects, few of which are garbage.
+    gc.set_threshold(50_000)
     # On newer CPUs oneDNN's notice ignores the log level. Compiled steps do not use it.
     os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")
     # Waking a thread takes longer than a small network's kernel.

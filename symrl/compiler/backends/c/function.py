@@ -29,7 +29,7 @@ class Function:
     def __init__(
         self, program: Program, name: str, inputs: Sequence[str], outputs: Sequence[str]
     ) -> None:
-        program = program.rewritten(_without_branches)
+        program = program.rewritten(_without_branches).rewritten(_without_sorting)
         self._name, self._arrays = name, dict(zip(program.inputs, inputs, strict=True))
         self._constants: list[Node] = []
         self._scratch: list[Node] = []
@@ -202,6 +202,20 @@ def _without_branches(node: Node) -> Node:
     if node.op != "when":
         return node
     return ops.select(broadcast(node.operands[0], node.shape), *node.operands[1:])
+
+
+def _without_sorting(node: Node) -> Node:
+    """An element's place is the number of those that come before it. Policies sort few."""
+    if node.op != "argsort":
+        return node
+    (x,), size = node.operands, node.shape[-1]
+    own, other, pairs = ops.expand(x, -1), ops.expand(x, -2), (*x.shape, size)
+    is_earlier = ops.iota(pairs, len(pairs) - 1) < ops.iota(pairs, len(pairs) - 2)
+    comes_before = ops.select(is_earlier, other <= own, other < own)
+    places = ops.reduce("sum", ops.cast(comes_before, ops.INDEX), [-1], keep=False)
+    index = ops.reshape(ops.iota((x.size,), 0), x.shape)
+    columns = ops.iota(x.shape, len(x.shape) - 1)
+    return ops.scatter(index - columns + places, columns, x.shape)
 
 
 def _stored(program: Program) -> set[Node]:

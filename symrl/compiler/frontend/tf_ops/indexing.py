@@ -65,6 +65,21 @@ def _one_hot(op: Operation, index: Node, depth: Node, on: Node, off: Node) -> No
     return ops.select(apply("equal", index, ops.iota(tuple(shape), axis)), on, off)
 
 
+def _top_k(op: Operation, x: Node, count: Node) -> list[Node]:
+    """NaN counts as the largest, so that it is not lost."""
+    require(integer(count) <= x.shape[-1], "asks for more than there is")
+    if x.dtype.kind == "f":
+        keys = ops.select(apply("equal", x, x), -x, -math.inf)
+    else:  # unlike negation, this cannot overflow
+        keys = -1 - ops.cast(x, ops.INDEX)
+    index = ops.narrow(ops.argsort(keys), -1, 0, integer(count))
+    rows = (ops.iota(index.shape, axis) for axis in range(len(x.shape) - 1))
+    return [
+        ops.take(x, _flat_index([*rows, index], x.shape)),
+        ops.cast(index, op.dtype("index_type")),
+    ]
+
+
 RULES: dict[str, Rule] = {
     "GatherNd": lambda op, x, index: _read(x, _coordinates(index)),
     "GatherV2": _gather,
@@ -73,5 +88,6 @@ RULES: dict[str, Rule] = {
     "TensorScatterAdd": lambda op, x, index, added: (
         x + _add_at(_coordinates(index), added, x.shape)
     ),
+    "TopKV2": _top_k,
     "UnsortedSegmentSum": _segment_sum,
 }
