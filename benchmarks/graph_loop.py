@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import warnings
 
 # rejax's own settings for CartPole, in one compiled chunk that repeats until the target is met.
 REJAX = """
@@ -48,8 +49,9 @@ def launches(peers, seeds):
 
 
 def swing_ups(seeds):
-    import symrl
+    import symrl.agents
 
+    warnings.filterwarnings("ignore", "This .* has made no update yet")
     print("Seconds of training to a greedy return of -170 on Pendulum, and of compiling before it")
     for name, period in {"SHAC": 4000, "DDPG": 500, "TD3": 500, "SAC": 500, "PPO": 8192}.items():
         training, compiling = [], []

@@ -79,6 +79,8 @@ class Contestant:
 def race(name, case, contestants, rounds):
     kind, settings, steps, others = case
     field = [c for c in contestants if c.library.split()[0] in ("symrl", *others)]
+    if "symrl/" in name:  # an earlier checkout may have no twins
+        field = [c for c in field if "before" not in c.library]
     first, turn = {}, {}
     for one in field:
         # The first steps include warm-up and compilation; the next ones size the turns.
