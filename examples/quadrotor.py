@@ -51,11 +51,11 @@ class Quadrotor(symrl.GraphEnv):
         thrusts, spin, up = MOST_THRUST * motors, state["spin"], axes(state["attitude"])[2]
         lift = up * tf.reduce_sum(thrusts, axis=1, keepdims=True) / state["mass"]
         velocity = state["velocity"] + DT * (lift - [0, 0, GRAVITY] - 0.2 * state["velocity"])
-        spin += DT * (thrusts @ MIXER - cross(spin, INERTIA * spin)) / INERTIA
+        spin += DT * (thrusts @ MIXER - tf.linalg.cross(spin, INERTIA * spin)) / INERTIA
         spin = tf.clip_by_value(spin, -30, 30)
         real, imaginary = state["attitude"][:, :1], state["attitude"][:, 1:]
         along = tf.reduce_sum(imaginary * spin, axis=1, keepdims=True)
-        turn = tf.concat([-along, real * spin + cross(imaginary, spin)], axis=1)
+        turn = tf.concat([-along, real * spin + tf.linalg.cross(imaginary, spin)], axis=1)
         after = state | {
             "position": state["position"] + DT * velocity,
             "velocity": velocity,
@@ -77,11 +77,6 @@ def axes(quaternion):
         tf.stack([2 * (x * y - w * z), 1 - 2 * (x * x + z * z), 2 * (y * z + w * x)], axis=1),
         tf.stack([2 * (x * z + w * y), 2 * (y * z - w * x), 1 - 2 * (x * x + y * y)], axis=1),
     ]
-
-
-def cross(a, b):
-    (ax, ay, az), (bx, by, bz) = tf.unstack(a, axis=1), tf.unstack(b, axis=1)
-    return tf.stack([ay * bz - az * by, az * bx - ax * bz, ax * by - ay * bx], axis=1)
 
 
 def length(vectors):

@@ -35,7 +35,7 @@ _HOMES = {
     "UniformSmoothing",
     "parts": "LearnedScalar Network ObservationNormalizer minimize",
     "policies": "AtariRAMPolicy CategoricalMLPPolicy DeterministicMLPPolicy GaussianMLPPolicy "
-    "Policy StochasticPolicy",
+    "MixedMLPPolicy Policy StochasticPolicy",
     "checkpoint.checkpoints": "restore_state save_state",
     "training": "AgentProtocol Evaluation Player Recording Trainer evaluate",
     "updaters": "SGD Adam RMSProp UnitLength Updater",

@@ -10,7 +10,7 @@ from symrl.utils import checks
 from symrl.utils.options import Options, option
 from symrl.utils.schedules import LinearSchedule, Scheduled
 from symrl.utils.seeds import check_seed
-from symrl.utils.types import ENCODERS, State
+from symrl.utils.types import ENCODERS, MAX_ENVS, State
 
 _MASKS = "Take only the actions that the environment's mask allows"
 _SDE = "Explore with noise that is a function of the observation, drawn anew after this many steps"
@@ -30,6 +30,11 @@ def _critic_widths() -> tuple[int, ...] | None:
     )
 
 
+def _critic_only() -> tuple[str, ...]:
+    help = "The keys of a Dict observation that only critics see"
+    return option((), help, check=checks.names, fixed=True)
+
+
 @dataclass(frozen=True, kw_only=True)
 class RunOptions(Options):
     """The options of `train`."""
@@ -42,6 +47,9 @@ class RunOptions(Options):
         at_least=1,
     )
     eval_episodes: int = option(10, "Episodes in each evaluation", at_least=1)
+    eval_in_place: bool = option(
+        False, "Evaluate in the training environment, between its episodes, and make no second one"
+    )
     target_return: float | None = option(None, "Stop when an evaluation's mean return reaches this")
     checkpoint_every: int | None = option(
         None, "Steps between checkpoints in the run directory; 50,000 by default", at_least=1
@@ -87,7 +95,10 @@ class AgentConfig(Options):
     gamma: float = option(0.99, "The discount", at_least=0, at_most=1)
     policy_lr: Scheduled = option(1e-3, "The policy's learning rate", at_least=0)
     n_envs: int = option(
-        1, "Environments stepped together; by default one for each worker", at_least=1, at_most=4096
+        1,
+        "Environments stepped together; by default one for each worker",
+        at_least=1,
+        at_most=MAX_ENVS,
     )
     workers: int = option(
         0, "Ray actors that share the environments; 0 steps them here", at_least=0, at_most=4096
@@ -236,6 +247,7 @@ class OffPolicyConfig(ReplayConfig):
     """The options of agents that learn from a replay and have critics."""
 
     critic_hidden: tuple[int, ...] | None = _critic_widths()
+    critic_only: tuple[str, ...] = _critic_only()
     critic_lr: Scheduled = option(1e-3, "The critic's learning rate", at_least=0)
     layer_norm: bool = option(False, "Layer norm in the critics", fixed=True)
     critic_activation: str = option(
@@ -382,6 +394,7 @@ class OnPolicyConfig(AgentConfig):
     """The options of agents that learn from fresh rollouts."""
 
     critic_hidden: tuple[int, ...] | None = _critic_widths()
+    critic_only: tuple[str, ...] = _critic_only()
     critic_lr: Scheduled = option(1e-3, "The critic's learning rate", at_least=0)
     initial_std: float = option(
         0.5, "The first deviation of continuous actions, in half ranges", above=0, fixed=True
@@ -423,6 +436,8 @@ class PolicyGradientConfig(OnPolicyConfig):
         super().__post_init__()
         if not self.baseline and self.gae_lambda != 1:
             raise InvalidInputError("A gae_lambda below 1 contradicts baseline=False.")
+        if not self.baseline and self.critic_only:
+            raise InvalidInputError("critic_only needs a critic, so it contradicts baseline=False.")
 
 
 @dataclass(frozen=True, kw_only=True)

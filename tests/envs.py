@@ -302,3 +302,70 @@ gym.register("Choosy-v0", Choosy)
 gym.register("Line-v0", Line)
 gym.register("Cue-v0", Cue)
 gym.register("Spot-v0", Spot)
+
+
+MIXED = spaces.Dict(
+    gear=spaces.Discrete(3, start=-1),
+    arm=spaces.Tuple([spaces.MultiBinary(2), spaces.Box(2, 6, (2, 1))]),
+    dials=spaces.MultiDiscrete([2, 3]),
+    force=spaces.Box(-1, 1, ()),
+)
+
+
+class Panel(gym.Env):
+    """Pays for the gear and the force that it shows, and forbids one gear at each step."""
+
+    observation_space = spaces.Box(-1, 1, (2,))
+    action_space = MIXED
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.shown = np.float32([self.np_random.integers(-1, 2), self.np_random.uniform(-1, 1)])
+        self.forbidden = None
+        return self.shown, {}
+
+    def action_masks(self):
+        self.forbidden = (self.shown[0] + 2) % 3 - 1
+        gears = np.arange(-1, 2) != self.forbidden
+        return {"gear": gears, "arm": (None, None), "dials": ([1, 0], [1, 1, 1]), "force": None}
+
+    def step(self, action):
+        assert action in self.action_space and action["gear"] != self.forbidden, action
+        reward = (action["gear"] == self.shown[0]) - abs(action["force"] - self.shown[1])
+        return self.shown, float(reward), True, False, {}
+
+
+class Levelled(gym.Env):
+    """A walk whose steps grow with its `level`, which only `get_state` can bring back."""
+
+    observation_space = spaces.Dict(place=spaces.Box(-np.inf, np.inf, (1,)), wind=UNIT)
+    action_space = UNIT
+
+    def __init__(self, level=1):
+        self.level, self.colour = level, "red"
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.place, self.wind = np.float32(0), self.np_random.uniform(-1, 1)
+        return self.observation(), {"place": self.place}
+
+    def step(self, action):
+        self.place += self.level * (action[0] + self.wind + self.np_random.normal()) * 0.1
+        self.place = np.float32(self.place)
+        return self.observation(), -abs(self.place), False, False, {"place": self.place}
+
+    def observation(self):
+        return {"place": np.float32([self.place]), "wind": np.float32([self.wind])}
+
+    def promote(self, by=1):
+        self.level += by
+        return self.level
+
+    def get_state(self):
+        return {"level": self.level, "place": self.place, "wind": self.wind}
+
+    def set_state(self, state):
+        vars(self).update(state)
+
+
+gym.register("Levelled-v0", Levelled, max_episode_steps=7)

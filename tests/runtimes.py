@@ -22,8 +22,8 @@ def describe(path):
     )
 
 
-def run_export(path, format, obs, mask=None, state=None):
-    further = {"action_mask": mask, "state": state}
+def run_export(path, format, obs, mask=None, state=None, **further):
+    further |= {"action_mask": mask, "state": state}
     inputs = {
         name: np.asarray(
             further[name]

@@ -235,3 +235,18 @@ def test_the_text_in_hindsight_infos_is_kept_outside_the_json(tmp_path):
     loaded = symrl.load(tmp_path, env=Wordy)
     rewards = loaded.replay.sample(99)["reward"]
     assert (rewards <= -999).all() and (rewards == agent.replay.sample(99)["reward"]).all()
+
+
+def test_plain_values_are_saved_beside_parts(tmp_path):
+    table, generator = np.arange(6.0).reshape(2, 3), np.random.default_rng(0)
+    plain = {"step": 7, "best": np.float32(0.1), "returns": [1.5, None], "table": table}
+    symrl.save_state(tmp_path, generator=generator, **plain)
+    place, other = np.zeros((2, 3)), np.random.default_rng(1)
+    restored = symrl.restore_state(tmp_path, table=place, generator=other)
+    np.testing.assert_equal(restored, plain)
+    assert (place == table).all() and other.random() == generator.random()
+    assert type(restored["best"]) is np.float32 and restored["table"].flags.writeable
+    with pytest.raises(symrl.CheckpointError, match="saved with shape"):
+        symrl.restore_state(tmp_path, table=np.zeros(3))
+    with pytest.raises(symrl.InvalidInputError, match="restore_state returns"):
+        symrl.restore_state(tmp_path, step=0)

@@ -1,11 +1,18 @@
+import ctypes
 import importlib
 import re
 import subprocess
+import sys
+import time
 from pathlib import Path
+from types import SimpleNamespace
 
+import gymnasium as gym
+import numpy as np
 import pytest
 
 import symrl
+from symrl.training.logs import read_metrics
 from tests.runtimes import STRICT
 
 ROOT = Path(__file__).parents[1]
@@ -71,8 +78,39 @@ def test_atari_ram_trains_every_layer(example, capsys):
         assert 0 < abs(trained.policy.params[name] - start).max() < 0.1, name
 
 
+def test_the_lander_is_killed_and_resumed_exactly_and_its_header_flies_it(example):
+    command = [sys.executable, ROOT / "examples/lander.py", "--steps", "50000", "--out", "killed"]
+    with subprocess.Popen(command) as process:
+        while not any(Path("killed").glob("checkpoints/*30000/checkpoint.json")):
+            assert process.poll() is None
+            time.sleep(0.05)
+        process.kill()
+    assert not Path("killed/lander.h").exists()
+    for out in ("killed", "whole"):
+        example("lander", f"--steps 50000 --out {out}")
+    assert Path("killed/lander.h").read_text() == Path("whole/lander.h").read_text()
+    assert read_metrics(Path("killed/metrics.csv"))[-1]["level"] > 2
+
+    Path("fly.c").write_text(
+        '#include "killed/lander.h"\n'
+        "void act(const float *x, float *force, int64_t *mode) { lander_act(x, force, mode); }\n"
+    )
+    subprocess.run(["cc", *STRICT, "-shared", "-fPIC", "fly.c", "-o", "fly.so", "-lm"], check=True)
+    act = ctypes.CDLL(str(Path("fly.so").absolute())).act
+
+    def predict(obs):
+        force, mode = np.zeros(1, np.float32), np.zeros((), np.int64)
+        act(np.float32(obs["sensors"]).ctypes, force.ctypes, mode.ctypes)
+        return {"force": force, "mode": mode}
+
+    pilots = SimpleNamespace(predict=predict), symrl.load("killed")
+    header, agent = (symrl.evaluate(x, gym.make("Lander-v0", level=4)).returns for x in pilots)
+    np.testing.assert_allclose(header, agent, atol=0.01)
+    assert header.mean() > 60  # an untrained one gets about 5
+
+
 def test_every_example_is_run():
-    others = {"outside_critic", "check_gradients", "atari_ram", "savedmodel_inference"}
+    others = {"lander", "outside_critic", "check_gradients", "atari_ram", "savedmodel_inference"}
     assert {path.stem for path in ROOT.glob("examples/*.py")} == {*LEARNERS, *others}
 
 

@@ -34,7 +34,7 @@ class PPO(OnPolicyAgent):
         if is_continuous(self.spec.action_space):
             settings["state_dependent"] = bool(config.sde_steps)
         elif config.sde_steps:
-            raise InvalidInputError("sde_steps needs continuous actions.")
+            raise InvalidInputError("sde_steps needs continuous actions alone.")
         self.policy = self._build_policy(builder, **settings)
         if self.policy.graph.shared_size and not builder.has_given("critic"):
             self.critic = self._build_critic(

@@ -42,7 +42,12 @@ class TD7(OffPolicyAgent):
         self.policy = builder.policy(DeterministicMLPPolicy, network=actor)
         encoder = functools.partial(_encoder, config)
         self.encoder = builder.network(
-            "encoder", Network, rate="critic_lr", network=encoder, inputs=action
+            "encoder",
+            Network,
+            rate="critic_lr",
+            network=encoder,
+            inputs=action,
+            ignore=self.policy.ignore,
         )
         critics, inputs = functools.partial(_critics, config), {"zs": embedding, "zsa": embedding}
         self.critics = builder.network(

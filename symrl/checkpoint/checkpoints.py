@@ -6,6 +6,7 @@ The JSON holds only the outline of a state: long lists and texts are files in th
 """
 
 import contextlib
+import copy
 import hashlib
 import json
 import os
@@ -34,6 +35,7 @@ from symrl.utils.types import State, Stateful
 
 FORMAT = "symrl-checkpoint"
 MANIFEST = "checkpoint.json"
+_PLAIN = "plain data"  # no keyword has this name
 _ARRAYS = re.compile(r"arrays-[0-9a-f]{12}")
 _writing = threading.Lock()  # or two saves to one path would each remove the other's arrays
 
@@ -43,15 +45,26 @@ def save_state(path: files.PathLike, **parts: object) -> None:
 
     Args:
         path: The checkpoint's directory.
-        **parts: Anything with `get_state` and `set_state`, or a NumPy generator.
+        **parts: Anything with `get_state` and `set_state`, a NumPy generator, or plain data:
+            numbers, text, arrays, and lists and dicts of those.
     """
-    write(path, "parts", {name: stateful(name, part).get_state() for name, part in parts.items()})
+    plain = {name: part for name, part in parts.items() if codec.is_data(part)}
+    states = {k: stateful(k, part).get_state() for k, part in parts.items() if k not in plain}
+    write(path, "parts", states | {_PLAIN: plain})
 
 
-def restore_state(path: files.PathLike, **parts: object) -> None:
-    """Loads what `save_state` saved into the objects of the same names, or changes nothing."""
+def restore_state(path: files.PathLike, **parts: object) -> State:
+    """Loads what `save_state` saved into the objects of the same names, or changes nothing.
+
+    An array is filled in place.
+
+    Returns:
+        The plain data that was saved, by name.
+    """
     objects = {name: stateful(name, part) for name, part in parts.items()}
     saved = read(path, "parts")
+    plain = copy.deepcopy(saved.pop(_PLAIN, {}))
+    saved |= {name: {"array": value} for name, value in plain.items()}
     for name in objects:
         if name not in saved:
             raise CheckpointError(f"{path}: {checks.unknown('part', name, saved)}")
@@ -66,6 +79,7 @@ def restore_state(path: files.PathLike, **parts: object) -> None:
         for name in reversed(touched):
             objects[name].set_state(before[name])
         raise
+    return plain
 
 
 @contextlib.contextmanager
@@ -278,7 +292,24 @@ class _GeneratorState:
         self._bits.state = state
 
 
+class _ArrayState:
+    def __init__(self, array: np.ndarray) -> None:
+        self._array = array
+
+    def get_state(self) -> State:
+        return {"array": self._array.copy()}
+
+    def set_state(self, state: State) -> None:
+        if (shape := np.shape(state["array"])) != self._array.shape:
+            raise CheckpointError(f"it was saved with shape {shape}, not {self._array.shape}.")
+        np.copyto(self._array, state["array"], "safe")
+
+
 def stateful(name: str, part: Any) -> Stateful:
+    if isinstance(part, np.ndarray):
+        return _ArrayState(part)
+    if codec.is_data(part):
+        raise InvalidInputError(f"{name} is plain data, which restore_state returns. Leave it out.")
     if isinstance(part, np.random.Generator):
         return _GeneratorState(part)
     if not (hasattr(part, "get_state") and hasattr(part, "set_state")):

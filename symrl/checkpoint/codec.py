@@ -14,7 +14,7 @@ from symrl.utils import recipes
 _RESERVED = {"$array", "$dict", "$kind"}
 _KINDS: dict[str, Callable[..., object]] = {
     kind.__name__: kind for kind in (tuple, set, frozenset, dict, collections.deque)
-} | {"path": pathlib.Path}
+} | {"path": pathlib.Path, "float32": np.float32}
 _BULK_BYTES = 2**14
 _MANY = 1000  # files in a folder, or keys in a dict
 
@@ -62,6 +62,8 @@ def _encode(value: object, arrays: list[np.ndarray]) -> object:
             return {"$array": recipes.describe_array(value)}
         arrays.append(value)
         return {"$array": len(arrays) - 1}
+    if isinstance(value, np.float32):  # sums with it round as those with a float do not
+        return {"$kind": "float32", "items": value.item()}
     if isinstance(value, np.generic):
         value = value.item()
     if value is None or isinstance(value, bool | int | float | str):

@@ -28,7 +28,12 @@ _ADDED_KEYS: list[tuple[set[str], State]] = [
     ({"executor", "updater", "normalizer"}, {"is_inferred": False, "unfrozen_names": None}),
     (
         {"identity", "overshoot"},
-        {"offline": {"steps": 0, "episodes": 0, "seconds": 0.0}, "statistics": [], "settings": {}},
+        {
+            "offline": {"steps": 0, "episodes": 0, "seconds": 0.0},
+            "statistics": [],
+            "settings": {},
+            "members": [],
+        },
     ),
     (
         {"episodes", "actions", "obs"},
@@ -38,6 +43,7 @@ _ADDED_KEYS: list[tuple[set[str], State]] = [
             "start": [],
             "total_reward": None,
             "fingerprint": {},
+            "episode": None,
         },
     ),
     ({"wrapper", "mean", "var"}, {"is_idle": False}),

@@ -31,7 +31,8 @@ def add_arguments(parser: parsing.Parser, argv: list[str]) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from symrl.experiments import records, running
-    from symrl.export import format_of, header
+    from symrl.export import header
+    from symrl.export.writing import format_of
 
     format = format_of(args.out, args.format)
     path, which = records.choose_checkpoint(args.dir, args.latest)

@@ -32,7 +32,7 @@ def add_flag(
         bool: {"action": argparse.BooleanOptionalAction},
         int: {"metavar": "N"},
         str: {"metavar": "NAME"},
-        tuple: {"metavar": "N", "nargs": "*"},
+        tuple: {"metavar": "KEY" if option.types[0] == tuple[str, ...] else "N", "nargs": "*"},
     }
     flag, default = "--" + option.name.replace("_", "-"), option.default
     others = "".join(f"; with {case}, {_spelled(x)}" for case, x in (suited or {}).items())

@@ -57,7 +57,7 @@ class CategoricalQ(ContinuousMLPQ):
 
     def mean(self, probs: tf.Tensor) -> tf.Tensor:
         """`(B, atoms)` to `(B,)`."""
-        return tf.reduce_sum(probs * self.support, axis=1)
+        return tf.reduce_sum(probs * self.support.astype(probs.dtype.name), axis=1)
 
     def project(self, values: tf.Tensor, probs: tf.Tensor) -> tf.Tensor:
         """Shares each mass between the two atoms round its value. `(B, N)` to `(B, atoms)`."""
@@ -84,8 +84,8 @@ class CategoricalQ(ContinuousMLPQ):
     def _note_ending(self, operation: str) -> None:
         self._ends_in_softmax = operation == "Softmax"
 
-    def _value(self, inputs: tuple[tf.Tensor, ...]) -> tf.Tensor:
-        return self.mean(tf.nn.softmax(self._logits(inputs)))
+    def _expected(self, outputs: tf.Tensor) -> tf.Tensor:
+        return self.mean(tf.nn.softmax(_last_layer(*outputs)))
 
     @graph_method
     def _logits(
@@ -96,7 +96,7 @@ class CategoricalQ(ContinuousMLPQ):
         training: bool = False,
     ) -> tf.Tensor:
         x, *last = self._forward(*inputs, training=training)
-        return x[slice(*span)] @ last[0] + last[1] if last else x[slice(*span)]
+        return _last_layer(x[slice(*span)], *last)
 
     @graph_method
     def _update_params(
@@ -109,3 +109,7 @@ class CategoricalQ(ContinuousMLPQ):
             return -tf.reduce_mean(weight * tf.reduce_sum(terms, axis=1))
 
         return minimize(loss, self)
+
+
+def _last_layer(x: tf.Tensor, *layer: tf.Tensor) -> tf.Tensor:
+    return x @ layer[0] + layer[1] if layer else x

@@ -26,6 +26,7 @@ class ContinuousMLPQ(ObservingPart):
     """
 
     hidden: Sequence[int] | None = (128, 128)
+    _KIND = "critic"
 
     def __post_init__(self) -> None:
         continuous_bounds("ContinuousMLPQ", as_spec(self.spec).action_space, float, bounded=False)
@@ -92,7 +93,14 @@ class ContinuousMLPQ(ObservingPart):
         return tf.concat([flatten(obs), flatten(unit)], axis=1)
 
     def _value(self, inputs: tuple[tf.Tensor, ...]) -> tf.Tensor:
-        return self._forward(*inputs)
+        return self._expected(self._forward(*inputs))
+
+    def _expected(self, outputs: tf.Tensor) -> tf.Tensor:
+        """Q, `(B,)`, given the graph's outputs."""
+        return outputs
+
+    def _model_outputs(self, outputs: tf.Tensor) -> dict[str, tf.Tensor]:
+        return {"value": self._expected(outputs)}
 
     @graph_method
     def _qvals(self, inputs: tuple[tf.Tensor, ...]) -> tf.Tensor:

@@ -48,8 +48,8 @@ class QuantileQ(ContinuousMLPQ):
         features = self._features(params, obs, *action)
         return self._mlp(params, features, self.quantiles, None, uniform(3e-3))
 
-    def _value(self, inputs: tuple[tf.Tensor, ...]) -> tf.Tensor:
-        return tf.reduce_mean(self._forward(*inputs), axis=1)
+    def _expected(self, outputs: tf.Tensor) -> tf.Tensor:
+        return tf.reduce_mean(outputs, axis=1)
 
     @graph_method
     def _quantiles(self, inputs: tuple[tf.Tensor, ...]) -> tf.Tensor:

@@ -7,13 +7,14 @@ import numpy as np
 import tensorflow as tf
 from gymnasium import spaces
 
+from symrl.errors import UsageError
 from symrl.executors.methods import Array, Operand, column, graph_method, is_tensor, same_rows
 from symrl.graphs import Graph, Scope
 from symrl.graphs.distributions import Distribution
 from symrl.graphs.initializers import orthogonal
 from symrl.parts import minimize
 from symrl.parts.observing import ObservingPart
-from symrl.utils.spaces import EnvSpec
+from symrl.utils.spaces import EnvSpec, ObservationFormat
 from symrl.utils.types import Observation
 
 
@@ -22,6 +23,8 @@ class ValueMLP(ObservingPart):
 
     It takes the arguments that `Policy` describes.
     """
+
+    _KIND = "critic"
 
     def get_values(self, obs: Observation) -> Array:
         """Returns V, `(B,)`, for the batch `obs`, `(B, ...)`."""
@@ -42,6 +45,9 @@ class ValueMLP(ObservingPart):
             return self._run_network(params, [1], obs)[:, 0]
         return tf.squeeze(self._mlp(params, obs, 1, orthogonal(2**0.5), orthogonal()), axis=1)
 
+    def _model_outputs(self, outputs: tf.Tensor) -> dict[str, tf.Tensor]:
+        return {"value": outputs}
+
     @graph_method
     def _values(self, leaves: tuple[tf.Tensor, ...]) -> tf.Tensor:
         return self._forward(*leaves)
@@ -55,6 +61,7 @@ class Sharer(Protocol):
     """A policy whose network shares features."""
 
     graph: Graph
+    observation_format: ObservationFormat
 
     def distribution(self, obs: Observation) -> Distribution: ...
 
@@ -75,9 +82,15 @@ class SharedValue(ValueMLP):
         return self._values((distribution.features,))
 
     def _observations(self, obs: Observation) -> tuple[Array, ...]:
+        self.policy.observation_format.split(obs)  # the policy would do without some keys
         features: tf.Tensor = self.policy.distribution(obs).features
         is_array = not any(map(is_tensor, tf.nest.flatten(obs)))
         return (features.numpy() if is_array and tf.executing_eagerly() else features,)
+
+    def _typical_inputs(self) -> list[np.ndarray]:
+        raise UsageError(
+            "This critic reads the policy's memory or convolutions, so it has no export of its own."
+        )
 
     def _layer_names(self) -> list[str]:
         return ["the policy's features", *super()._layer_names()]

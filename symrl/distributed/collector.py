@@ -4,7 +4,7 @@ import collections
 import dataclasses
 import math
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,8 +16,9 @@ from numpy.typing import DTypeLike
 from symrl.compiler.backends import Function
 from symrl.compiler.runtime.routines import Routine
 from symrl.distributed import cluster
+from symrl.distributed.members import RemoteMembers
 from symrl.distributed.worker import Assignment, Block, Order, Worker
-from symrl.envs.sources import EnvSource, registered_name
+from symrl.envs.sources import EnvSource, registration
 from symrl.errors import InvalidInputError, SymrlError, WorkerError
 from symrl.experience.collectors.base import Collector, Episode
 from symrl.experience.exploration.explorers import Explorer
@@ -57,6 +58,7 @@ class _Post:
     calls: list[object] = field(default_factory=list)
     """Calls whose results are due. The last one brings a block."""
     deaths: int = 0
+    was_asked: bool = False
 
 
 class RemoteCollector(Collector):
@@ -65,6 +67,8 @@ class RemoteCollector(Collector):
     Rounds are synchronous, so a run in which no worker dies depends on its seed alone. The
     observations stay with the workers, so a saved state says only which episodes were under way.
     """
+
+    members: RemoteMembers
 
     def __init__(
         self,
@@ -81,6 +85,7 @@ class RemoteCollector(Collector):
         self._ray, self._learner, self._dtype = cluster.connect(), learner, np.dtype(dtype)
         ends = [count * number // workers for number in range(workers + 1)]
         self._posts = [_Post(i, range(ends[i], ends[i + 1])) for i in range(workers)]
+        self.members = RemoteMembers([x.envs for x in self._posts], self._ask, source.is_batched)
         self._rounds: collections.deque[_Round] = collections.deque()
         self._finished: dict[int, Episode] = {}
         self._latest: list[list[State]] = [[] for _ in range(count)]
@@ -114,13 +119,33 @@ class RemoteCollector(Collector):
     def _set_statistics(self, env: int, states: list[State]) -> None:
         self._latest[env] = states
 
-    def _fetch(self) -> None:
+    def _ask(
+        self, number: int, method: str, arguments: Sequence[object]
+    ) -> tuple[list[object], list[State]]:
+        """The worker answers after the block that it may be collecting."""
+        self._reconnect()
+        post, patience = self._posts[number], self._learner.patience
+        if post.actor is None:
+            self._hire(post, self.slots.position)
+            self._ray.get(post.calls.pop())
+        post.was_asked = True
+        try:
+            return self._ray.get(post.actor.ask.remote(method, arguments), timeout=patience)
+        except self._ray.exceptions.RayTaskError as error:
+            raise _own_error(number, error.cause) from error
+        except self._ray.exceptions.RayError as error:
+            self._bury(post, f"did not answer ({type(error).__name__})", error)
+            return self._ask(number, method, arguments)
+
+    def _reconnect(self) -> None:
         if not self._ray.is_initialized():  # Ray would start itself again, with its own defaults
             for post in self._posts:
                 self._vacate(post)
             cluster.connect()
-        if not any(post.calls for post in self._posts):
-            self._order()
+
+    def _fetch(self) -> None:
+        self._reconnect()
+        self._order()
         blocks = [(post, self._receive(post)) for post in self._posts]
         delivered = [(post.envs, block) for post, block in blocks if block is not None]
         self._rounds.extend(_rounds(delivered, self.count) if delivered else ())
@@ -128,12 +153,16 @@ class RemoteCollector(Collector):
             self._order()
 
     def _order(self) -> None:
+        """Of each worker that has no order."""
+        if not (idle := [post for post in self._posts if not post.calls]):
+            return
         position = self.slots.position + sum(int(steps.count) for steps, _ in self._rounds)
         order = self._ray.put(self._learner.order(position))
-        for post in self._posts:
+        for post in idle:
             if post.actor is None:
                 self._hire(post, position)
             post.calls.append(post.actor.collect.remote(order))
+            post.was_asked = False
 
     def _hire(self, post: _Post, position: int) -> None:
         source, count = self._source, len(post.envs)
@@ -150,6 +179,7 @@ class RemoteCollector(Collector):
             explorer=self._learner.explorer,
             program=self._learner.program(count),
             step_spec=self.slots.step_spec,
+            members=self.members.states[post.number],
         )
         try:
             pickled = self._ray.cloudpickle.dumps(assignment)
@@ -183,9 +213,8 @@ class RemoteCollector(Collector):
                 self._ray.get(start, timeout=patience and max(patience, _SECONDS_TO_START))
             block: Block = self._ray.get(calls[-1], timeout=patience)
         except self._ray.exceptions.RayTaskError as error:
-            if isinstance(error.cause, SymrlError):
-                raise type(error.cause)(f"In worker {post.number}: {error.cause}") from None
-            raise WorkerError(f"Worker {post.number} failed: {error.cause!r}") from error
+            is_ours = isinstance(error.cause, SymrlError)
+            raise _own_error(post.number, error.cause) from None if is_ours else error
         except self._ray.exceptions.UnserializableException as error:
             raise WorkerError(f"Worker {post.number} failed: {error}") from None
         except self._ray.exceptions.GetTimeoutError as error:
@@ -195,6 +224,8 @@ class RemoteCollector(Collector):
             self._bury(post, f"died ({type(error).__name__})", error)
             return None
         post.deaths, self._latest[post.envs.start : post.envs.stop] = 0, block.statistics
+        if not post.was_asked:  # since the block, so that its answer is the newer
+            self.members.states[post.number] = block.members
         return block
 
     def _bury(self, post: _Post, fate: str, error: Exception) -> None:
@@ -234,6 +265,12 @@ class RemoteCollector(Collector):
                     self._ray.kill(actor)
 
 
+def _own_error(worker: int, cause: Exception) -> Exception:
+    if isinstance(cause, SymrlError):
+        return type(cause)(f"In worker {worker}: {cause}")
+    return WorkerError(f"Worker {worker} failed: {cause!r}")
+
+
 def _rounds(blocks: list[tuple[range, Block]], count: int) -> Iterator[_Round]:
     """The blocks of workers with the given environments, as one step of all `count` at a time."""
     turns, example = len(blocks[0][1].episodes), blocks[0][1].steps
@@ -254,14 +291,9 @@ def _rounds(blocks: list[tuple[range, Block]], count: int) -> Iterator[_Round]:
 
 def _registration(env_id: str | None) -> gym.envs.registration.EnvSpec | None:
     """Gymnasium's record of an id, in a form that another process can use."""
-    name = registered_name(env_id or "")
-    versions = [
-        spec for key, spec in gym.registry.items() if name in (key, key.rpartition("-v")[0])
-    ]
-    if not env_id or not versions:
+    if not env_id or (spec := registration(env_id)) is None:
         return None
-    spec = max(versions, key=lambda spec: spec.version or 0)
-    if str(spec.entry_point).startswith("__main__:"):  # a worker has another __main__
-        creator: Any = load_env_creator(str(spec.entry_point))
-        return dataclasses.replace(spec, entry_point=creator)
-    return spec
+    points = {name: str(getattr(spec, name)) for name in ("entry_point", "vector_entry_point")}
+    # A worker has another __main__.
+    loaded: State = {k: load_env_creator(x) for k, x in points.items() if x.startswith("__main__:")}
+    return dataclasses.replace(spec, **loaded)

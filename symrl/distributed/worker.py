@@ -1,5 +1,6 @@
 """What runs inside a Ray actor: some environments, an explorer and a copy of the policy."""
 
+import copy
 import pickle
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -43,6 +44,7 @@ class Assignment:
     step_spec: StepSpec
     statistics: list[list[State]]
     """Those with which the wrappers of each environment begin."""
+    members: list[State]
 
 
 @dataclass(frozen=True)
@@ -62,6 +64,7 @@ class Block:
     steps: Transitions
     episodes: list[dict[int, Episode]]
     statistics: list[list[State]]
+    members: list[State]
 
 
 class Worker:
@@ -77,6 +80,7 @@ class Worker:
         self._collector = open_collector(
             source, assignment.count, assignment.seed, assignment.dtype, assignment.step_spec
         )
+        self._collector.members.set_state(assignment.members)
         for own, states in zip(self._collector.statistics, assignment.statistics, strict=True):
             own.set(states)
         self._policy, self._explorer = _Policy(assignment.program), assignment.explorer
@@ -109,7 +113,12 @@ class Worker:
             self._observe()
             parts.append(collector.slots.steps())
             episodes.append(collector.take_episodes() if is_ended else {})
-        return Block(concatenated(parts), episodes, [own.get() for own in collector.statistics])
+        statistics = [own.get() for own in collector.statistics]
+        return Block(concatenated(parts), episodes, statistics, collector.members.get_state())
+
+    def ask(self, method: str, arguments: Sequence[object]) -> tuple[object, list[State]]:
+        members = self._collector.members
+        return getattr(members, method)(*copy.deepcopy(arguments)), members.get_state()
 
     def close(self) -> None:
         self._collector.close()

@@ -1,10 +1,11 @@
 """Where environments come from: an id, a function, an instance, or nowhere."""
 
+import dataclasses
 import functools
 import importlib.util
 import inspect
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, TypeGuard
+from typing import Any, TypeGuard, cast
 
 import gymnasium as gym
 import numpy as np
@@ -119,27 +120,36 @@ class EnvSource:
     @property
     def fixed_count(self) -> int | None:
         """The number of environments, where it is not ours to choose."""
-        if isinstance(env := self.at_hand, gym.vector.VectorEnv):
+        if isinstance(env := self.at_hand, gym.vector.VectorEnv) and not self.is_batched:
             return env.num_envs
         return None if self.instance is None else 1
 
-    def make(self) -> gym.Env:
-        """A new environment, which the caller closes."""
+    @property
+    def is_batched(self) -> bool:
+        """Whether its id makes one vector environment, of any size."""
+        spec = _batched_spec(self.id or "")
+        return spec is not None and "num_envs" not in spec.kwargs | self.kwargs
+
+    def make(self, count: int = 1) -> gym.Env:
+        """A new environment, which the caller closes. A batched one has `count` members."""
         if not self.can_make:
             reason = "symrl was handed an environment, and cannot make a second one: pass env=."
             raise UsageError(self._missing if self.instance is None else reason)
+        if count > 1 and self.is_batched:
+            self.close()
         if self._spare is not None:
             env, self._spare = self._spare, None
             return env
-        env = self._construct()
+        env = self._construct(count)
         require_spec(_inspected(env), self.spec, "The new environment")
         return env
 
     def open(self, count: int) -> list[gym.Env] | gym.vector.VectorEnv:
         """The vector environment, or a list of `count` single ones."""
-        first = self.make() if self.instance is None else self.instance
+        first = self.make(count) if self.instance is None else self.instance
         if isinstance(first, gym.vector.VectorEnv):
             return first
+        checks.fits_in_memory(f"{count:,} environments", count * 10_000, "Lower n_envs.")
         envs = [first, *(self.make() for _ in range(count - 1))]
         if len({id(core(env)) for env in envs}) < count:
             raise InvalidInputError("With n_envs, the function must make a new Env at each call.")
@@ -171,8 +181,9 @@ class EnvSource:
             raise UsageError(self._missing)
         return EnvSource(env, kwargs, self.wrappers if is_made else None)
 
-    def _construct(self) -> gym.Env:
-        env = self.factory(**self.kwargs) if self.factory else make_by_id(str(self.id), self.kwargs)
+    def _construct(self, count: int = 1) -> gym.Env:
+        name, kwargs = str(self.id), self.kwargs
+        env = self.factory(**kwargs) if self.factory else make_by_id(name, kwargs, count)
         return wrapping.wrap(env.to_gymnasium() if _is_graph(env) else env, self.wrappers)
 
 
@@ -189,8 +200,8 @@ def is_makeable(env: object) -> bool:
     )
 
 
-def make_by_id(name: str, kwargs: State) -> gym.Env:
-    """`gymnasium.make`, in any letter case, with errors that say what to do."""
+def make_by_id(name: str, kwargs: State, count: int = 1) -> gym.Env:
+    """`gymnasium.make` or `make_vec`, in any letter case, with errors that say what to do."""
     # Atari's old ids, such as Pong-v4, look like any other, and exist only once ALE is imported.
     is_unknown = ":" not in name and registered_name(name) not in gym.registry
     is_atari = name.lower().startswith("ale/") or "noframeskip" in name.lower()
@@ -201,6 +212,12 @@ def make_by_id(name: str, kwargs: State) -> gym.Env:
     try:
         if (kind := _graph_class(name)) is not None:
             return kind(**kwargs).to_gymnasium()
+        if (spec := _batched_spec(name)) is not None:
+            kwargs = {"num_envs": count} | spec.kwargs | kwargs
+            spec = dataclasses.replace(spec, kwargs={})
+            return cast(
+                gym.Env, gym.make_vec(spec, vectorization_mode="vector_entry_point", **kwargs)
+            )
         # symrl checks every value itself, so Gymnasium's checker would only slow each step.
         env: Any = gym.make(name, **{"disable_env_checker": True, **kwargs})
     except SymrlError:
@@ -216,11 +233,24 @@ def make_by_id(name: str, kwargs: State) -> gym.Env:
     return env
 
 
+def _batched_spec(name: str) -> gym.envs.registration.EnvSpec | None:
+    """That of an id with nothing but a `vector_entry_point`. Its module must have been imported."""
+    spec = registration(name.rpartition(":")[2])
+    return spec if spec is not None and spec.entry_point is None else None
+
+
 def _graph_class(name: str) -> Any:
     """The `GraphEnv` that "module:Class" names, if it is one."""
     module, _, attribute = name.partition(":")
     found = getattr(importlib.import_module(module), attribute, None) if attribute else None
     return found if isinstance(found, type) and _is_graph(found) else None
+
+
+def registration(name: str) -> gym.envs.registration.EnvSpec | None:
+    """Gymnasium's record of an id; without a version, of the newest."""
+    name = registered_name(name)
+    versions = [x for key, x in gym.registry.items() if name in (key, key.rpartition("-v")[0])]
+    return max(versions, key=lambda spec: spec.version or 0, default=None)
 
 
 def registered_name(name: str) -> str:

@@ -1,16 +1,19 @@
 """`Executor`: forward and backward over batches."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 from numpy.typing import ArrayLike
 
+from symrl.checkpoint.files import PathLike
 from symrl.compiler.frontend import tracing
 from symrl.compiler.frontend.randomness import Streams
 from symrl.compiler.frontend.tracing import Cell
 from symrl.errors import InvalidInputError, UsageError
+from symrl.executors import exporting
 from symrl.executors.methods import (
     Array,
     Operand,
@@ -22,6 +25,7 @@ from symrl.executors.methods import (
 )
 from symrl.executors.parameters import Parameters, match
 from symrl.executors.single import SingleExecutor, by_name
+from symrl.export.model import Port
 from symrl.graphs import Graph, inject_gradient
 from symrl.graphs.initializers import Initializer
 from symrl.graphs.scope import Shape
@@ -135,6 +139,31 @@ class Executor:
     def single(self) -> SingleExecutor:
         """Returns a `SingleExecutor`, for one example at a time, over the same parameters."""
         return SingleExecutor(self.params)
+
+    def export(
+        self,
+        path: PathLike,
+        *,
+        format: str | None = None,
+        batch: int | None = None,
+        outputs: Iterable[str] | None = None,
+    ) -> Path:
+        """Writes the graph with its present weights, with the arguments of `Policy.export`.
+
+        The model's inputs are the graph's. Its output is `output`, or `output_KEY` for each entry
+        of a dict or tuple. Returns the path.
+        """
+        generator, specs = np.random.default_rng(0), self.graph.inputs
+        names = dict(zip(exporting.input_names(specs), specs, strict=True))
+        return exporting.Snapshot(self.params, exporting.named_outputs).export(
+            path,
+            format,
+            batch,
+            outputs,
+            kind="graph",
+            examples={k: exporting.example_of(specs[own], generator) for k, own in names.items()},
+            ports={name: Port(facts={"key": [own]}) for name, own in names.items()},
+        )
 
     def get_state(self) -> State:
         sums = {name: cell.array() for name, cell in self._sums.items()}

@@ -1,14 +1,17 @@
 """Action masks: which choices an environment allows at a step."""
 
-from collections.abc import Iterable, Mapping
-from typing import cast
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, cast
 
 import numpy as np
 from gymnasium import spaces
 from numpy.typing import ArrayLike
 
 from symrl.errors import InvalidInputError
+from symrl.utils import nests
+from symrl.utils.actions import MixedField, action_field
 from symrl.utils.fields import Field
+from symrl.utils.spaces import ObservationFormat
 
 MASK, NEXT_MASK = "action_mask", "next_action_mask"
 
@@ -20,7 +23,10 @@ class Mask(Field):
     """
 
     def __init__(self, action_space: spaces.Space, name: str = MASK) -> None:
-        self.action = Field("action", action_space)
+        self.action_space, whole = action_space, action_field(action_space)
+        is_mixed = isinstance(whole, MixedField)
+        self.action: Field = whole.choices or whole if isinstance(whole, MixedField) else whole
+        """The discrete components, which are the last of an action."""
         if self.action.counts is None:
             raise InvalidInputError(
                 "Action masks need Discrete, MultiDiscrete or MultiBinary actions, got "
@@ -31,18 +37,58 @@ class Mask(Field):
         self._shapes = [(count,) for count in self.action.counts.tolist()]
         if self.action.size > 1 or isinstance(action_space, spaces.MultiBinary):
             self.hint = f" It has an entry for each choice of each component of {action_space}."
+        format = ObservationFormat(action_space)
+        pairs = zip(format.paths, format.fields, strict=True)
+        self.parts = {x: Mask(f.space, name) for x, f in pairs if is_mixed and not f.is_float}
+        """For mixed actions, the mask of each discrete part, by its path."""
+        self._is_sorted = [*self.parts] == [x for x in _declared(action_space) if x in self.parts]
 
     def one(self, value: object) -> np.ndarray:
-        """Also takes a mask for each component."""
+        """Also takes a mask for each component, or one nested as mixed actions are."""
+        if self.parts and isinstance(value, Mapping | tuple):
+            return np.concatenate(
+                [own.one(x) for own, x in self.parted(value, lambda own: own.blank(()))]
+            )
         is_list = isinstance(value, list | tuple) or getattr(value, "ndim", 0) > 1
         parts = [*cast(Iterable[ArrayLike], value)] if is_list else []
         if len(parts) == self.action.size and [*map(np.shape, parts)] == self._shapes:
             value = np.concatenate(parts)
         return super().one(value)
 
+    def from_env(self, value: object) -> np.ndarray:
+        """As `one`, where the order of a flat mask is the environment's own."""
+        if not (self._is_sorted or isinstance(value, Mapping | tuple)):
+            raise InvalidInputError(
+                f"The keys of {self.action_space} are not sorted, so the order of a flat "
+                f"{self.name} is unclear. Give a dict with a mask for each discrete part."
+            )
+        return self.one(value)
+
+    def batch(self, value: object, rows: int | None = None) -> np.ndarray:
+        if self.parts and isinstance(value, Mapping | tuple):
+            given = [x for x in nests.flatten(value) if x is not None]
+            found = self.parted(value, lambda own: own.blank((len(given[0]),)))
+            value = np.concatenate([own.batch(x) for own, x in found], axis=1)
+        return super().batch(value, rows)
+
+    def parted(self, nest: object, blank: Callable[["Mask"], object]) -> list[tuple["Mask", Any]]:
+        """Each discrete part's field and mask. None allows all, as in Gymnasium."""
+        try:
+            found = [(own, nests.pick(nest, path)) for path, own in self.parts.items()]
+        except (LookupError, TypeError):
+            wanted = ", ".join(map(nests.label, self.parts))
+            raise InvalidInputError(
+                f"{self.name} needs a mask or None for each of {wanted}; got {nest!r:.80}."
+            ) from None
+        return [(own, blank(own) if mask is None else mask) for own, mask in found]
+
+    def _blank(self) -> np.ndarray:
+        return np.ones(self.shape)
+
     def allows(self, masks: np.ndarray, actions: np.ndarray) -> np.ndarray:
         """Whether each row's mask allows its action, `(B,)`."""
-        places = actions.reshape(len(masks), -1) - self.action.start + self._firsts
+        choices = actions.reshape(len(masks), -1)[:, -self.action.size :].astype(np.int64)
+        places = choices - self.action.start + self._firsts
         return np.take_along_axis(masks, places, axis=1).min(axis=1) > 0
 
     def best(self, scores: np.ndarray, masks: np.ndarray) -> np.ndarray:
@@ -72,6 +118,15 @@ class Mask(Field):
 
     def _misfit(self, value: np.ndarray) -> InvalidInputError:
         return InvalidInputError(f"{self.name} must hold only 0 and 1, got {value!s:.80}.")
+
+
+def _declared(space: spaces.Space, path: nests.Path = ()) -> Iterator[nests.Path]:
+    """The paths of its leaves, in the order in which the user wrote them."""
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        for key, child in space.items() if isinstance(space, spaces.Dict) else enumerate(space):
+            yield from _declared(child, (*path, key))
+    else:
+        yield path
 
 
 def mask_within(holder: object) -> object:

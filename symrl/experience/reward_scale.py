@@ -7,9 +7,9 @@ import numpy as np
 
 from symrl.compiler.frontend.numpy_ops import as_number
 from symrl.compiler.frontend.recording import Buffer, Held
-from symrl.experience.transitions import ABSENT, MAX_ENVS, Transitions
+from symrl.experience.transitions import ABSENT, Transitions
 from symrl.utils import checks
-from symrl.utils.types import State
+from symrl.utils.types import MAX_ENVS, State
 
 RECORDED, RELABELLED = -1, -2
 """In the place of an environment's number, for steps that none has just taken."""

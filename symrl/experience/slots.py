@@ -16,7 +16,8 @@ from symrl.experience.masks import MASK
 from symrl.experience.step_checks import LARGEST_REWARD, checked_reward
 from symrl.experience.transitions import ABSENT, Columns, Transitions
 from symrl.utils import checks
-from symrl.utils.fields import Column, Field
+from symrl.utils.actions import action_field
+from symrl.utils.fields import Column
 from symrl.utils.spaces import EnvSpec, ObservationFormat
 from symrl.utils.types import State
 
@@ -53,15 +54,15 @@ class Slots:
 
         self.format = ObservationFormat(spec.observation_space, dtype, "observation")
         self.rows, self.step_spec, self.position = rows, step_spec, 0
-        self._action, fields = Field("action", spec.action_space, dtype), self.format.fields
+        self.action_field, fields = action_field(spec.action_space, dtype), self.format.fields
         # As wide as the environment's own, so that a value too large for the policy can be named.
         self.latest = [column(x.shape, np.promote_types(x.dtype, x.space.dtype)) for x in fields]
         self._wide = [i for i, x in enumerate(fields) if x.dtype != self.latest[i].dtype]
-        self.action = column(self._action.shape, self._action.space.dtype)
+        self.action = column(self.action_field.shape, self.action_field.space.dtype)
         self.columns = Columns(
             [column(field.shape, field.dtype) for field in fields],
             self.latest,
-            column(self._action.shape, self._action.dtype),
+            column(self.action_field.shape, self.action_field.dtype),
             column((), np.float64),
             column((), bool),
             column((), bool),
@@ -101,7 +102,7 @@ class Slots:
                 if is_traced(actions)
                 else checks.array("action", actions, self.action.dtype)
             )
-            actions = actions.reshape(self._action.batch_shape(actions.shape, self.rows))
+            actions = actions.reshape(self.action_field.batch_shape(actions.shape, self.rows))
         self.action.set(actions)
         self._store(as_array(stored))
 
@@ -190,9 +191,9 @@ class Slots:
         """An explorer may store something else than the action, which then needs another column."""
         column = self.columns.action
         if (stored.shape, stored.dtype) != (column.shape, column.dtype):
-            is_alike = np.can_cast(stored.dtype, self._action.dtype, "same_kind")
+            is_alike = np.can_cast(stored.dtype, self.action_field.dtype, "same_kind")
             if is_alike and stored.size == self.action.array.size:
-                stored = as_array(stored.reshape(self.action.shape), self._action.dtype)
+                stored = as_array(stored.reshape(self.action.shape), self.action_field.dtype)
         if (stored.shape, stored.dtype) != (column.shape, column.dtype):
             column = Buffer.zeros(stored.shape, stored.dtype)
             self.columns = dataclasses.replace(self.columns, action=column)

@@ -15,7 +15,6 @@ from symrl.utils.types import State
 
 ABSENT = -1
 """In the place of an environment's number: that row holds no step."""
-MAX_ENVS = 2**16
 A = TypeVar("A")
 B = TypeVar("B")
 

@@ -99,7 +99,7 @@ def _examples(env: str) -> State:
         if module or name.lower() not in map(str.lower, gym.registry):
             importlib.import_module(module or "ale_py")  # Atari's ids exist only after that
         spec = {known.lower(): x for known, x in gym.registry.items()}[name.lower()]
-        maker: object = spec.entry_point
+        maker: object = spec.entry_point or spec.vector_entry_point
         maker = load_env_creator(maker) if isinstance(maker, str) else maker
         inherited = [vars(base).get("__init__") for base in getattr(maker, "__mro__", ())[::-1]]
         makers += [x for x in (*inherited, maker) if inspect.isfunction(x)]

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import math
 import shlex
 import sys
 from pathlib import Path
@@ -15,6 +16,7 @@ from symrl.envs.sources import EnvSource
 from symrl.errors import CheckpointError, UsageError
 from symrl.experiments import planning
 from symrl.experiments.records import Launch
+from symrl.training.reporting import Callbacks
 from symrl.training.run_directory import LOCK, RECORD, RunDirectory
 from symrl.utils import checks
 from symrl.utils.types import State
@@ -63,7 +65,14 @@ def imitate(path: files.PathLike, record: State, data: str, options: State) -> N
         agent.imitate(data, epochs, progress=record["options"]["progress"], **options).save(path)
 
 
-def resume(path: files.PathLike, more: int | None, allow_import: bool, **overrides: object) -> None:
+def resume(
+    path: files.PathLike,
+    more: int | None,
+    allow_import: bool,
+    callbacks: Callbacks = (),
+    /,
+    **overrides: object,
+) -> None:
     """Trains to the run's target, or `more` steps beyond its newest checkpoint."""
     more = None if more is None else checks.integer("steps", more)
     run = RunDirectory.existing(path)
@@ -110,7 +119,12 @@ def resume(path: files.PathLike, more: int | None, allow_import: bool, **overrid
     with agent:
         if reached and agent.replay is not None and not settings.save_replay:
             print("This run saves no replay, so it collects steps anew before it updates again.")
-        _train(agent, run, more or max(target - launch.steps, 0), settings.record())
+        _train(
+            agent,
+            run,
+            more or max(target - launch.steps, 0),
+            settings.record() | {"callbacks": callbacks},
+        )
 
 
 def is_over(run: RunDirectory) -> bool:
@@ -164,7 +178,10 @@ def _train(agent: "Agent", run: RunDirectory, steps: int, settings: State) -> No
     )
     learn(steps, run_dir=run.path, eval_env=run.record.get("eval_env"), **settings)
     record = RunDirectory(run.path).record
-    outcome = "Reached the target return" if record["stopped_at"] else "Finished"
+    goal = math.inf if settings["target_return"] is None else settings["target_return"]
+    outcome = "Stopped early" if record["stopped_at"] else "Finished"
+    if record["stopped_at"] and record.get("best_return", -math.inf) >= goal:
+        outcome = "Reached the target return"
     print(f"{outcome} at step {max(run.checkpoints()):,}. The run is in {run.path}.")
     if "best_return" in record:
         print(f"Best mean return: {record['best_return']:,.1f}, at step {record['best_steps']:,}.")

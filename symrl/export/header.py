@@ -21,14 +21,6 @@ from symrl.errors import InvalidInputError
 from symrl.export.model import Arrays, Model
 
 _MAX_CONSTANT_BYTES, _MAX_STACK_BYTES = 64 * 2**20, 4 * 2**20
-_MEANINGS = {
-    "observation": "raw, as the environment gives it",
-    "action_mask": "1 for each choice that is allowed, and else 0",
-    "state": "zeros at an episode's start, and then the last next_state",
-    "action": "the greedy one, as the environment takes it",
-    "pdist": "probabilities, or means and then standard deviations",
-    "next_state": "may be the same array as state",
-}
 
 
 def compiler() -> str | None:
@@ -39,48 +31,48 @@ def compiler() -> str | None:
 def to_header(model: Model, scratch: Path, stem: str) -> bytes:
     """Its names come from `stem`. Nothing else in it is the user's text but the inputs' names."""
     name = "_".join(re.findall("[A-Za-z0-9]+", stem))
-    name = name if name[:1].isalpha() else f"policy_{name}".rstrip("_")
+    name = name if name[:1].isalpha() else f"{model.kind}_{name}".rstrip("_")
+    is_policy = model.kind == "policy"
+    entry = f"{name}_act" if is_policy else f"{name}_run"
     inputs = {x.name: ir.placeholder(x.shape, numpy_type(x.dtype)) for x in model.inputs}
     given = dict(zip((x.name for x in model.concrete.inputs), inputs.values(), strict=False))
     read = tf_ops.read(model.concrete, [*inputs.values()], given)
     found = tf.nest.pack_sequence_as(model.concrete.structured_outputs, read.outputs)
     outputs = {key: found[key] for key in model.outputs}
     program = ir.Program(read.inputs, [*outputs.values()])
-    function = c.Function(program, f"{name}_act", [*inputs], [*outputs])
+    ending = "" if is_policy else "_"  # a name of the user's may be one of C's
+    function = c.Function(program, entry, *([key + ending for key in x] for x in (inputs, outputs)))
     if function.constant_bytes > _MAX_CONSTANT_BYTES or function.stack_bytes > _MAX_STACK_BYTES:
         raise InvalidInputError(
             f"A header may have 64 MiB of weights and 4 MiB of stack, but this one needs "
             f"{function.constant_bytes:,} and {function.stack_bytes:,} bytes."
         )
-    text = _header(name, function, inputs, outputs)
+    text = _header(model, name, function, inputs | outputs)
 
     if (cc := compiler()) is None:
         warnings.warn(
             "There is no C compiler (cc, gcc or clang), so the header was not run. Only the "
-            "program that it spells out was checked against the policy.",
-            stacklevel=5,
+            "program that it spells out was checked against the original.",
+            stacklevel=6,
         )
         run = NumpyFunction(program, 0).bind()
         model.check("C", lambda fed: dict(zip(outputs, run(*fed.values()), strict=True)))
     else:
-        binary = _build(cc, scratch, text, f"{name}_act", [*inputs.values()], program.outputs)
+        binary = _build(cc, scratch, text, entry, [*inputs.values()], program.outputs)
         model.check("C", lambda fed: _run(binary, fed, outputs))
     return text.encode()
 
 
-def _header(
-    name: str, function: c.Function, inputs: Mapping[str, ir.Node], outputs: Mapping[str, ir.Node]
-) -> str:
-    arguments, macro = {**inputs, **outputs}, name.upper()
-    width = max(map(len, arguments))
+def _header(model: Model, name: str, function: c.Function, arguments: Mapping[str, ir.Node]) -> str:
+    macro, width = name.upper(), max(map(len, arguments))
     table = [
-        f"  {key:{width}}  {'in ' if key in inputs else 'out'}  {c.c_type(x.dtype)}"
+        f"  {key:{width}}  {'out' if key in model.outputs else 'in '}  {c.c_type(x.dtype)}"
         + "".join(f"[{size}]" for size in x.shape[x.shape[0] == 1 :] or [1])
-        + f": {_MEANINGS.get(key, 'a leaf of the raw observation')}"
+        + f": {model.ports[key].meaning}".rstrip(": ")
         for key, x in arguments.items()
     ]
     comment = [
-        "A policy, exported by symrl. Include this file in C99 or C++, and link with -lm.",
+        f"A {model.kind}, exported by symrl. Include this file in C99 or C++, and link with -lm.",
         "",
         f"  {function.signature};",
         "",
@@ -88,7 +80,7 @@ def _header(
         "",
         "The arrays are flat, in row-major order, and the _SIZE macros count their elements.",
         "Normalisation and scaling are inside. For an input with NaN or infinity, floats come",
-        "out as NaN, and integers outside the action space. -ffast-math erases that test.",
+        "out as NaN, and integers as no valid value. -ffast-math erases that test.",
         "It uses no heap and no mutable global, so threads may call it at once.",
         "",
         f"Flash: {function.constant_bytes:,} bytes of constants and the code, "
@@ -97,7 +89,7 @@ def _header(
     ]
     sizes = [f"#define {macro}_{key.upper()}_SIZE {x.size}" for key, x in arguments.items()]
     body = function.text
-    # Another policy of the same name must clash with this one, and not be skipped in silence.
+    # Another header of the same name must clash with this one, and not be skipped in silence.
     guard = f"{macro}_{hashlib.sha256(body.encode()).hexdigest()[:8].upper()}_H"
     sections = [
         "/*\n" + "\n".join(f" * {line}".rstrip() for line in comment) + "\n */",

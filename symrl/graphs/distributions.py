@@ -182,6 +182,14 @@ class DiagonalGaussian(Distribution):
     def pdist(self) -> tf.Tensor:
         return tf.concat([self._mean, tf.exp(self._log_std)], axis=1)
 
+    def reparameterized(self, action: _Values) -> tf.Tensor:
+        """Returns `action` as the sample that gives it, so that gradients pass through it."""
+        shift = self._unsquashed(action) - self._mean
+        return self._sample(tf.stop_gradient(shift * tf.exp(-self._log_std)))
+
+    def _unsquashed(self, action: _Values) -> tf.Tensor:
+        return _rows(action, self._mean.dtype, self._mean.shape[1])
+
     def _noise_like(self) -> tf.Tensor:
         return self._mean
 
@@ -221,11 +229,13 @@ class SquashedGaussian(DiagonalGaussian):
         for sample, u, noise in self._samples:
             if sample is action:
                 return self._log_prob_of_noise(noise) - self._log_stretch(u)
-        dtype = self._mean.dtype
-        limit = 1 - float(np.finfo(dtype.name).eps)
-        unit = (_rows(action, dtype, self._mean.shape[1]) - self._center) / self._scale
-        u = tf.atanh(tf.clip_by_value(unit, -limit, limit))
+        u = self._unsquashed(action)
         return super().log_prob(u) - self._log_stretch(u)
+
+    def _unsquashed(self, action: _Values) -> tf.Tensor:
+        limit = 1 - float(np.finfo(self._mean.dtype.name).eps)
+        unit = (super()._unsquashed(action) - self._center) / self._scale
+        return tf.atanh(tf.clip_by_value(unit, -limit, limit))
 
     def entropy(self) -> tf.Tensor:
         """Returns the entropy, `(B,)`, by Gauss-Hermite quadrature, for want of a closed form."""

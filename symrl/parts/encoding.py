@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Container, Sequence
+from collections.abc import Container, Mapping, Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -36,14 +36,13 @@ def joined(pieces: Sequence[tf.Tensor]) -> tf.Tensor:
 
 
 def normalized(
-    params: Scope, pieces: Sequence[tf.Tensor], normalizer: ObservationNormalizer
-) -> list[tf.Tensor]:
-    """Each piece in its own shape, standardised if the normaliser covers it."""
-    covered = [pieces[i] for i in normalizer.leaves]
-    sizes = [piece.shape[1:].num_elements() for piece in covered]
-    done = tf.split(normalizer.apply(params, joined(covered)), sizes, axis=1)
-    new = dict(zip(normalizer.leaves, done, strict=True))
-    return [tf.reshape(new.get(i, x), [-1, *x.shape[1:]]) for i, x in enumerate(pieces)]
+    params: Scope, pieces: Mapping[int, tf.Tensor], normalizer: ObservationNormalizer
+) -> dict[int, tf.Tensor]:
+    """Leaves that the normaliser covers, by their places, each standardised in its own shape."""
+    sizes = [piece.shape[1:].num_elements() for piece in pieces.values()]
+    done = tf.split(normalizer.apply(params, joined([*pieces.values()]), [*pieces]), sizes, axis=1)
+    pairs = zip(pieces.items(), done, strict=True)
+    return {place: tf.reshape(new, [-1, *old.shape[1:]]) for (place, old), new in pairs}
 
 
 def seen(

@@ -86,9 +86,13 @@ class ObservationNormalizer(HasState):
         """Takes one observation, without a batch axis, into the statistics."""
         self.observe_rows(np.ones(1, bool), *self._format.row(obs))
 
-    def apply(self, params: Scope, features: tf.Tensor) -> tf.Tensor:
-        """Normalises its leaves, flat and side by side, inside a network."""
+    def apply(self, params: Scope, features: tf.Tensor, places: list[int]) -> tf.Tensor:
+        """Normalises the leaves in those places, flat and side by side, inside a network."""
         statistics = params.state(STATE_NAME, self.cell.shape, dtype=np.float32)
+        if places != self.leaves:
+            sizes = [self._format.fields[i].flat_dim for i in self.leaves]
+            pieces = dict(zip(self.leaves, tf.split(statistics, sizes, axis=1), strict=True))
+            statistics = tf.concat([pieces[i] for i in places], axis=1)
         statistics = tf.cast(statistics, features.dtype)
         return tf.clip_by_value((features - statistics[:1]) * statistics[1:], -_CLIP, _CLIP)
 

@@ -2,8 +2,9 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import ClassVar, Self
 
 import keras
@@ -12,18 +13,24 @@ import tensorflow as tf
 from gymnasium import spaces
 from numpy.typing import DTypeLike
 
+from symrl.checkpoint.files import PathLike
 from symrl.errors import InvalidInputError
 from symrl.executors import Executor
+from symrl.executors.exporting import Snapshot, example_of, named_outputs
 from symrl.executors.methods import Array, is_tensor, operand, same_rows
+from symrl.export.model import Port
 from symrl.graphs import Graph, Scope, mlp
 from symrl.graphs.initializers import Initializer
 from symrl.graphs.keras_network import KerasNetwork, as_network, declared_inputs, in_order
 from symrl.graphs.layers import ACTIVATIONS, flatten
 from symrl.parts import encoding
 from symrl.parts.freezing import renamed
+from symrl.parts.model_inputs import ModelInputs
 from symrl.parts.normalizer import STATE_NAME, ObservationNormalizer
 from symrl.parts.part import Part
+from symrl.parts.view import View
 from symrl.utils import checks, nests
+from symrl.utils.actions import action_field
 from symrl.utils.fields import Column, Field
 from symrl.utils.images import image_leaves
 from symrl.utils.spaces import EnvSpec, ObservationFormat, as_spec
@@ -51,8 +58,10 @@ class ObservingPart(Part):
     encoder: str = "flat"
     network: Callable[..., object] | None = None
     normalizer: ObservationNormalizer | None = None
+    ignore: Sequence[str] = ()
     dtype: DTypeLike = "float32"  # type: ignore[assignment]  # the graph's, once that is made
 
+    _KIND: ClassVar[str] = "network"
     _REBUILT: ClassVar[tuple[str, ...]] = (*Part._REBUILT, "graph", "_network")  # noqa: SLF001
 
     def __post_init__(self) -> None:
@@ -61,13 +70,16 @@ class ObservingPart(Part):
         self.action_space = self.spec.action_space
         if isinstance(self.activation, str):
             self.activation = checks.choice("activation", self.activation, ACTIVATIONS)
-        self.action_field = Field("action", self.action_space)
+        self.action_field = action_field(self.action_space)
+        self.ignore = checks.names("ignore", self.ignore)
+        self.view = View(self.observation_space, self.ignore)
         self.dtype = checks.float_type(self.dtype)
         self._network: Callable[..., tf.Tensor] | None = None
         self._keyed: dict[str, tuple[int, ...]] = {}
         """The shapes of a Keras model's inputs, if it has one for each key of the observation."""
         self.batch_norm = checks.flag("batch_norm", self.batch_norm)
-        self.images = image_leaves(self.observation_space, self.encoder)
+        self.images = image_leaves(self.view.space, self.encoder)
+        """Their places among the leaves that it sees."""
         if self.images and self.network is not None:
             raise InvalidInputError(
                 "encoder shapes the default network, which yours replaces. Use graphs.cnn in it."
@@ -79,7 +91,7 @@ class ObservingPart(Part):
             self.hidden = self.layer_norm = None
             self._adapt(self.network)
         self.observation_format = ObservationFormat(self.observation_space, self.dtype)
-        self.action_field = Field("action", self.action_space, self.dtype)
+        self.action_field = action_field(self.action_space, self.dtype)
         self.use_normalizer(self.normalizer)
 
     def _rebuild(self) -> None:
@@ -101,7 +113,7 @@ class ObservingPart(Part):
         return renamed(state, source, network) if isinstance(network, KerasNetwork) else state
 
     def _adapt(self, network: object) -> None:
-        paths, slots = ObservationFormat(self.observation_space).paths, declared_inputs(network)
+        paths, slots = self.view.format.paths, declared_inputs(network)
         if all(path and nests.label(path) in slots for path in paths):
             self._keyed = {key: slots[key].shape[1:] for key in map(nests.label, paths)}
         elif isinstance(self.observation_space, spaces.Discrete) and _embeds(network):
@@ -129,7 +141,11 @@ class ObservingPart(Part):
         count = len(self.observation_format.fields)
 
         def network(params: Scope, *inputs: tf.Tensor) -> tf.Tensor:
-            return self._compute(params, self._encode(params, inputs[:count]), *inputs[count:])
+            outputs = self._compute(params, self._encode(params, inputs[:count]), *inputs[count:])
+            if params.shared is not None and self.ignore:  # a critic that reads these sees all
+                ignored = self._floats(params, inputs, self.view.ignored, ())
+                params.share(encoding.joined([params.shared, *ignored]))
+            return outputs
 
         super().__init__(Graph(network, inputs, dtype=self.dtype))
 
@@ -137,22 +153,83 @@ class ObservingPart(Part):
         raise NotImplementedError
 
     def _encode(self, params: Scope, leaves: Sequence[tf.Tensor]) -> tf.Tensor:
-        format, normalizer = self.observation_format, self.normalizer
-        covered = () if normalizer is None else normalizer.leaves
-        scales = self.hidden is not None
-        pieces = [
-            encoding.as_floats(params, field, leaf, scales and i not in (*covered, *self.images))
-            for i, (field, leaf) in enumerate(zip(format.fields, leaves, strict=True))
-        ]
-        if normalizer is not None:
-            pieces = encoding.normalized(params, pieces, normalizer)
+        format, places = self.view.format, self.view.seen
+        pieces = self._floats(params, leaves, places, [places[i] for i in self.images])
         if self.images:
+            covered = [i for i, place in enumerate(places) if place in self._normalized]
             return encoding.seen(params, format.fields, pieces, self.images, covered)
         if self._keyed:
-            shapes = self._keyed.values()
-            return tuple(map(encoding.as_input, format.fields, leaves, pieces, shapes))
+            raw, shapes = (leaves[i] for i in places), self._keyed.values()
+            return tuple(map(encoding.as_input, format.fields, raw, pieces, shapes))
         keeps_shape = not format.is_nested and format.fields[0].counts is None
         return pieces[0] if keeps_shape and pieces[0].shape.rank > 2 else encoding.joined(pieces)
+
+    @property
+    def _normalized(self) -> Sequence[int]:
+        return () if self.normalizer is None else self.normalizer.leaves
+
+    def _floats(
+        self, params: Scope, leaves: Sequence[tf.Tensor], places: list[int], images: Sequence[int]
+    ) -> list[tf.Tensor]:
+        """The leaves in those places, standardised or scaled, but for images."""
+        fields, unscaled = self.observation_format.fields, (*self._normalized, *images)
+        scales = self.hidden is not None
+        pieces = {
+            i: encoding.as_floats(params, fields[i], leaves[i], scales and i not in unscaled)
+            for i in places
+        }
+        if covered := {i: x for i, x in pieces.items() if i in self._normalized}:
+            assert self.normalizer is not None
+            pieces |= encoding.normalized(params, covered, self.normalizer)
+        return [*pieces.values()]
+
+    def export(
+        self,
+        path: PathLike,
+        *,
+        format: str | None = None,
+        batch: int | None = None,
+        outputs: Iterable[str] | None = None,
+    ) -> Path:
+        """Writes a model from raw observations to its outputs, and checks it by running it.
+
+        A policy's model gives the greedy `action`, a critic's the `value`, and a `Network`'s its
+        `output`.
+
+        Args:
+            path: The file or directory to write.
+            format: "savedmodel", "onnx", "litert" or "c". By default the endings `.onnx`, `.tflite`
+                and `.h` decide, and a path without one is a SavedModel directory.
+            batch: A fixed number of rows. By default any number will do, and in C there is one.
+            outputs: The names of the outputs to keep. By default C leaves out `pdist`.
+
+        Returns:
+            The path that was written.
+        """
+        snapshot = Snapshot(self.params, self._model_outputs)
+        inputs = ModelInputs(self.graph, self.view, self._typical_inputs())
+        return snapshot.export(
+            path,
+            format,
+            batch,
+            outputs,
+            kind=self._KIND,
+            examples=inputs.examples,
+            ports=inputs.ports | self._output_ports(),
+            feed=inputs.feed,
+        )
+
+    def _model_outputs(self, outputs: tf.Tensor) -> dict[str, tf.Tensor]:
+        """Those of an export, given the graph's."""
+        return named_outputs(outputs)
+
+    def _output_ports(self) -> dict[str, Port]:
+        return {}
+
+    def _typical_inputs(self) -> list[np.ndarray]:
+        leaves, generator = self.typical_observations(), np.random.default_rng(0)
+        further = [*self.graph.inputs.values()][len(leaves) :]
+        return leaves + [example_of(spec, generator, len(leaves[0])) for spec in further]
 
     def describe(self) -> str:
         """Its layers and its size in a line, such as "MLP 64-64, 4,610 parameters"."""
@@ -162,7 +239,7 @@ class ObservingPart(Part):
     def _layer_names(self) -> list[str]:
         if self.hidden is None:
             return ["your network"]
-        shapes = (self.observation_format.fields[i].shape for i in self.images)
+        shapes = (self.view.format.fields[i].shape for i in self.images)
         names = [f"CNN on {'x'.join(map(str, shape))}" for shape in shapes]
         return [*names, f"MLP {'-'.join(map(str, self.hidden))}" if self.hidden else "linear"]
 
@@ -208,6 +285,7 @@ class ObservingPart(Part):
 
     def _observations(self, obs: Observation) -> tuple[Array, ...]:
         """The checked leaves of a batch, as arguments for a graph method."""
+        obs = self.view.completed(obs)
         pairs = zip(self.observation_format.fields, self.observation_format.split(obs), strict=True)
         leaves = tuple(batch_of(field, leaf) for field, leaf in pairs)
         same_rows(obs=leaves if len(leaves) > 1 else leaves[0])

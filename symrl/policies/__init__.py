@@ -3,6 +3,7 @@
 from symrl.policies.categorical import AtariRAMPolicy, CategoricalMLPPolicy
 from symrl.policies.deterministic import DeterministicMLPPolicy
 from symrl.policies.gaussian import GaussianMLPPolicy
+from symrl.policies.mixed import MixedMLPPolicy
 from symrl.policies.policy import Policy
 from symrl.policies.stochastic import StochasticPolicy
 
@@ -11,6 +12,7 @@ __all__ = [
     "CategoricalMLPPolicy",
     "DeterministicMLPPolicy",
     "GaussianMLPPolicy",
+    "MixedMLPPolicy",
     "Policy",
     "StochasticPolicy",
 ]

@@ -13,23 +13,19 @@ from symrl import graphs
 from symrl.errors import InvalidInputError
 from symrl.executors import Executor
 from symrl.executors.methods import Array, Operand
-from symrl.experience.masks import Mask
 from symrl.graphs import Categorical, Scope
 from symrl.graphs.distributions import safe_log
 from symrl.graphs.initializers import normal, orthogonal
 from symrl.parts import ObservationNormalizer
-from symrl.policies.stochastic import StochasticPolicy
+from symrl.policies.choosing import ChoosingPolicy
 from symrl.utils import checks
-from symrl.utils.fields import Field
+from symrl.utils.actions import action_field
 from symrl.utils.spaces import EnvSpec, as_spec
 from symrl.utils.types import Observation
 
-# Below any value, yet nothing in a KL once multiplied by the 1e-30 that stands in for 0.
-_FORBIDDEN = -1e20
-
 
 @dataclass(eq=False, repr=False, kw_only=True)
-class CategoricalMLPPolicy(StochasticPolicy):
+class CategoricalMLPPolicy(ChoosingPolicy):
     """An MLP with a logit for each choice of each component; a binary component has two.
 
     It takes the arguments that `StochasticPolicy` describes, and these.
@@ -45,17 +41,16 @@ class CategoricalMLPPolicy(StochasticPolicy):
 
     activation: str | Callable[[tf.Tensor], tf.Tensor] = "tanh"
     output: str = "logits"
-    masked: bool = False
     dueling: bool = False
     _ENDINGS: ClassVar = {None: "logits", "Softmax": "probabilities"}
     noise_kind = "gumbel"  # its logarithms are cheaper in bulk than in each call
 
     def __post_init__(self) -> None:
-        action = Field("action", as_spec(self.spec).action_space)
+        action = action_field(space := as_spec(self.spec).action_space)
         if action.counts is None:
             raise InvalidInputError(
                 "A categorical policy needs Discrete, MultiDiscrete or MultiBinary actions, got "
-                f"{action.space}. For a Box of floats use a GaussianMLPPolicy."
+                f"{space}. A Box needs a GaussianMLPPolicy, and a Dict or Tuple a MixedMLPPolicy."
             )
         self._layout = {
             "counts": action.counts.reshape(action.shape),
@@ -64,8 +59,6 @@ class CategoricalMLPPolicy(StochasticPolicy):
         self.noise_size = self.pdist_size = int(action.counts.sum())
         kinds = ["logits", "probabilities"] if self.network else ["logits"]
         self.output = checks.choice("output", self.output, kinds)
-        self.masked = checks.flag("masked", self.masked)
-        self.mask_field = Mask(action.space) if self.masked else None
         if checks.flag("dueling", self.dueling) and self.network is not None:
             raise InvalidInputError("dueling shapes the default MLP, which a network replaces.")
         super().__post_init__()
@@ -77,15 +70,6 @@ class CategoricalMLPPolicy(StochasticPolicy):
             with tf.init_scope():
                 logits = self._parted(Executor(self.graph).forward(inputs))[0]
             self._check_pdist(np.exp(logits), "The network's output")
-
-    def use_masks(self) -> None:
-        if self.has_parameters and not self.masked:
-            raise InvalidInputError(
-                "This policy has made its parameters already. Make it with masked=True."
-            )
-        if not self.masked:
-            self.masked, self.mask_field = True, Mask(self.action_space)
-            self.use_normalizer(self.normalizer)
 
     def get_logits(self, obs: Observation, *, mask: "Operand | None" = None) -> Array:
         """Returns the scores of all choices, `(B, P)`, for the batch `obs`.
@@ -99,10 +83,8 @@ class CategoricalMLPPolicy(StochasticPolicy):
         return self.get_pdist(obs, mask=mask)
 
     def _compute(self, params: Scope, obs: tf.Tensor, *mask: tf.Tensor) -> tf.Tensor:
-        logits = self._logits(params, obs)  # masked last, or the duelling mean would be ruined
-        if not mask:
-            return logits
-        return tf.where(tf.cast(mask[0], params.dtype) > 0, logits, _FORBIDDEN)
+        # Masked last, or the duelling mean would be ruined.
+        return self._allowed(self._logits(params, obs), *mask)
 
     def _logits(self, params: Scope, obs: tf.Tensor) -> tf.Tensor:
         if self._network is not None:

@@ -8,10 +8,14 @@ import numpy as np
 import tensorflow as tf
 
 from symrl.errors import InvalidInputError
-from symrl.graphs import DiagonalGaussian, Scope, SquashedGaussian, dense
+from symrl.executors.methods import Operand, graph_method, operand, same_rows
+from symrl.graphs import DiagonalGaussian, Scope, SquashedGaussian, dense, inject_gradient
 from symrl.graphs.initializers import constant, orthogonal, uniform
+from symrl.parts import minimize
+from symrl.parts.observing import batch_of
 from symrl.policies.stochastic import StochasticPolicy
 from symrl.utils import checks
+from symrl.utils.fields import Field
 from symrl.utils.spaces import ActionBounds, as_spec, continuous_bounds
 from symrl.utils.types import Observation
 
@@ -62,6 +66,46 @@ class GaussianMLPPolicy(StochasticPolicy):
         action = distribution.sample()
         radius = ActionBounds(self.action_field.space, self.dtype).radius
         return action, distribution.log_prob(action) + float(np.log(radius[radius > 0]).sum())
+
+    def update_through(
+        self,
+        grad_from_top: Operand,
+        obs: Observation,
+        action: Operand,
+        *,
+        entropy_weight: Operand = 0.0,
+    ) -> None:
+        """Takes one step down a loss, given its gradient with respect to sampled actions.
+
+        The gradient reaches the mean and the deviation through the noise that gave each action.
+
+        Args:
+            grad_from_top: That gradient, `(B, *action_shape)`. Its rows are summed as they are.
+            obs, action: The batch, and the `step(obs)["action"]` that was drawn for it with the
+                present weights.
+            entropy_weight: Adds this times the actions' mean log-density to the loss, as in SAC.
+        """
+        leaves, action = self._observations(obs), batch_of(self.action_field, action)
+        gradient = batch_of(Field("grad_from_top", self.action_space, self.dtype), grad_from_top)
+        same_rows(obs=leaves[0], action=action, grad_from_top=gradient)
+        weight = operand("entropy_weight", entropy_weight, self.dtype)
+        self._update_through(leaves, action, gradient, weight)
+
+    @graph_method
+    def _update_through(
+        self,
+        leaves: tuple[tf.Tensor, ...],
+        action: tf.Tensor,
+        gradient: tf.Tensor,
+        weight: tf.Tensor,
+    ) -> None:
+        def loss() -> tf.Tensor:
+            distribution = self.from_outputs(self._forward(*leaves))
+            drawn = distribution.reparameterized(action)
+            density = tf.reduce_mean(distribution.log_prob(drawn))
+            return tf.reduce_sum(inject_gradient(drawn, gradient)) + weight * density
+
+        minimize(loss, self)
 
     def _compute(self, params: Scope, obs: tf.Tensor, *action: tf.Tensor) -> tf.Tensor:
         """`(B, 2 * action_dim)`: the means, then the log standard deviations.

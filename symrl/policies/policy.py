@@ -1,28 +1,27 @@
 """What all policies offer: acting on one observation or on a batch, and export."""
 
 import functools
-import os
-from collections.abc import Iterable, Sequence
-from pathlib import Path
-from typing import ClassVar
+from typing import ClassVar, cast
 
 import numpy as np
 import tensorflow as tf
 from numpy.typing import ArrayLike
 
-from symrl.compiler.devices import CPU, refuse_if_forked
 from symrl.errors import InvalidInputError, UsageError
 from symrl.executors import Executor
+from symrl.executors.exporting import Snapshot
 from symrl.executors.methods import Array, Operand, graph_method, same_rows
 from symrl.executors.single import HostFunction
 from symrl.experience.masks import NEXT_MASK, Mask, mask_within
-from symrl.export import Model, format_of, write_model
+from symrl.export.model import Port, port_names
 from symrl.graphs.concrete import concrete_function
 from symrl.graphs.graph import STATE
+from symrl.graphs.mixed import nested_tensors
 from symrl.parts.observing import ObservingPart, batch_of
-from symrl.utils import checks
+from symrl.utils import nests
+from symrl.utils.actions import MixedField
 from symrl.utils.fields import Column, Field
-from symrl.utils.spaces import ActionBounds, ObservationFormat, is_continuous
+from symrl.utils.spaces import ActionBounds, ObservationFormat
 from symrl.utils.types import Observation, State
 
 _MAX_HOST_FUNCTIONS = 8
@@ -46,6 +45,7 @@ class Policy(ObservingPart):
             floats: a Box in its own shape, and any other space as one flat vector with its discrete
             components one-hot.
         normalizer: An `ObservationNormalizer` to put in front.
+        ignore: Keys of a Dict observation that it does without, as for `critic_only`.
         dtype: The float type of the parameters.
     """
 
@@ -53,6 +53,7 @@ class Policy(ObservingPart):
         *ObservingPart._REBUILT,  # noqa: SLF001
         *("_host_functions", "_symbols", "_traced", "_frozen_graph"),
     )
+    _KIND = "policy"
     _ENDINGS: ClassVar[dict[str | None, str]] = {}
     """The `output` that a network's last operation implies; for None, the default one."""
     mask_field: Mask | None = None
@@ -86,6 +87,8 @@ class Policy(ObservingPart):
         super()._reset(executor)
         self._host_functions: dict[tuple[int, bool], HostFunction] = {}
         self._wanted_backend = "auto"
+        is_special = self.mask_field or self.graph.state_size or self.ignore
+        self._is_plain = not (is_special or isinstance(self.action_field, MixedField))
 
     def use_masks(self) -> None:
         """From now on it takes a `mask` with each observation. Only some policies can."""
@@ -101,7 +104,7 @@ class Policy(ObservingPart):
 
     def inputs(self, obs: Observation, mask: ArrayLike | None, is_batch: bool) -> list[np.ndarray]:
         """What an `actor` takes: the checked leaves as batches, and then any masks."""
-        leaves = self.observation_format.leaves(obs, is_batch)
+        leaves = self.observation_format.leaves(self.view.completed(obs), is_batch)
         if mask is None and self.mask_field is None:
             return leaves
         field, mask = self._mask_for(obs, mask)
@@ -145,23 +148,24 @@ class Policy(ObservingPart):
         return [] if self.mask_field is None else [self.mask_field]
 
     def _typical_inputs(self) -> list[np.ndarray]:
-        leaves = self.typical_observations()
-        if (field := self.mask_field) is not None:
-            masks = np.random.default_rng(0).integers(2, size=(len(leaves[0]), field.size))
-            leaves.append(Mask(self.action_space, NEXT_MASK).batch(masks))
-        if size := self.graph.state_size:
-            leaves.append(np.random.default_rng(0).uniform(-1, 1, (len(leaves[0]), size)))
-        return leaves
+        inputs, place = super()._typical_inputs(), len(self.observation_format.fields)
+        if self.mask_field is not None:
+            inputs[place] = Mask(self.action_space, NEXT_MASK).batch(inputs[place])
+        return inputs
 
     def get_action(self, obs: Observation, *, mask: ArrayLike | None = None) -> np.ndarray:
         """Returns the greedy action for one observation, from the single executor.
 
         Neither `obs`, nor the `mask` of a masked policy, nor the action has a batch axis.
         """
-        if mask is None and self.mask_field is None and not self.graph.state_size:
+        if mask is None and self._is_plain:
             return self.actor()(*self.observation_format.row(obs))[0][0]
         self._require_no_memory()
-        return self.actor()(*self.inputs(obs, mask, False))[0][0]
+        return self._for_env(self.actor()(*self.inputs(obs, mask, False))[0][0])
+
+    def _for_env(self, action: np.ndarray) -> np.ndarray:
+        field = self.action_field
+        return cast(np.ndarray, field.nested(action)) if isinstance(field, MixedField) else action
 
     def act(
         self, obs: Observation, state: ArrayLike | None = None, *, mask: ArrayLike | None = None
@@ -178,14 +182,14 @@ class Policy(ObservingPart):
         """
         if (field := self.state_field) is None:
             return self.predict(obs, mask=mask), None
-        is_batch = self.observation_format.is_batch(obs)
+        is_batch = self.view.format.is_batch(obs)
         leaves = self.inputs(obs, mask, is_batch)
         states = np.zeros((rows := len(leaves[0]), field.size), field.dtype)
         if state is not None:
             states[:] = field.batch(state, rows) if is_batch else field.one(state)
         actions, states = self.actor(rows)(*leaves, states)
         index = slice(None) if is_batch else 0
-        return actions.astype(self.action_space.dtype)[index], states.copy()[index]
+        return self.action_field.nested(actions.copy()[index]), states.copy()[index]
 
     def get_actions(self, obs: Observation, *, mask: "Operand | None" = None) -> Array:
         """Returns the greedy actions, `(B, *action_shape)`, for the batch `obs`, `(B, ...)`.
@@ -204,11 +208,11 @@ class Policy(ObservingPart):
         Returns:
             One action, or `(B, *action_shape)`.
         """
-        if self.observation_format.is_batch(obs):
+        if self.view.format.is_batch(obs):
             actions = self._actions(self._observations(obs, mask))
         else:
-            actions = self.get_action(obs, mask=mask)
-        return actions.astype(self.action_space.dtype, copy=False)
+            actions = self.action_field.flat(self.get_action(obs, mask=mask))
+        return self.action_field.nested(actions)
 
     @property
     def backend(self) -> str:
@@ -228,71 +232,28 @@ class Policy(ObservingPart):
         """Returns the symbolic tensors `obs` and `act` of the traced graph, by name."""
         return dict(self._symbols)
 
-    def export(
-        self,
-        path: str | os.PathLike[str],
-        *,
-        format: str | None = None,
-        batch: int | None = None,
-        outputs: Iterable[str] | None = None,
-    ) -> Path:
-        """Writes a model from raw observations to greedy actions, and checks it by running it.
-
-        Args:
-            path: The file or directory to write.
-            format: "savedmodel", "onnx", "litert" or "c". By default the endings `.onnx`, `.tflite`
-                and `.h` decide, and a path without one is a SavedModel directory.
-            batch: A fixed number of rows. By default any number will do, and in C there is one.
-            outputs: The names of the outputs to keep. By default C leaves out `pdist`.
-
-        Returns:
-            The path that was written.
-        """
-        format, values = format_of(path, format), self._values()
-        if batch is not None:
-            batch = checks.integer("batch", batch, at_most=4096)
-        if format == "c":
-            needed = ["action", "next_state"] if self.graph.state_size else ["action"]
-            batch, outputs = batch or 1, needed if outputs is None else outputs
-
-        def constant(*leaves: tf.Tensor) -> dict[str, tf.Tensor]:
-            return self._in_float32(leaves, [*map(tf.constant, _as_float32(values))])
-
-        refuse_if_forked()
-        with tf.device(CPU):  # a GPU's TF32 products are too rough for the check
-            examples, further = self._typical_inputs(), (self.mask_field, self.graph.state_size)
-            model = Model(
-                constant,
-                self.spec,
-                functools.partial(self._reference, values),
-                examples,
-                *further,
-                batch=batch,
-                outputs=outputs,
-            )
-            return write_model(model, path, format)
-
     def frozen(self) -> State | None:
         """What an export computes, as data for a `StoredPolicy`; None if it has no export."""
         if self._frozen_graph is None:
             return None
         graph, captured = self._frozen_graph
         return graph | {
-            "values": _as_float32(self._values()) + captured,
+            "values": Snapshot(self.params, self._exported).values + captured,
             "masked": bool(self.mask_field),
             "state_size": self.graph.state_size,
+            "ignore": [*self.ignore],
         }
 
     @functools.cached_property
     def _frozen_graph(self) -> tuple[State, list[np.ndarray]] | None:
-        fields = ObservationFormat(self.observation_space).fields + self._further_fields()
-        specs = [tf.TensorSpec([None, *field.shape], field.dtype) for field in fields]
-        if self.graph.state_size:
-            specs.append(tf.TensorSpec([None, self.graph.state_size]))
-        count = len(specs)
-        specs += [tf.TensorSpec(x.shape, x.dtype) for x in _as_float32(self._values())]
+        snapshot, count = Snapshot(self.params, self._exported), len(self.graph.inputs)
+        specs = [
+            tf.TensorSpec(x.shape, tf.float32 if x.dtype.is_floating else x.dtype)
+            for x in self.graph.inputs.values()
+        ]
+        specs += [tf.TensorSpec(x.shape, x.dtype) for x in snapshot.values]
         try:
-            traced = concrete_function(lambda *x: self._in_float32(x[:count], x[count:]), specs)
+            traced = concrete_function(lambda *x: snapshot.answers(x[:count], x[count:]), specs)
             captured = [np.array(tensor.numpy()) for tensor in traced.captured_inputs]
         except Exception:  # whatever the user's network raises must not cost the checkpoint
             return None
@@ -302,23 +263,25 @@ class Policy(ObservingPart):
             "outputs": {name: x.name for name, x in traced.graph.structured_outputs.items()},
         }, captured
 
-    def _values(self) -> list[np.ndarray]:
-        """The parameters and state of one moment, though another thread may be training."""
-        cells, versions = self.params.cells, None
-        while versions != (versions := [cell.version for cell in cells]):
-            flat, *state = (cell.array() for cell in cells)
-        named = self.params.named(flat) | dict(zip(self.params.state_cells, state, strict=True))
-        return [named[name] for name in self.graph.parameters | self.graph.state]
+    def _action_parts(self) -> dict[str, tuple[nests.Path, Field]]:
+        format = ObservationFormat(self.action_space)
+        names = port_names(("action", *path) for path in format.paths)
+        return dict(zip(names, zip(format.paths, format.fields, strict=True), strict=True))
 
-    def _in_float32(
-        self, leaves: Sequence[tf.Tensor], values: Sequence[tf.Tensor]
-    ) -> dict[str, tf.Tensor]:
-        named = dict(zip(self.graph.parameters | self.graph.state, values, strict=True))
-        return self._answers(self.graph.apply(named, leaves, dtype="float32")[0])
+    def _model_outputs(self, outputs: tf.Tensor) -> dict[str, tf.Tensor]:
+        others = dict(self._exported(outputs))
+        parts = nests.flatten(nested_tensors(self.action_field, others.pop("action")))
+        return dict(zip(self._action_parts(), parts, strict=True)) | others
 
-    def _answers(self, outputs: tf.Tensor) -> dict[str, tf.Tensor]:
-        outputs, *state = self._parted(outputs)
-        return self._exported(outputs) | dict(zip(["next_state"], state, strict=False))
+    def _output_ports(self) -> dict[str, Port]:
+        ports = {"pdist": Port("probabilities, or means and then standard deviations")}
+        for name, (path, field) in self._action_parts().items():
+            facts: State = {"space": str(field.space)} | ({"key": [*path]} if path else {})
+            if field.is_float and (bounds := ActionBounds(field.space, np.float32)).is_bounded:
+                facts |= {"low": bounds.low.tolist(), "high": bounds.high.tolist()}
+            lowest = 0 if field.start is None else int(field.start.min())
+            ports[name] = Port("the greedy one, as the environment takes it", facts, lowest)
+        return ports
 
     def _greedy(self, outputs: tf.Tensor) -> tf.Tensor:
         """The greedy actions, given the graph's outputs."""
@@ -329,7 +292,7 @@ class Policy(ObservingPart):
 
     def _in_space(self, actions: tf.Tensor) -> tf.Tensor:
         """Continuous actions clipped to their Box; discrete ones in their space's dtype."""
-        if not is_continuous(self.action_space):
+        if not self.action_field.is_float:
             return tf.cast(actions, self.action_field.dtype)
         bounds = ActionBounds(self.action_field.space, actions.dtype.name)
         largest = np.finfo(actions.dtype.name).max  # runtimes disagree about infinite constants
@@ -365,20 +328,6 @@ class Policy(ObservingPart):
     def _outputs(self, leaves: tuple[tf.Tensor, ...]) -> dict[str, tf.Tensor]:
         return self._exported(self._forward(*leaves))
 
-    def _reference(self, arrays: Sequence[np.ndarray], *leaves: ArrayLike) -> dict[str, np.ndarray]:
-        """What the policy answers in its own dtype, computed on the caller's device."""
-        names = self.graph.parameters | self.graph.state
-        values = dict(zip(names, map(tf.constant, arrays), strict=True))
-        specs = self.graph.inputs.values()
-        inputs = [
-            np.asarray(x, spec.dtype.as_numpy_dtype) for x, spec in zip(leaves, specs, strict=True)
-        ]
-
-        def run() -> dict[str, tf.Tensor]:
-            return self._answers(self.graph.apply(values, [*map(tf.constant, inputs)])[0])
-
-        return {name: x.numpy() for name, x in concrete_function(run, [])().items()}
-
     @functools.cached_property
     def _symbols(self) -> dict[str, tf.Tensor]:
         symbols = {}
@@ -392,7 +341,3 @@ class Policy(ObservingPart):
         signature = self.graph.function.input_signature  # type: ignore[attr-defined]
         self._traced = tf.function(trace, autograph=False).get_concrete_function(*signature)
         return symbols
-
-
-def _as_float32(values: Iterable[np.ndarray]) -> list[np.ndarray]:
-    return [x.astype(np.float32) if x.dtype.kind == "f" else x for x in values]

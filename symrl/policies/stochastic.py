@@ -88,7 +88,7 @@ class StochasticPolicy(Policy):
         self._require_no_memory()
         row = self.inputs(obs, mask, False)
         noise = self.streams.draw(self.noise_kind, (1, self.noise_size))
-        return self.actor(1, sampling=True)(*row, noise)[0][0]
+        return self._for_env(self.actor(1, sampling=True)(*row, noise)[0][0])
 
     def distribution(
         self,

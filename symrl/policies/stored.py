@@ -34,7 +34,7 @@ class StoredPolicy(Policy):
                     "allow_import=True, or --allow-import on the command line."
                 )
         self.mask_field = Mask(spec.action_space) if frozen.get("masked") else None
-        super().__init__(spec, network=self._run)
+        super().__init__(spec, network=self._run, ignore=frozen.get("ignore", ()))
 
     def _encode(self, params: Scope, leaves: Sequence[tf.Tensor]) -> Sequence[tf.Tensor]:
         return leaves

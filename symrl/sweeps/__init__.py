@@ -17,8 +17,10 @@ def sweep(
     *,
     steps: int,
     out: PathLike,
-    seeds: int = grids.SEEDS,
+    seeds: int | None = None,
     grid: Mapping[str, Sequence[object]] | None = None,
+    ranges: Mapping[str, Sequence[object]] | None = None,
+    draws: int | None = None,
     parallel: int | None = None,
     env_kwargs: Mapping[str, object] | None = None,
     wrappers: Sequence[str] = (),
@@ -32,9 +34,13 @@ def sweep(
         env: The id of the environment.
         steps: The environment steps of each trial.
         out: The sweep's directory.
-        seeds: How many seeds each setting gets.
+        seeds: How many seeds each setting gets; by default 5, or 1 with `ranges`.
         grid: Lists of values by the name of an agent's option, or by "env.KEY" for a keyword of the
             environment. Every combination is a setting.
+        ranges: In place of a grid, a range for each such name: `("uniform", low, high)`,
+            `("log", low, high)`, `("int", low, high)` or `("choice", a, b, ...)`. Optuna draws the
+            settings, and poor trials stop early.
+        draws: How many settings to draw; by default 20. A higher number goes on with a search.
         parallel: The most trials at once; by default one for each of Ray's CPUs.
         env_kwargs, wrappers, eval_env, **options: As for the agent and its `train`.
 
@@ -49,5 +55,6 @@ def sweep(
     task = {"algo": algo, "env": env, "env_kwargs": dict(env_kwargs or {}), "eval_env": eval_env}
     given = options | task | {"steps": checks.integer("steps", steps), "wrappers": [*wrappers]}
     axes = grids.checked_axes([*(grid or {}).items()], algo)
-    rows = runner.conduct(grids.plan(given, axes, seeds), out, parallel)
+    spans = grids.checked_ranges([*(ranges or {}).items()], algo)
+    rows = runner.conduct(grids.plan(given, axes, spans, seeds, draws), out, parallel)
     return [row.values | row.scores for row in rows]

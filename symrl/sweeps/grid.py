@@ -4,8 +4,8 @@ import itertools
 import json
 import math
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from pathlib import PurePath
 
 import numpy as np
@@ -13,28 +13,39 @@ import numpy as np
 from symrl.configs import CASES, RunOptions
 from symrl.errors import InvalidInputError
 from symrl.experiments import env_kwargs, planning
+from symrl.sweeps.ranges import Range
 from symrl.utils import checks
 from symrl.utils.spelling import fold
 from symrl.utils.types import State
 
-SEEDS, MAX_TRIALS = 5, 1000
+SEEDS, DRAWS, MAX_TRIALS = 5, 20, 1000
 ENV = "env."
 
 
 @dataclass(frozen=True)
 class Setting:
-    """A point of the grid. `trials` has each seed's run record, by its path within the sweep."""
+    """A point of the grid, or a draw. `trials` has each seed's run record, by its path."""
 
     values: State
     trials: dict[str, State]
 
 
-@dataclass(frozen=True)
+@dataclass
 class Sweep:
-    """`identity` is all that two commands must share to be the same sweep."""
+    """A grid, or a search of `ranges` whose `settings` grow until there are `draws` of them.
 
-    identity: State
-    settings: list[Setting]
+    `given` is what `planning.plan` takes. `identity` is all that two commands must share to be the
+    same sweep.
+    """
+
+    given: State
+    seeds: range
+    ranges: dict[str, Range]
+    draws: int
+    identity: State = field(default_factory=dict)
+    settings: list[Setting] = field(default_factory=list)
+    examples: list[State] = field(default_factory=list)
+    """Run records with each value of the grid, or with each end and choice of the ranges."""
 
     @property
     def trials(self) -> dict[str, State]:
@@ -42,39 +53,78 @@ class Sweep:
         rounds = zip(*(setting.trials.items() for setting in self.settings), strict=True)
         return dict(itertools.chain.from_iterable(rounds))
 
+    def add(self, chosen: State, digits: int) -> Setting:
+        """Its folder begins with its number, in so many digits."""
+        records = {seed: _record(self.given | {"seed": seed}, chosen) for seed in self.seeds}
+        values = env_kwargs.from_record(_recorded(records[self.seeds[0]], chosen))
+        folder = f"{len(self.settings) + 1:0{digits}}_{_folder(values)}/" if chosen else ""
+        self.settings.append(Setting(values, {f"{folder}seed-{k}": x for k, x in records.items()}))
+        return self.settings[-1]
 
-def plan(given: State, axes: Mapping[str, list[object]], seeds: object) -> Sweep:
-    """`given` is what `planning.plan` takes, and `axes` come from `checked_axes`."""
-    count, axes = checks.integer("seeds", seeds), dict(sorted(axes.items()))
+
+def plan(
+    given: State,
+    axes: Mapping[str, list[object]],
+    ranges: Mapping[str, Range],
+    seeds: object,
+    draws: object,
+) -> Sweep:
+    """`axes` come from `checked_axes`, and `ranges` from `checked_ranges`. None is a default."""
+    if (axes and ranges) or (draws is not None and not ranges):
+        raise InvalidInputError(
+            "A sweep has either a grid, or ranges and their draws. A choice range can stand for an "
+            "axis of the grid."
+        )
+    count = checks.integer("seeds", (1 if ranges else SEEDS) if seeds is None else seeds)
     first = checks.integer("seed", given.get("seed", 0), at_least=0)
-    size = math.prod(map(len, axes.values()))
+    axes, ranges = dict(sorted(axes.items())), dict(sorted(ranges.items()))
+    draws = checks.integer("draws", DRAWS if draws is None else draws)
+    size = draws if ranges else math.prod(map(len, axes.values()))
     if size * count > MAX_TRIALS:
         raise InvalidInputError(
             f"A sweep may have {MAX_TRIALS:,} trials, but this one has {size * count:,} "
             f"({size:,} settings, {count:,} seeds). Make it smaller, or split it."
         )
+    sweep = Sweep(given, range(first, first + count), ranges, size)
+    grid, spans = ([], _span_ranges(sweep)) if ranges else (_fill_grid(sweep, axes), {})
 
-    settings: dict[str, Setting] = {}
-    for number, point in enumerate(itertools.product(*axes.values()), start=1):
-        chosen = dict(zip(axes, point, strict=True))
-        records = [_record(given | {"seed": first + n}, chosen) for n in range(count)]
-        flat = _flatten(records[0])
-        recorded = {name: flat[name] for name in axes}
-        values = env_kwargs.from_record(recorded)
-        folder = f"{number:0{len(str(size))}}_{_folder(values)}/" if axes else ""
-        trials = {f"{folder}seed-{first + n}": record for n, record in enumerate(records)}
-        key = json.dumps(recorded)
-        if key in settings:
-            raise InvalidInputError(f"The grid has {_describe(values)} twice.")
-        settings[key] = Setting(values, trials)
-
-    identity = {"seeds": count, "grid": [*map(json.loads, settings)], **flat}
-    identity["env_kwargs"] = records[0]["launch"]["env_kwargs"]
+    record = sweep.examples[-1]
+    identity = {"seeds": count, "grid": grid, "ranges": spans, **_flatten(record)}
+    identity["env_kwargs"] = record["launch"]["env_kwargs"]
     # For these, stating the general default is not the same as leaving the option out.
     variable = planning.config_of(given["algo"]).suited(CASES)
-    identity["list of stated options"] = [name for name in records[0]["stated"] if name in variable]
+    identity["list of stated options"] = [name for name in record["stated"] if name in variable]
     del identity["progress"]
-    return Sweep(json.loads(json.dumps(identity)), [*settings.values()])
+    sweep.identity = json.loads(json.dumps(identity))
+    return sweep
+
+
+def _fill_grid(sweep: Sweep, axes: Mapping[str, list[object]]) -> list[State]:
+    """Returns its points, as records hold them."""
+    points: dict[str, State] = {}
+    for point in itertools.product(*axes.values()):
+        setting = sweep.add(dict(zip(axes, point, strict=True)), len(str(sweep.draws)))
+        sweep.examples.append(record := next(iter(setting.trials.values())))
+        if (key := json.dumps(_recorded(record, axes))) in points:
+            raise InvalidInputError(f"The grid has {_describe(setting.values)} twice.")
+        points[key] = json.loads(key)
+    return [*points.values()]
+
+
+def _span_ranges(sweep: Sweep) -> State:
+    """Checks each end and choice. Returns the ranges, as records hold them."""
+    given, spans = sweep.given | {"seed": sweep.seeds[0]}, {}
+    firsts = {name: one.values[0] for name, one in sweep.ranges.items()}
+    for name, one in sweep.ranges.items():
+        records = [_record(given, firsts | {name: value}) for value in one.values]
+        spans[name] = [one.kind, *(_flatten(record)[name] for record in records)]
+        sweep.examples += records
+    return spans
+
+
+def _recorded(record: State, names: Iterable[str]) -> State:
+    flat = _flatten(record)
+    return {name: flat[name] for name in names}
 
 
 def spell(value: object) -> str:
@@ -100,16 +150,30 @@ def checked_axes(axes: Sequence[tuple[str, object]], algorithm: str) -> dict[str
                 "--grid gamma 0.9 0.99, or gamma = [0.9, 0.99] under [grid] in the file."
             )
         if name in found:
-            raise InvalidInputError(f"The grid has {name} twice.")
+            raise InvalidInputError(f"The sweep varies {name} twice.")
         if name == "seed":
-            raise InvalidInputError("The grid cannot vary the seed. Use --seeds N.")
+            raise InvalidInputError("A sweep cannot vary the seed. Use --seeds N.")
         if name in ("algo", "env", "steps", "eval_env", "wrappers", *RunOptions.options()):
-            raise InvalidInputError(f"The grid varies the agent's options and env.KEY, not {name}.")
+            raise InvalidInputError(f"A sweep varies the agent's options and env.KEY, not {name}.")
         if name.startswith(ENV):
             found[name] = [*values]
         else:
             planning.check_name(name, algorithm)
             found[name] = [*map(planning.config_of(algorithm).options()[name].parsed, values)]
+    return found
+
+
+def checked_ranges(ranges: Sequence[tuple[str, object]], algorithm: str) -> dict[str, Range]:
+    """The range of each option or env.KEY, from its kind and its values."""
+    given = [Range.of(key, values) for key, values in ranges]
+    axes = [(key, one.values) for (key, _), one in zip(ranges, given, strict=True)]
+    found, options = {}, planning.config_of(algorithm).options()
+    for (name, values), one in zip(checked_axes(axes, algorithm).items(), given, strict=True):
+        kind = options[name].kind if name in options else float
+        if one.kind != "choice" and kind not in (float, int if one.kind == "int" else float):
+            fitting = "an int or a choice" if kind is int else "a choice"
+            raise InvalidInputError(f"{name} needs {fitting} range, not a {one.kind} one.")
+        found[name] = Range(one.kind, values)
     return found
 
 

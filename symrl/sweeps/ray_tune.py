@@ -16,6 +16,8 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from symrl.checkpoint import files
 from symrl.distributed import cluster
 from symrl.errors import StorageError, UsageError
+from symrl.sweeps import directory
+from symrl.sweeps.search import Search
 from symrl.sweeps.trial import Trial
 from symrl.training.interrupts import Interrupts
 from symrl.training.logs import read_metrics
@@ -29,16 +31,44 @@ _ENVIRONMENT = {
 }
 
 
+class Queue(tune.search.Searcher):
+    """Hands Tune the `runs` below `root`, and then the `undrawn` trials of a search."""
+
+    def __init__(
+        self, root: Path, runs: Mapping[str, RunDirectory], search: Search | None, undrawn: int
+    ) -> None:
+        super().__init__()
+        self.runs, self.search, self.size = dict(runs), search, len(runs) + undrawn
+        self._names = self._in_turn(root)
+
+    def suggest(self, trial_id: str) -> dict[str, object]:
+        return {"name": next(self._names), "bars": self.search.bars() if self.search else []}
+
+    def on_trial_complete(self, trial_id: str, result: object = None, error: bool = False) -> None:
+        """The runs themselves say how they went."""
+
+    def save(self, checkpoint_path: str) -> None:
+        """Nor is there anything else to keep."""
+        Path(checkpoint_path).touch()
+
+    def _in_turn(self, root: Path) -> Iterator[str]:
+        yield from [*self.runs]
+        for setting in self.search or ():
+            self.runs |= directory.runs_of(root, setting.trials)
+            yield from setting.trials
+
+
 def run(
     root: Path,
-    runs: Mapping[str, RunDirectory],
+    queue: Queue,
     *,
+    steps: int,
     parallel: int | None,
     gpu: bool,
     allow_import: bool,
     progress: bool,
 ) -> None:
-    """Trains each of `runs`, which lie at their names below `root`, until it ends or fails."""
+    """Trains each trial of the queue for `steps`, or until it is stopped or fails."""
     ray, root = cluster.connect(), root.resolve()
     if gpu and not ray.cluster_resources().get("GPU"):
         raise UsageError("The trials are to use a GPU, but Ray has none. Use --device cpu.")
@@ -46,7 +76,7 @@ def run(
         _require_shared(ray, root, stop_file)
         with (
             Interrupts() as interrupts,
-            contextlib.closing(_Monitor(runs, interrupts, stop_file, progress)) as monitor,
+            contextlib.closing(_Monitor(queue, steps, interrupts, stop_file, progress)) as monitor,
             cluster.environment(_ENVIRONMENT),
             contextlib.redirect_stdout(sys.stderr),  # Ray prints its complaints as output
             contextlib.suppress(_Stopped),
@@ -54,7 +84,6 @@ def run(
             tune.run(
                 Trial,
                 config={
-                    "name": tune.grid_search(list(runs)),
                     "root": str(root),
                     "cwd": os.getcwd(),
                     "stop_file": str(stop_file),
@@ -62,7 +91,11 @@ def run(
                     "gpu": gpu,
                 },
                 resources_per_trial={"cpu": 1, "gpu": int(gpu)},
-                max_concurrent_trials=parallel,
+                search_alg=queue,
+                num_samples=queue.size,
+                reuse_actors=True,  # starting TensorFlow takes longer than a small trial
+                max_concurrent_trials=parallel
+                or max(int(ray.cluster_resources().get("CPU", 1)), 1),
                 storage_path=str(stop_file.parent),
                 trial_dirname_creator=lambda trial: trial.trial_id,
                 callbacks=[monitor],
@@ -103,14 +136,14 @@ class _Stopped(Exception):
 
 class _Monitor(tune.Callback):
     def __init__(
-        self, runs: Mapping[str, RunDirectory], interrupts: Interrupts, stop_file: Path, bar: bool
+        self, queue: Queue, steps: int, interrupts: Interrupts, stop_file: Path, bar: bool
     ) -> None:
-        self._runs, self._interrupts, self._stop_file = runs, interrupts, stop_file
+        self._queue, self._interrupts, self._stop_file = queue, interrupts, stop_file
         self._running: set[str] = set()
         self._ended = 0
         self._is_stopping = False
-        self._steps = {name: max(run.checkpoints(), default=0) for name, run in runs.items()}
-        self._target = sum(run.record["target_steps"] for run in runs.values())
+        self._steps = {name: max(run.checkpoints(), default=0) for name, run in queue.runs.items()}
+        self._target = steps * queue.size
         self._progress = Progress("Sweep", sum(self._steps.values()), self._target, bar)
         self._read_at = time.monotonic()
 
@@ -150,7 +183,7 @@ class _Monitor(tune.Callback):
         self._progress.close(sum(self._steps.values()), {})
 
     def _read(self, name: str) -> None:
-        run = self._runs[name]
+        run = self._queue.runs[name]
         with contextlib.suppress(StorageError, IndexError):
             steps = int(read_metrics(run.metrics)[-1]["steps"])
             self._steps[name] = min(steps, run.record["target_steps"])
@@ -158,8 +191,12 @@ class _Monitor(tune.Callback):
     def _end(self, name: str, result: Mapping[str, object]) -> None:
         self._running.discard(name)
         self._read(name)
+        if result["outcome"] == "was stopped early":
+            self._steps[name] = self._target // self._queue.size
+        if result["outcome"] == "failed" and self._queue.search is not None:
+            self._queue.search.failed.add(name)
         if result["outcome"] != "stopped":
             self._ended += 1
             ending = f": {result['cause']}" if "cause" in result else "."
-            count = f"[{self._ended}/{len(self._runs)}]"
+            count = f"[{self._ended}/{self._queue.size}]"
             print(f"{count} {name} {result['outcome']}{ending}", file=sys.stderr)

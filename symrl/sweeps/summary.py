@@ -1,6 +1,7 @@
 """The table of a sweep: each setting's mean final evaluation, with its confidence interval."""
 
 import csv
+import dataclasses
 import io
 import math
 from collections.abc import Mapping, Sequence
@@ -16,6 +17,8 @@ from scipy import special
 from symrl.checkpoint import files
 from symrl.plots.curves import Run
 from symrl.sweeps.grid import Setting, spell
+from symrl.sweeps.search import is_outdone
+from symrl.training.run_directory import RunDirectory
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,8 @@ class Row:
     mean: float
     margin: float
     n: int
+    steps: int | None = None
+    """In a search, those of its shortest trial."""
 
     @classmethod
     def of(cls, values: dict[str, object], scores: Sequence[float]) -> "Row":
@@ -37,22 +42,35 @@ class Row:
     @property
     def scores(self) -> dict[str, float]:
         low, high = self.mean - self.margin, self.mean + self.margin
-        return {"mean": self.mean, "ci_low": low, "ci_high": high, "n": self.n}
+        scores = {"mean": self.mean, "ci_low": low, "ci_high": high, "n": self.n}
+        return scores if self.steps is None else scores | {"steps": self.steps}
 
 
-def tabulate(settings: Sequence[Setting], finished: Mapping[str, Run]) -> list[Row]:
-    """A row for each setting, the best first."""
+def tabulate(
+    settings: Sequence[Setting], finished: Mapping[str, Run], *, is_search: bool = False
+) -> list[Row]:
+    """A row for each setting, the best first. Those that a search stopped early come last."""
     rows = []
     for setting in settings:
         runs = [finished[name] for name in setting.trials if name in finished]
         series = [run.points("eval_return", "steps") for run in runs]
-        rows.append(Row.of(setting.values, [points[-1, 1] for points in series if len(points)]))
-    return sorted(rows, key=lambda row: -row.mean if row.n else math.inf)
+        lasts = [points[-1] for points in series if len(points)]
+        row = Row.of(setting.values, [score for _, score in lasts])
+        steps = min((int(steps) for steps, _ in lasts), default=0)
+        is_cut = is_search and any(map(is_outdone, (RunDirectory(run.path) for run in runs)))
+        rows.append((is_cut, dataclasses.replace(row, steps=steps) if is_search else row))
+    rows.sort(key=lambda pair: (not pair[1].n, pair[0], -pair[1].mean))
+    return [row for _, row in rows]
 
 
 def show(rows: Sequence[Row]) -> None:
     columns = [Column(name, overflow="fold") for name in rows[0].values]
-    for title in ("Final evaluation", "95% interval", "n"):
+    for title in (
+        "Final evaluation",
+        "95% interval",
+        "n",
+        *["Steps"] * (rows[0].steps is not None),
+    ):
         columns.append(Column(title, justify="right", no_wrap=True))
     table = Table(*columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False)
     # Four digits of the mean that is nearest to zero, so that a huge one cannot blur the others.
@@ -62,7 +80,8 @@ def show(rows: Sequence[Row]) -> None:
         mean = f"{row.mean:{form}}" if row.n else "-"
         interval = f"{row.mean - row.margin:{form}} to {row.mean + row.margin:{form}}"
         values = map(spell, row.values.values())
-        table.add_row(*values, mean, interval if row.n > 1 else "-", str(row.n))
+        steps = [] if row.steps is None else [f"{row.steps:,}"]
+        table.add_row(*values, mean, interval if row.n > 1 else "-", str(row.n), *steps)
     console = Console(markup=False, emoji=False, highlight=False)
     if not console.is_terminal:  # a file has no edge to fold at
         console.width = 10_000

@@ -2,6 +2,7 @@
 
 import _thread
 import contextlib
+import gc
 import os
 import signal
 import threading
@@ -14,24 +15,33 @@ from ray import tune
 from symrl.errors import SymrlError
 from symrl.experiments import running
 from symrl.sweeps.directory import LOG
+from symrl.sweeps.search import is_outdone
+from symrl.training.run_directory import RunDirectory
+from symrl.utils.types import State
 
 
 class Trial(tune.Trainable):
     """Trains in one step. Tune would run a function in a thread, where no signal can stop it.
 
-    The trial stops and saves, as on Ctrl-C, once the file `stop_file` is no longer empty.
+    The trial stops and saves, as on Ctrl-C, once the file `stop_file` is no longer empty. It ends
+    early at an evaluation whose step has one of the `bars`, if its best so far lies below that.
     """
+
+    def reset_config(self, new_config: State) -> bool:
+        gc.collect()  # the last agent's networks and replay
+        return True
 
     def step(self) -> dict[str, object]:
         try:
             with _interrupted_by(Path(self.config["stop_file"])):
-                self._train(Path(self.config["root"], self.config["name"]))
+                self._train(path := Path(self.config["root"], self.config["name"]))
         except KeyboardInterrupt:
             return {"done": True, "outcome": "stopped"}
         except Exception as error:
             cause = str(error) if isinstance(error, SymrlError) else traceback.format_exc().strip()
             return {"done": True, "outcome": "failed", "cause": cause}
-        return {"done": True, "outcome": "finished"}
+        is_cut = is_outdone(RunDirectory(path))
+        return {"done": True, "outcome": "was stopped early" if is_cut else "finished"}
 
     def _train(self, path: Path) -> None:
         if not self.config["gpu"]:  # Ray hides GPUs only from those that have reserved another
@@ -43,8 +53,14 @@ class Trial(tune.Trainable):
             contextlib.redirect_stdout(log),
             contextlib.redirect_stderr(log),
         ):
+            bars = dict(map(tuple, self.config["bars"]))
+
+            def is_poor(agent: object, row: dict[str, float]) -> bool:
+                bar = bars.get(row["steps"]) if "eval_return" in row else None
+                return bar is not None and RunDirectory(path).record["best_return"] < bar
+
             try:
-                running.resume(path, None, self.config["allow_import"])
+                running.resume(path, None, self.config["allow_import"], [is_poor])
             except Exception:
                 traceback.print_exc()
                 raise

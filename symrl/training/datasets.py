@@ -18,6 +18,7 @@ from symrl.envs import infos
 from symrl.errors import InvalidInputError, StorageError
 from symrl.experience.masks import MASK, NEXT_MASK, Mask, mask_within
 from symrl.utils import checks, nests
+from symrl.utils.actions import action_field
 from symrl.utils.fields import Column, Field
 from symrl.utils.spaces import ActionBounds, EnvSpec, ObservationFormat, is_continuous
 from symrl.utils.types import State
@@ -68,7 +69,7 @@ def read(
     `with_infos` adds `info`, which holds a dict for each step.
     """
     format = ObservationFormat(spec.observation_space, dtype)
-    columns: list[Column] = [Field("action", spec.action_space, dtype), *extras]
+    columns: list[Column] = [action_field(spec.action_space, dtype), *extras]
     nested = ["obs", "next_obs"] if outcomes else ["obs"]
     if outcomes:
         columns += [Column("reward", (), dtype), *map(_flag, ("terminated", "truncated"))]

@@ -71,9 +71,8 @@ class Driver:
 
     def act(self) -> None:
         (slots := self._collector.slots).look()
-        self._actions = checks.finite(
-            "The agent's actions", self.agent.sample(slots.format.join(slots.seen()))
-        )
+        chosen = self.agent.sample(slots.format.join(slots.seen()))
+        self._actions = checks.finite("The agent's actions", slots.action_field.flat(chosen))
         if (shape := self._actions.shape) != slots.action.shape:
             raise InvalidInputError(f"sample must return shape {slots.action.shape}, got {shape}.")
         slots.choose(self._actions, self._actions)
@@ -83,7 +82,9 @@ class Driver:
         for env, step in slots.steps().present().each(slots.format):
             outcome = (step[key] for key in ("reward", "next_obs", "terminated"))
             truncated = step["is_last"] and not step["terminated"]
-            self.agent.observe(step["obs"], self._actions[env], *outcome, truncated, worker=env)  # type: ignore[misc]
+            action = self._actions[env]
+            action = slots.action_field.nested(action) if self._collector.is_mixed else action
+            self.agent.observe(step["obs"], action, *outcome, truncated, worker=env)  # type: ignore[misc]
             self.counts.steps += 1
         slots.is_pending.set(False)
 
@@ -107,7 +108,7 @@ class Driver:
 
     def taken(self, stored: ArrayLike) -> ArrayLike | None:
         """The action that the environment got, given the one that was stored."""
-        return stored
+        return self._collector.slots.action_field.nested(np.asarray(stored))
 
     def save(self, path: Path, replay: bool) -> None:
         self.agent.save(path)  # type: ignore[attr-defined]

@@ -82,7 +82,7 @@ def open_evaluation(source: EnvSource, seed: int, mask: Mask | None, *, is_kept:
     """A recording also has the masks after its steps, which Q-learning needs, and the infos."""
     masks = [mask] if mask else []
     if mask and is_kept:
-        masks.append(Mask(mask.action.space, NEXT_MASK))
+        masks.append(Mask(mask.action_space, NEXT_MASK))
     step_spec = StepSpec(masks, is_kept)
     return open_collector(source, 1, derive(seed, "evaluation"), np.float64, step_spec, reseed=True)
 
@@ -126,7 +126,9 @@ def _play(
         for player, length in zip(players, slots.lengths.array.tolist(), strict=True):
             if not length:
                 player.reset()
-        actions = np.array([*map(operator.call, players, rows, *masks)])
+        actions = np.array(
+            [slots.action_field.flat(x) for x in map(operator.call, players, rows, *masks)]
+        )
         slots.choose(actions, actions)
         collector.step()
         collector.accept()

@@ -12,6 +12,7 @@ import numpy as np
 
 from symrl.checkpoint import checkpoints, files
 from symrl.configs import RunOptions
+from symrl.envs import infos
 from symrl.envs.sources import Environment
 from symrl.errors import InvalidInputError, StorageError
 from symrl.experience.collectors.base import Episode
@@ -25,7 +26,7 @@ from symrl.utils import checks
 from symrl.utils.types import State
 
 Callback = Callable[[Any, dict[str, float]], Any]
-"""Called with the agent and each row of metrics. Returning True stops the training."""
+"""Called with the agent and each row of metrics. True stops the training; a dict adds metrics."""
 Callbacks = Iterable[Callback] | Callback
 
 _CHECKPOINT_EVERY, _MAX_INFO_NAMES = 50_000, 100
@@ -49,7 +50,11 @@ class Request:
         earlier = {} if run_dir is None else RunDirectory(run_dir).record.get("options", {})
         kept = {k: x for k, x in earlier.items() if k == "keep_checkpoints"}  # or they would go
         self.settings = settings = RunOptions.from_keywords(kept | dict(options))
-        evaluates = eval_env is not None or settings.target_return is not None
+        if settings.eval_in_place and eval_env is not None:
+            raise InvalidInputError("eval_in_place contradicts eval_env. Leave one of them out.")
+        evaluates = (
+            eval_env is not None or settings.target_return is not None or settings.eval_in_place
+        )
         if evaluates and settings.eval_every is None:
             self.settings = dataclasses.replace(settings, eval_every=5000)
         self.callbacks = list(callbacks) if isinstance(callbacks, Iterable) else [callbacks]
@@ -70,6 +75,7 @@ class Reporter:
         counts: Counts,
         request: Request,
         evaluate: Callable[[], Evaluation],
+        can_evaluate: Callable[[], bool],
         task: Callable[[], State],
         target: int,
     ) -> None:
@@ -77,6 +83,8 @@ class Reporter:
         options, run_dir, self._callbacks = request.settings, request.run_dir, request.callbacks
         self._driver, self._counts, self.step_callbacks = driver, counts, request.step_callbacks
         self.options, self._evaluate, self._task = options, evaluate, task
+        self._can_evaluate, self.is_postponed = can_evaluate, False
+        """Whether an evaluation waits for its environment."""
         self._run = None if run_dir is None else RunDirectory(run_dir)
         self._eval_env, self._target = request.eval_env, target
         self._logs: list[CsvLog | TensorBoardLog] = []
@@ -132,7 +140,8 @@ class Reporter:
             self.wants_stop |= self.step_callbacks.tell(self._driver.agent)
         due = {task for task, steps in self._next.items() if self._counts.steps >= steps}
         self._schedule()
-        if "evaluate" in due:
+        self.is_postponed |= "evaluate" in due
+        if self.is_postponed and self._can_evaluate():
             self._report_evaluation()
         elif "log" in due:
             self._write_row({})
@@ -142,6 +151,9 @@ class Reporter:
             self._save()
 
     def finish(self, interrupted: bool) -> None:
+        if self.is_postponed and not interrupted:
+            self._report_evaluation()
+            self._saved_at = None
         if self._counts.steps > self._last_row[0]:
             self._write_row({})
         self._tick()
@@ -179,7 +191,7 @@ class Reporter:
         self._counts.seconds += self._clock - before
 
     def _report_evaluation(self) -> None:
-        self._owes_evaluation = True
+        self._owes_evaluation, self.is_postponed = True, False
         self.evaluation = result = self._evaluate()
         run, goal = self._run, self.options.target_return
         if run is not None and result.mean > self._score_to_beat(run):
@@ -189,7 +201,7 @@ class Reporter:
                 best_return=result.mean, best_steps=self._counts.steps, best_task=self._task()
             )
         self.wants_stop |= goal is not None and result.mean >= goal
-        info = self._columns("eval_info", result.info)
+        info = self._columns("eval_info/", result.info)
         if result.success_rate is not None:
             info = {"eval_success_rate": result.success_rate} | info
         self._write_row({"eval_return": result.mean, "eval_std": result.std, **info})
@@ -218,10 +230,10 @@ class Reporter:
         """Each new column rewrites the file, so their number is limited."""
         known, new = self._info_names, [key for key in info if key not in self._info_names]
         if len(new) > (room := _MAX_INFO_NAMES - len(known)):
-            message = f"Only the first {_MAX_INFO_NAMES} names in the episodes' info are logged."
+            message = f"Only the first {_MAX_INFO_NAMES} names from infos and callbacks are logged."
             warnings.warn(message, stacklevel=2)
         known |= dict.fromkeys(new[:room])
-        return {f"{prefix}/{key}": value for key, value in info.items() if key in known}
+        return {prefix + key: value for key, value in info.items() if key in known}
 
     def _write_row(self, evaluated: dict[str, float]) -> None:
         counts, episodes = self._counts, self._episodes
@@ -242,14 +254,27 @@ class Reporter:
             row["success_rate"] = rate
         row |= evaluated
         row |= {str(k): float(np.mean(v)) for k, v in self.metrics.items() if k not in row}
-        row |= self._columns("info", mean_info(episodes))
+        row |= self._columns("info/", mean_info(episodes))
         episodes.clear()
         self.metrics, self._last_row = {}, (counts.steps, counts.seconds)
-        for log in self._logs:
-            log.write(row)
-        self._owes_evaluation = False
-        for callback in self._callbacks:
-            self.wants_stop |= says_stop(callback(self._driver.agent, dict(row)))
+        try:
+            row |= self._added(
+                row, self.step_callbacks.take_metrics() if self.step_callbacks else {}
+            )
+            for callback in self._callbacks:
+                answer = callback(self._driver.agent, given := dict(row))
+                self.wants_stop |= says_stop(answer)
+                new = {name: x for name, x in given.items() if name not in row}
+                row |= self._added(row, infos.numbers(new) | infos.numbers(answer))
+        finally:
+            for log in self._logs:
+                log.write(row)
+            self._owes_evaluation = False
+
+    def _added(self, row: dict[str, float], own: dict[str, float]) -> dict[str, float]:
+        """A callback's metrics. One with a name that is taken gets `callback/` in front."""
+        new = {k: x for k, x in own.items() if row.get(k) != x}
+        return self._columns("", {"callback/" * (k in row) + k: x for k, x in new.items()})
 
     def _save(self) -> None:
         assert self._run is not None

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from symrl.envs import infos
 from symrl.errors import InvalidInputError
 from symrl.experience.collectors.base import Episode
 from symrl.experience.transitions import Transitions
@@ -15,7 +16,7 @@ from symrl.utils.spaces import ObservationFormat
 from symrl.utils.types import State
 
 StepCallback = Callable[[Any, State], object]
-"""Called with the agent and a step or an episode. Returning True stops the training."""
+"""Called with the agent and a step or an episode. True stops the training; a dict adds metrics."""
 
 
 class StepCallbacks:
@@ -26,6 +27,7 @@ class StepCallbacks:
             raise InvalidInputError("on_step and on_episode must be functions of two arguments.")
         self._on_step, self._on_episode = on_step, on_episode
         self._waiting: collections.deque[tuple[StepCallback, State]] = collections.deque()
+        self._metrics: dict[str, list[float]] = collections.defaultdict(list)
 
     def note(
         self,
@@ -50,8 +52,16 @@ class StepCallbacks:
         stops = False
         while self._waiting:
             callback, event = self._waiting.popleft()
-            stops |= says_stop(callback(agent, event))
+            stops |= says_stop(answer := callback(agent, event))
+            for name, value in infos.numbers(answer).items():
+                self._metrics[name].append(value)
         return stops
+
+    def take_metrics(self) -> dict[str, float]:
+        """The means of what they have returned since the last call."""
+        means = {name: float(np.mean(values)) for name, values in self._metrics.items()}
+        self._metrics.clear()
+        return means
 
 
 def says_stop(answer: object) -> bool:

@@ -29,7 +29,7 @@ from symrl.training.step_lock import StepLock
 from symrl.training.video import filmed
 from symrl.utils import checks
 from symrl.utils.seeds import check_seed
-from symrl.utils.types import State
+from symrl.utils.types import MAX_ENVS, State
 
 
 class Trainer(Counts):
@@ -50,6 +50,7 @@ class Trainer(Counts):
         "statistics",
         "_environments",
         "_settings",
+        "_members",
     )
 
     def __init__(
@@ -67,7 +68,7 @@ class Trainer(Counts):
         super().__init__()
         self.agent, self.driver, self._seed = agent, Driver(agent, self), check_seed(seed)
         self.source = env if isinstance(env, EnvSource) else EnvSource(env)
-        self._n_envs = checks.integer("n_envs", n_envs, at_most=4096)
+        self._n_envs = checks.integer("n_envs", n_envs, at_most=MAX_ENVS)
         if self._n_envs != 1 and self.source.fixed_count not in (None, self._n_envs):
             raise InvalidInputError(f"n_envs is {n_envs}, but env holds {self.source.fixed_count}.")
         self.offline = Counts()
@@ -77,6 +78,7 @@ class Trainer(Counts):
         self._paused: list[State] | None = None
         """Where the environments stood, until they are opened again."""
         self._saved_statistics: list[State] = []
+        self._saved_members: list[State] = []
         self._overshoot = 0
         """Steps of the last vector step that lay beyond the target, and count towards the next."""
         self._identity = secrets.token_hex(8)
@@ -153,23 +155,27 @@ class Trainer(Counts):
         self, counts: Counts, target: int, request: Request, **record: object
     ) -> Iterator[tuple[Reporter, Callable[[], bool]]]:
         """Goes round a loop. Gives its reporter, and a function that says whether to go on."""
-        settings, collector = request.settings, self._collector
-        source = self._evaluation_source(request.eval_env) if settings.eval_every else None
-        if source and source.instance is not None and collector and collector.uses(source.instance):
-            raise InvalidInputError(
-                "eval_env must be another environment than the one that trains."
-            )
+        settings, source = request.settings, None
+        if settings.eval_every:
+            is_only = self.source.instance is not None and request.eval_env is None
+            in_place = is_only or (settings.eval_in_place and self.source.graph is None)
+            source = self._evaluation_source(self._only_env() if in_place else request.eval_env)
+        collector = self._collector
+        is_shared = source and collector and collector.uses(source.instance)
 
         def evaluate() -> evaluation.Evaluation:
             return self._play(settings.eval_episodes, self._seed, source)
+
+        def can_evaluate() -> bool:
+            return not (is_shared and collector and collector.count == 1) or collector.is_idle
 
         def goes_on() -> bool:
             return counts.steps < target and interrupts.received is None and not reporter.wants_stop
 
         def task() -> State:
-            return (source or self.source).description
+            return (self.source if is_shared or source is None else source).description
 
-        reporter = Reporter(self.driver, counts, request, evaluate, task, target)
+        reporter = Reporter(self.driver, counts, request, evaluate, can_evaluate, task, target)
         with Interrupts(self.step_lock) as interrupts:
             self._interrupts = interrupts
             try:
@@ -206,7 +212,9 @@ class Trainer(Counts):
         try:
             return evaluation.play(self.agent, collector, episodes, self.statistics, kept)
         finally:
-            if not is_shared:
+            if is_shared:
+                self._on_foreign_use()
+            else:
                 collector.close()
 
     def record(
@@ -231,8 +239,15 @@ class Trainer(Counts):
         if self._collector is not None:
             self._collector.abandon()
         elif self._paused is not None:
-            self._paused = [saved | {"obs": None, "is_abandoned": True} for saved in self._paused]
+            self._paused = [
+                saved | {"obs": None, "is_abandoned": True, "episode": None}
+                for saved in self._paused
+            ]
         self.driver.end_episode(None)
+
+    def leave_task(self) -> None:
+        """Forgets the levels and attributes of the environments that it had."""
+        self._saved_members = []
 
     def leave_run(self) -> None:
         """From now on, the directory that it came from refuses it."""
@@ -242,6 +257,7 @@ class Trainer(Counts):
         """Closes the environments that symrl made. Training on would open new ones."""
         if self._collector is not None:
             self._paused, self._saved_statistics = self._collector.get_state(), self.statistics
+            self._saved_members = self._members
             for tripwire in self._tripwires:
                 tripwire.clear()
             self._collector.close()
@@ -260,6 +276,16 @@ class Trainer(Counts):
     @_environments.setter
     def _environments(self, states: list[State] | None) -> None:
         self._paused = states
+
+    @property
+    def _members(self) -> list[State]:
+        return (
+            self._saved_members if self._collector is None else self._collector.members.get_state()
+        )
+
+    @_members.setter
+    def _members(self, states: list[State]) -> None:
+        self._saved_members = states
 
     @property
     def _settings(self) -> State:
@@ -302,6 +328,7 @@ class Trainer(Counts):
                     self._overshoot = max(0, self.steps - target)
                 if (
                     self.steps >= reporter.due
+                    or reporter.is_postponed
                     or self.step_lock.is_awaited()
                     or reporter.step_callbacks
                 ):
@@ -367,6 +394,7 @@ class Trainer(Counts):
     def open(self) -> Collector:
         if self._collector is None:
             collector = self.driver.open(self.source, self._n_envs, self._seed)
+            collector.members.set_state(self._saved_members)
             for env in collector.resume(self._paused or [], self._saved_statistics):
                 self.driver.end_episode(env)
             self._collector, self._paused = collector, None
@@ -376,11 +404,16 @@ class Trainer(Counts):
                 self._tripwires = [Tripwire(collector.envs[0], self._on_foreign_use)]
         return self._collector
 
+    def _only_env(self) -> Environment:
+        if len(envs := self.open().envs) != 1:
+            raise InvalidInputError("eval_in_place needs one environment, and no workers.")
+        return envs[0]
+
     def _evaluation_source(self, env: Environment | EnvSource | None) -> EnvSource:
         if env is None and self.source.instance is not None:
             raise UsageError(
                 "symrl was handed an environment and cannot make a second one to evaluate in. "
-                "Pass one, as env= to evaluate or eval_env= to train."
+                "Pass one as env=. It may be the same, whose episode under way then ends."
             )
         if env is None or isinstance(env, EnvSource):
             return env or self.source

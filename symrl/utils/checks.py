@@ -87,6 +87,14 @@ def unknown(kind: str, value: object, known: Iterable[str]) -> InvalidInputError
     return InvalidInputError(f"Unknown {kind} {value!r}.{hint} Choose from: {', '.join(known)}.")
 
 
+def names(name: str, value: object) -> tuple[str, ...]:
+    """Texts, sorted and each once. One text alone is one name."""
+    items = value if isinstance(value, list | tuple | set | frozenset | None) else [value]
+    if not all(isinstance(item, str) for item in items or ()):
+        raise InvalidInputError(f"{name} must be a tuple of names, got {value!r:.80}.")
+    return tuple(sorted({str(item) for item in items or ()}))
+
+
 def widths(name: str, value: Any) -> tuple[int, ...]:
     """The widths of hidden layers; a bare number means one layer."""
     if not isinstance(value, Sequence | np.ndarray) or isinstance(value, str):

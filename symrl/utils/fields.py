@@ -46,6 +46,13 @@ class Column:
         array = checks.array(self.name, value)
         return self._converted(array.reshape(self.batch_shape(array.shape, rows)), rows is None)
 
+    def blank(self, rows: tuple[int, ...]) -> np.ndarray:
+        """Valid values, as near to zero as may be, with the leading shape `rows`."""
+        return np.broadcast_to(self._blank().astype(self.dtype), (*rows, *self.shape))
+
+    def _blank(self) -> np.ndarray:
+        return np.zeros(self.shape)
+
     def batch_shape(self, shape: tuple[int, ...], rows: int | None = None) -> tuple[int, ...]:
         """The shape to give a batch that came as `shape`: `(B,)` and `(B, 1)` are the same."""
         fits = shape[1:] == self.shape or (self.size == 1 and shape[1:] in ((), (1,)))
@@ -87,7 +94,7 @@ class Field(Column):
         if not isinstance(space, _ARRAY_SPACES):
             raise InvalidInputError(
                 f"The space of {name} is {space!r:.80}, but must be a Gymnasium Box, Discrete, "
-                "MultiDiscrete or MultiBinary (or, for observations, a Dict or Tuple of those)."
+                "MultiDiscrete or MultiBinary (or a Dict or Tuple of those)."
             )
         dtype = np.dtype(space.dtype)
         shape = tuple(map(int, space.shape or ()))
@@ -106,6 +113,17 @@ class Field(Column):
         self.flat_dim = sum(self.counts.tolist()) if self.one_hot else self.size
         if self.one_hot:
             checks.integer(f"The number of choices in {name}", self.flat_dim, at_most=_MAX_CHOICES)
+
+    def flat(self, value: object) -> object:
+        """What an environment takes, in the form in which symrl holds it."""
+        return value
+
+    def nested(self, value: np.ndarray) -> Any:
+        """The inverse of `flat`, in the space's own dtype."""
+        return value.astype(self.space.dtype, copy=False)
+
+    def _blank(self) -> np.ndarray:
+        return np.zeros(self.shape) if self.start is None else self.start.reshape(self.shape)
 
     def _converted(self, value: np.ndarray, copy: bool) -> np.ndarray:
         result = super()._converted(value, copy)

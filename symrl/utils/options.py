@@ -95,6 +95,10 @@ class Option:
         word = value.strip().lower() if isinstance(value, str) else None
         if word == "none" and types.NoneType in self.types:  # TOML has no null
             return None
+        if self.types[0] == tuple[str, ...]:
+            texts = value if isinstance(value, list | tuple) else [value]
+            names = [name.strip() for text in texts for name in str(text).split(",")]
+            return [] if names == ["none"] else [*filter(None, names)]
         if self.kind is tuple:
             words = re.findall(r"[^\s,()\[\]']+", str(value))
             return [] if words == ["none"] else [*map(number, words)]

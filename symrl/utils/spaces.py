@@ -26,7 +26,7 @@ class ObservationFormat:
         self._name = name
         self._template = _as_nest(space)
         if not (found := nests.leaves(self._template)):
-            raise InvalidInputError(f"The observation space is empty: {space}.")
+            raise InvalidInputError(f"The space of {name} is empty: {space}.")
         self.paths = [path for path, _ in found]
         self.fields = [Field(nests.label((name, *path)), leaf, float_dtype) for path, leaf in found]
         self.is_nested = self.paths != [()]
@@ -148,7 +148,7 @@ class EnvSpec:
     def __init__(self, observation_space: gym.Space, action_space: gym.Space) -> None:
         self.observation_space, self.action_space = observation_space, action_space
         self.observation_dim = ObservationFormat(observation_space).flat_dim
-        self.action_dim = Field("action", action_space).flat_dim
+        self.action_dim = ObservationFormat(action_space, name="action").flat_dim
 
     @classmethod
     def from_env(cls, env: object) -> "EnvSpec":
@@ -180,7 +180,7 @@ def continuous_bounds(
     if not is_continuous(space):
         raise InvalidInputError(
             f"{user} needs continuous actions (a Box of floats), got {space}. "
-            "For discrete actions use PPO or a CategoricalMLPPolicy."
+            "For discrete or mixed actions use PPO."
         )
     bounds = ActionBounds(space, dtype)
     if bounded and not bounds.is_bounded:

@@ -20,3 +20,4 @@ class Stateful(Protocol):
 
 
 ENCODERS = ("auto", "flat", "cnn")
+MAX_ENVS = 2**20

@@ -9,11 +9,13 @@ import sys
 import time
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 
 from symrl.experiments import running
 from symrl.sweeps import directory, runner
+from symrl.sweeps.search import Search
 from symrl.training.logs import read_metrics
 from symrl.training.run_directory import RunDirectory
 
@@ -46,6 +48,24 @@ class Fickle(CartPoleEnv):
 gym.register("Fickle-v0", Fickle, max_episode_steps=20)
 """
 
+PAYING = """
+import os
+from pathlib import Path
+import gymnasium as gym
+from gymnasium.envs.classic_control import PendulumEnv
+
+class Paying(PendulumEnv):
+    def __init__(self, fee=0.0):
+        super().__init__()
+        self.fee = fee
+
+    def step(self, action):
+        Path(f"trial-{os.getpid()}").touch()
+        return super().step(action)[0], -self.fee, True, False, {}
+
+gym.register("Paying-v0", Paying)
+"""
+
 
 @pytest.fixture
 def plan(cli, monkeypatch):
@@ -63,7 +83,8 @@ def plan(cli, monkeypatch):
 
 def finish(sweep, scores):
     """Leaves what finished trials would. Each was better halfway than at its end."""
-    with directory.claim(Path("sweep"), sweep) as runs:
+    with directory.claim(Path("sweep"), sweep):
+        runs = directory.runs_of(Path("sweep"), sweep.trials)
         for run, score in zip(runs.values(), scores, strict=True):
             run.metrics.write_text(f"steps,eval_return\n1000,99\n2000,{score}\n")
             run.checkpoint_path(2000).mkdir(parents=True)
@@ -90,7 +111,8 @@ def test_flags_and_a_file_give_the_same_trials(plan):
         "seeds = 2\nseed = 7\n[grid]\nhidden = [[8, 8], []]\nenv.g = [-1e1, 2]\n"
     )
     sweep = plan(f"{SWEEP} --seeds 2 --seed 7 --grid env.g -1e1 2 --grid Hidden 8,8 none")
-    assert sweep == plan(f"{SWEEP} --config s.toml")
+    from_file = plan(f"{SWEEP} --config s.toml")
+    assert (sweep.identity, sweep.settings) == (from_file.identity, from_file.settings)
     launches = [record["launch"] for record in sweep.trials.values()]
     assert [
         (x["config"]["seed"], x["env_kwargs"]["g"], x["config"]["hidden"]) for x in launches
@@ -116,12 +138,23 @@ def test_any_text_makes_a_plain_directory_of_its_own(plan):
         ("--grid tau 0.1", "not of PPO"),
         ("--grid gamma=0.9,0.99", "Write --grid gamma 0.9 0.99"),
         ("--grid gamma 0.9 9e-1", "has gamma=0.9 twice"),
-        ("--grid gamma 0.9 --grid gamma 0.8", "has gamma twice"),
+        ("--grid gamma 0.9 --grid gamma 0.8", "varies gamma twice"),
         ("--grid gamma 0.9 --gamma 0.8", "both as one value and in --grid"),
         ("--grid seed 1 2", "Use --seeds"),
         ("--grid log-every 1 2", "not log_every"),
         ("--grid env.gravity 1 2", "Cannot make the environment"),
         ("--grid gamma 0.8 0.9 --seeds 501", "may have 1,000 trials, but this one has 1,002"),
+        ("--range gamma 0.9 0.99", "needs one of uniform, log, int, choice"),
+        ("--range gamma normal 0.9 0.99", "kind of range"),
+        ("--range gamma uniform 0.99 0.9", "the lower first"),
+        ("--range gamma uniform 0.9 1.5", "With gamma=1.5: gamma must be"),
+        ("--range policy-lr log 0 1", "Each end of the log range"),
+        ("--range epochs uniform 1 9", "needs an int or a choice range"),
+        ("--range activation int 1 9", "needs a choice range"),
+        ("--range env.gravity uniform 1 2", "Cannot make the environment"),
+        ("--range epochs int 1 9 --grid gamma 0.9", "either a grid, or ranges"),
+        ("--range epochs int 1 9 --epochs 3", "both as one value and in --range"),
+        ("--draws 5", "either a grid, or ranges"),
         ("--seeds 0", "seeds must be"),
         ("--parallel 0", "parallel must be"),
         ("--eval-every none", "compares evaluations"),
@@ -172,6 +205,7 @@ def test_a_directory_takes_only_its_own_sweep(cli, refused, finished):
     assert "its epochs is" in refused(f"{words} --epochs 77")
     assert "stated options" in refused(f"{words} --no-normalize-rewards")
     assert "its env_kwargs is" in refused(f"{words} --env-kwargs g=1")
+    assert "holds another sweep" in refused(f"{SWEEP} --seeds 1 --range gamma choice 0.9 0.8")
     assert "is not empty" in refused(f"{words} --out .")
     assert "holds a sweep" in refused("resume sweep")
     with directory._locked(Path("sweep")):
@@ -181,6 +215,58 @@ def test_a_directory_takes_only_its_own_sweep(cli, refused, finished):
     record = Path("sweep/sweep.json")
     record.write_text(json.dumps(json.loads(record.read_text()) | {"version": 2}))
     assert "newer symrl" in refused(words)
+
+
+def searched(sweep, folder, score):
+    """Leaves the runs that trials would, given their `score` from a setting's values."""
+    for setting in (search := Search(sweep, Path(folder))):
+        for run in directory.runs_of(Path(folder), setting.trials).values():
+            last = score(setting.values)
+            run.metrics.write_text(f"steps,eval_return\n200,-9\n1000,{last - 1}\n2000,{last}\n")
+            run.checkpoint_path(2000).mkdir(parents=True)
+            (run.checkpoint_path(2000) / "checkpoint.json").write_text("{}")
+    return search, [setting.values for setting in sweep.settings]
+
+
+def test_a_search_closes_in_on_the_best_and_goes_on_where_it_was_cut(plan):
+    def score(values):
+        return -abs(np.log10(values["policy_lr"] / 3e-4))
+
+    Path("s.toml").write_text(
+        "[ranges]\npolicy_lr = ['log', 1e-7, 1]\nepochs = ['int', 1, 9]\n"
+        "hidden = ['choice', [8, 8], []]\nenv.g = ['uniform', 5, 15]\n"
+    )
+    flags = (
+        f"{SWEEP} --range policy-lr log 1e-7 1 --range epochs int 1 9 "
+        "--range hidden choice 8,8 none --range env.g uniform 5 15"
+    )
+    os.mkdir("whole"), os.mkdir("cut")
+    search, drawn = searched(plan(f"{flags} --draws 24"), "whole", score)
+    searched(plan(f"{SWEEP} --config s.toml --draws 9"), "cut", score)
+    assert searched(plan(f"{flags} --draws 24"), "cut", score)[1] == drawn
+
+    assert {x["hidden"] for x in drawn} == {(8, 8), ()}
+    assert all(5 <= x["env.g"] <= 15 and x["epochs"] in range(1, 10) for x in drawn)
+    scores = [*map(score, drawn)]
+    assert np.mean(scores[12:]) > -1  # blind draws average -1.75
+    assert search.bars() == [[1000, pytest.approx(np.median(scores) - 1)]]
+
+
+def test_a_search_reuses_its_process_and_stops_poor_trials(cli, monkeypatch):
+    monkeypatch.delenv("RAY_ADDRESS", raising=False)
+    Path("paying.py").write_text(PAYING)
+    process = start(
+        "sweep pgpe paying:Paying-v0 --steps 40 --eval-every 10 --eval-episodes 1 --parallel 1 "
+        "--range env.fee uniform 0 1 --draws 7 --out sweep"
+    )
+    err = process.communicate()[1]
+    assert process.returncode == 0, err
+    assert len([*Path().glob("trial-*")]) == 1
+    fees = [x["env.fee"] for x in json.loads(Path("sweep/draws.json").read_text())["draws"]]
+    steps = {float(row["env.fee"]): int(row["steps"]) for row in table()}
+    assert {*steps.values()} == {10, 40} and next(iter(steps)) == min(fees)
+    for number, fee in enumerate(fees):
+        assert (steps[fee] == 10) == (number >= 3 and fee > np.median(fees[:number]))
 
 
 def test_the_ray_address_is_set_and_not_stored(cli, monkeypatch):

@@ -205,6 +205,20 @@ SHARP = {
         *tf.math.top_k(tf.where(x == x, x, 0), min(3, x.shape[1])),
         tf.argsort(whole(x), stable=True),
     ),
+    **{f.__name__: unary(f) for f in (tf.acos, tf.asin, tf.atan, tf.tan)},
+    "atan2": binary(tf.atan2),
+    "gamma": lambda rng, x: floats(
+        *(f(4 * x * x + 0.1) for f in (tf.math.lgamma, tf.math.digamma))
+    ),
+    "cross": lambda rng, x: tf.linalg.cross(*(other(rng, y, 5, 3) for y in (x, tf.sin(x)))),
+    "roll": lambda rng, x: tf.roll(x, rng.integers(-99, 99, 3), [0, 1, axis(rng)]),
+    "running": lambda rng, x: floats(
+        *(
+            f(tf.sin(x) / 4 + 1, axis(rng), exclusive, reverse)
+            for f in (tf.cumsum, tf.math.cumprod)
+            for exclusive, reverse in ((False, False), (True, False), (True, True))
+        )
+    ),
     "relu6": lambda rng, x: tf.nn.relu6(4 * x),
     "pow": lambda rng, x: tf.abs(x) ** other(rng, x) + x**2 + x**3,
     "clip": lambda rng, x: tf.clip_by_value(x, -0.5, 0.7),

@@ -66,14 +66,12 @@ def test_lowered_operations_agree_with_tensorflow(operation):
 
 
 def test_an_unknown_operation_runs_through_tensorflow_and_says_why():
-    executor = Executor(
-        Graph(lambda params, x: tf.cumsum(x, 1) + params.get("b", (1,)), {"x": (6,)})
-    )
+    executor = Executor(Graph(lambda params, x: tf.sinh(x) + params.get("b", (1,)), {"x": (6,)}))
     single = executor.single()
-    assert single.backend == "tensorflow" and "Cumsum" in single.backend_reason
+    assert single.backend == "tensorflow" and "Sinh" in single.backend_reason
     for shift in (0, 2):
         executor.params["b"] = [shift]
-        np.testing.assert_allclose(single.forward({"x": X[0]}), X[0].cumsum() + shift, atol=1e-6)
+        np.testing.assert_allclose(single.forward({"x": X[0]}), np.sinh(X[0]) + shift, atol=1e-6)
 
 
 def test_a_keras_mlp_is_lowered_and_pickles():

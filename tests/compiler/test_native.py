@@ -108,7 +108,7 @@ def convolution(x):
 @pytest.mark.parametrize(
     ("function", "expected", "obstacle"),
     [
-        (tf.cumsum, [1, 3, 6], "Cumsum"),
+        (lambda x: tf.round(tf.sinh(x)), [1, 4, 10], "Sinh"),
         (convolution, [3, 5], "Conv2D"),
         (lambda x: tf.exp(tf.cast(x, tf.float64) * 0), [1, 1, 1], "float64"),
         (lambda x: x[tf.cast(x[0], tf.int32)], 2, "StridedSlice"),

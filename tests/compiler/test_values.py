@@ -107,6 +107,27 @@ def test_the_operations_cover_every_rule():
     }
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_atan2_is_accurate_in_every_quadrant_and_at_zeros_and_infinities(dtype):
+    sizes = [*np.logspace(-30, 30, 21), *np.linspace(0, 3, 50), np.inf, np.nan]
+    sides = np.array([*sizes, *np.negative(sizes)], dtype)
+    y, x = map(np.ascontiguousarray, np.meshgrid(sides, sides))
+    (got,) = machines.natively(program_of(traced(tf.atan2, [y, x]), [y, x]), [y, x])
+    np.testing.assert_allclose(got, np.arctan2(y, x), 4 * np.finfo(dtype).eps, 1e-37)
+
+
+def test_the_gamma_functions_are_accurate_on_both_sides_of_zero():
+    x = np.float32([*np.logspace(-10, 30, 500), *np.linspace(-20.3, 20, 700)])
+    exact = scipy.special.gammaln, scipy.special.digamma, lambda x: scipy.special.polygamma(1, x)
+
+    def all_three(x):
+        return tf.math.lgamma(x), tf.math.digamma(x), tf.math.polygamma(1.0, x)
+
+    results = machines.natively(program_of(traced(all_three, [x]), [x]), [x])
+    for got, function in zip(results, exact, strict=True):
+        np.testing.assert_allclose(got, function(np.float64(x)), 2e-6, 5e-6)
+
+
 @pytest.mark.parametrize("name", ["exp", "expm1", "log", "log1p", "tanh", "erf", "erfc"])
 def test_polynomials_are_accurate_over_all_floats(name):
     magnitudes = np.concatenate([np.logspace(-37, 38, 20_000), np.linspace(0, 100, 20_000)])

@@ -26,6 +26,7 @@ from tests.envs import (
     Constant,
     Counter,
     Line,
+    Panel,
     Telling,
     Witness,
     small,
@@ -237,7 +238,7 @@ def test_a_network_that_cannot_be_lowered_acts_through_tensorflow(cluster):
     table = tf.constant(np.linspace(0, 1, 200, dtype=np.float32))
 
     def network(params, obs):
-        return dense(params, "out", tf.math.cumsum(obs * table, axis=1), 1)
+        return dense(params, "out", tf.sinh(obs * table / 9), 1)
 
     policy = symrl.DeterministicMLPPolicy(Counter(), network=network)
     assert policy.backend == "tensorflow"
@@ -311,3 +312,24 @@ def test_ctrl_c_saves_the_run_and_leaves_no_process(tmp_path):
     os.killpg(process.pid, signal.SIGINT)
     assert "Resume with" in process.communicate()[1] and process.returncode == 130
     assert all(is_gone(child.pid) for child in family)
+
+
+def test_a_curriculum_reaches_the_workers_and_outlives_them(cluster, tmp_path):
+    with small("PPO", "Levelled-v0", workers=2, n_envs=3, critic_only="wind") as agent:
+        envs = agent.training_envs
+        envs.set_attr("colour", ["red", "green", "blue"])
+        agent.train(60, progress=False, callbacks=lambda agent, row: envs.call("promote", 2))
+        with pytest.raises(symrl.InvalidInputError, match="In worker 0.*'level'"):
+            envs.get_attr("levle")
+        agent.save(tmp_path)
+        agent.close()
+        assert envs.get_attr("level") == (3, 3, 3)
+    envs = symrl.load(tmp_path, workers=0).training_envs
+    with pytest.warns(match="not exact"):
+        assert envs.get_attr("level") == (3, 3, 3)
+    assert envs.get_attr("colour") == ("red", "green", "blue")
+
+
+def test_workers_take_mixed_actions(cluster):
+    with small("PPO", Panel, workers=1, action_masks=True) as agent:
+        assert agent.train(32, progress=False).updates == 2

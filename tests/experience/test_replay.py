@@ -1,6 +1,8 @@
 import copy
 import json
 import pickle
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -324,13 +326,20 @@ def test_bytes_stay_near_the_data():
     assert max(sizes) <= 1.1 * 200 * (32 * 32 * 3 + 10)
 
 
-def test_memory_is_touched_only_as_it_fills():
+def memory_of_a_huge_replay():
     filled(10).sample(8, n_step=3)  # what a first use loads is not the replay's
     before = psutil.Process().memory_info().rss
     replay = filled(10, capacity=10**7)
     replay.sample(8, n_step=3)
     ReplayBuffer(10**7).set_state(replay.get_state())
-    assert psutil.Process().memory_info().rss - before < 50e6
+    return psutil.Process().memory_info().rss - before
+
+
+def test_memory_is_touched_only_as_it_fills():
+    """In a new process, since in a used one the allocator clears and hands out freed memory."""
+    script = "from tests.experience.test_replay import *; print(memory_of_a_huge_replay())"
+    grown = subprocess.check_output([sys.executable, "-c", script], cwd=Path(__file__).parents[2])
+    assert int(grown) < 50e6
 
 
 @pytest.mark.parametrize("make", [vector, image, nested, flat_nested])

@@ -112,7 +112,7 @@ def test_what_is_not_ours_is_left_alone(tmp_path):
         ),
         (lambda p, x: x[:, :2] + tf.random.normal([2]), "savedmodel", "differs from the policy"),
         (lambda p, x: tf.math.lgamma(tf.math.bessel_i0e(x[:, :2])), "litert", "cannot be exported"),
-        (lambda p, x: tf.math.lgamma(x[:, :2]), "c", "Lgamma"),
+        (lambda p, x: tf.math.bessel_i0e(x[:, :2]), "c", "BesselI0e"),
         (lambda p, x: x[:, :2] + tf.random.normal([2]), "c", "RandomStandardNormal"),
         (lambda p, x: x[:, :2], "pickle", "savedmodel, onnx, litert"),
     ],

@@ -147,3 +147,22 @@ def test_a_policy_must_fit_its_space():
         CategoricalMLPPolicy(SPEC)
     with pytest.raises(symrl.InvalidInputError, match="CategoricalMLPPolicy"):
         GaussianMLPPolicy(gym.make("CartPole-v1"))
+
+
+@pytest.mark.parametrize("squash", [False, True])
+def test_an_outside_gradient_passes_through_the_sampled_action(squash):
+    policy = symrl.GaussianMLPPolicy(SPEC, hidden=(4,), squash=squash, dtype="float64")
+    policy.define_exe(symrl.SGD(1.0))
+    obs, noise, gradient = (np.random.default_rng(0).normal(size=(5, n)) for n in (3, 2, 2))
+    start = policy.get_parameters_flat()
+
+    def loss(weights):
+        policy.set_parameters_flat(weights)
+        action = (distribution := policy.distribution(obs)).sample(noise)
+        return np.sum(gradient * action) + 0.3 * np.mean(distribution.log_prob(action))
+
+    expected = symrl.gradcheck.numerical_diff_function(loss, start)
+    policy.set_parameters_flat(start)
+    action = policy.distribution(obs).sample(noise).numpy()
+    policy.update_through(gradient, obs, action, entropy_weight=0.3)
+    np.testing.assert_allclose(start - policy.get_parameters_flat(), expected, atol=1e-6)

@@ -33,12 +33,13 @@ from symrl.envs.wrappers import Wrapper
 from symrl.errors import InvalidInputError, UsageError
 from symrl.experience import Explorer, ReplayProtocol
 from symrl.experience.reward_scale import RewardScale
-from symrl.experience.transitions import MAX_ENVS, Transitions
+from symrl.experience.transitions import Transitions
 from symrl.parts import Part
 from symrl.policies import (
     CategoricalMLPPolicy,
     DeterministicMLPPolicy,
     GaussianMLPPolicy,
+    MixedMLPPolicy,
     Policy,
     StochasticPolicy,
 )
@@ -48,9 +49,11 @@ from symrl.training.native_driver import NativeDriver
 from symrl.training.reporting import Callbacks
 from symrl.training.run_directory import read_newest
 from symrl.training.step_callbacks import StepCallback
+from symrl.training.training_envs import TrainingEnvs
 from symrl.utils import checks
+from symrl.utils.actions import is_mixed
 from symrl.utils.spaces import ActionBounds, is_continuous
-from symrl.utils.types import Metrics, Observation, State
+from symrl.utils.types import MAX_ENVS, Metrics, Observation, State
 
 
 class Agent:
@@ -220,6 +223,11 @@ class Agent:
         return 1.0 if (rewards := self._registry.rewards) is None else rewards.value
 
     @property
+    def training_envs(self) -> TrainingEnvs:
+        """The `TrainingEnvs`, whose attributes a curriculum can read and set."""
+        return TrainingEnvs(lambda: self._trainer.open().members, self._trainer.step_lock)
+
+    @property
     def wrappers(self) -> list[Wrapper]:
         """The wrappers that go round each environment that the agent makes."""
         source = self._trainer.source
@@ -246,7 +254,8 @@ class Agent:
     ) -> Self:
         """Trains for more steps. Two calls equal one call with the sum of their steps.
 
-        Any of the three kinds of callback stops the training by returning True.
+        Any of the three kinds of callback stops the training by returning True, and adds metrics of
+        its own by returning a dict of numbers.
 
         Args:
             steps: How many more environment steps to take.
@@ -579,7 +588,7 @@ class Agent:
         if is_continuous(space):
             is_bounded = ActionBounds(space, float).is_bounded
             kind = DeterministicMLPPolicy if is_bounded else GaussianMLPPolicy
-        self.policy = builder.policy(kind, accepts=Policy)
+        self.policy = builder.policy(MixedMLPPolicy if is_mixed(space) else kind, accepts=Policy)
 
     def take_steps(self, steps: Transitions) -> None:
         """Stores new steps, which `self.steps` does not count yet.

@@ -9,13 +9,13 @@ from numpy.typing import ArrayLike
 from symrl.compiler.frontend.numpy_ops import as_number
 from symrl.errors import InvalidInputError
 from symrl.executors.methods import column, same_rows
-from symrl.experience.masks import MASK, Mask
+from symrl.experience.masks import MASK
 from symrl.experience.step_checks import checked_outcome, flags, length
-from symrl.experience.transitions import MAX_ENVS, Transitions
+from symrl.experience.transitions import Transitions
 from symrl.policies import Policy
 from symrl.utils import checks, nests
-from symrl.utils.fields import Column, Field
-from symrl.utils.types import Metrics, Observation
+from symrl.utils.fields import Column
+from symrl.utils.types import MAX_ENVS, Metrics, Observation
 
 Batch = dict[str, Any]
 """Arrays by name, and tensors inside `update`. Observations are nested as their space is."""
@@ -86,16 +86,9 @@ def checked_batch(
 
 def blank_batch(policy: Policy, rows: tuple[int, ...], extras: Sequence[Column]) -> Batch:
     """Valid zero-like `obs`, `action` and extras with the leading shape `rows`."""
-
-    def blank(x: Column) -> np.ndarray:
-        value = np.full(x.shape, isinstance(x, Mask))
-        if isinstance(x, Field) and x.start is not None:
-            value = value + x.start.reshape(x.shape)
-        return np.broadcast_to(value.astype(x.dtype), (*rows, *x.shape))
-
     format = policy.observation_format
-    obs = format.join([*map(blank, format.fields)])
-    return {"obs": obs} | {x.name: blank(x) for x in (policy.action_field, *extras)}
+    obs = format.join([field.blank(rows) for field in format.fields])
+    return {"obs": obs} | {x.name: x.blank(rows) for x in (policy.action_field, *extras)}
 
 
 def named_metrics(result: object) -> Batch:

@@ -30,6 +30,7 @@ from symrl.experience.protocols import require_methods
 from symrl.experience.step_checks import check_extra_names
 from symrl.parts import ObservationNormalizer, Part
 from symrl.parts.observing import ObservingPart
+from symrl.parts.view import visible_space
 from symrl.policies import Policy, StochasticPolicy
 from symrl.updaters import Adam, Updater
 from symrl.updaters.optimizers import Optimizer
@@ -94,7 +95,12 @@ class Builder:
         """
         if self._config.activation is not None:
             settings["activation"] = self._config.activation
-        return self._network("policy", kind, accepts, "policy_lr", settings)
+        if keys := getattr(self._config, "critic_only", ()):
+            settings["ignore"] = keys
+        policy = self._network("policy", kind, accepts, "policy_lr", settings)
+        if keys and policy.ignore != keys:
+            raise InvalidInputError(f"For critic_only, make your policy with ignore={keys}.")
+        return policy
 
     def critic(self, kind: type[Net], *, accepts: type | None = None, **settings: Any) -> Net:
         """Returns the user's `critic=`, or else a new critic that learns at `critic_lr`.
@@ -313,12 +319,15 @@ class Builder:
         """Returns a seed that follows from the agent's seed and the text `purpose`."""
         return derive(self._config.seed, purpose)
 
-    def check_rows(self, what: str, rows: int) -> None:
-        """Refuses a number of rows whose activations cannot fit in memory."""
+    def check_rows(self, what: str, rows: int, at_once: int | None = None) -> None:
+        """Refuses rows that cannot fit in memory, with the activations of all or `at_once` many."""
         graphs = {part.graph for part in self._registry.kept.values() if isinstance(part, Part)}
         widths = sum(d.shape[-1] for graph in graphs for d in graph.parameters.values() if d.shape)
-        row_bytes = 8 * (4 * widths + 4 * self._spec.observation_dim + 100)
-        checks.fits_in_memory(f"{what} of {rows:,} rows", rows * row_bytes, "Make it smaller.")
+        size = (
+            32 * widths * min(at_once or rows, rows)
+            + (32 * self._spec.observation_dim + 800) * rows
+        )
+        checks.fits_in_memory(f"{what} of {rows:,} rows", size, "Make it smaller.")
 
     def _part(self, name: str, make: Callable[[], T]) -> T:
         is_made = name not in self._given
@@ -339,7 +348,8 @@ class Builder:
         usual: State = {"spec": self._spec, "hidden": self._config.hidden, "dtype": self.dtype}
         usual["normalizer"] = None if "spec" in settings else self._normalizer
         is_default = not settings.keys() & {"spec", "network"}
-        if is_default and image_leaves(self._spec.observation_space, self._config.encoder):
+        seen = visible_space(self._spec.observation_space, settings.get("ignore", ()))
+        if is_default and image_leaves(seen, self._config.encoder):
             usual["encoder"] = self._config.encoder
         part = self._part(name, lambda: kind(**usual | settings))
         if not issubclass(found := type(part), wanted := accepts or kind):

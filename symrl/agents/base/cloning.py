@@ -2,6 +2,7 @@
 
 import math
 import time
+from typing import cast
 
 import numpy as np
 import tensorflow as tf
@@ -12,10 +13,12 @@ from symrl.errors import UsageError
 from symrl.executors import Context
 from symrl.executors.compiled import compile
 from symrl.experience.masks import MASK
+from symrl.graphs.mixed import MixedDistribution
 from symrl.parts import minimize
 from symrl.policies import Policy, StochasticPolicy
 from symrl.training.progress import Progress
 from symrl.utils import checks
+from symrl.utils.actions import MixedField
 from symrl.utils.schedules import CosineSchedule
 from symrl.utils.seeds import derive
 from symrl.utils.spaces import ActionBounds, is_continuous
@@ -104,4 +107,9 @@ def cloning_loss(policy: Policy, batch: Batch) -> tf.Tensor:
     distribution = policy.distribution(obs, mask=batch.get(MASK))
     if is_continuous(policy.action_space):
         return squared_error(policy, distribution.mode(), action)
-    return -tf.reduce_mean(distribution.log_prob(action))
+    if not isinstance(distribution, MixedDistribution):
+        return -tf.reduce_mean(distribution.log_prob(action))
+    size, choices = cast(MixedField, policy.action_field).continuous, distribution.discrete
+    is_continuous_part = np.arange(action.shape[1]) < size
+    loss = squared_error(policy, tf.where(is_continuous_part, distribution.mode(), action), action)
+    return loss if choices is None else loss - tf.reduce_mean(choices.log_prob(action[:, size:]))

@@ -228,8 +228,11 @@ class Loader:
         if "seed" in changed:
             registry.explorer.reseed(derive(config.seed, "explore"))
         # The episodes under way can go on only in the very same environments.
-        if changed & {"seed", "n_envs"} or self._source.origin not in (None, state["env"]):
-            cast(Trainer, registry.kept["trainer"]).abandon_episodes()
+        trainer = cast(Trainer, registry.kept["trainer"])
+        if is_other_task := self._source.origin not in (None, state["env"]):
+            trainer.leave_task()
+        if changed & {"seed", "n_envs"} or is_other_task:
+            trainer.abandon_episodes()
 
     def _would_cost_the_run_its_replay(self) -> bool:
         if not self._state["omits_replay"] or self._path.parent.name == "checkpoints":

@@ -34,8 +34,9 @@ from symrl.experience.slots import Slots
 from symrl.experience.transitions import Transitions
 from symrl.graphs.distributions import Distribution
 from symrl.graphs.graph import STATE
-from symrl.policies import CategoricalMLPPolicy, GaussianMLPPolicy, StochasticPolicy
+from symrl.policies import CategoricalMLPPolicy, GaussianMLPPolicy, MixedMLPPolicy, StochasticPolicy
 from symrl.utils import nests
+from symrl.utils.actions import is_mixed
 from symrl.utils.spaces import is_continuous
 from symrl.utils.types import Metrics, Observation
 
@@ -66,6 +67,8 @@ class OnPolicyAgent(Agent):
         kind: type[StochasticPolicy] = CategoricalMLPPolicy
         if is_continuous(self.spec.action_space):
             kind, settings["initial_std"] = GaussianMLPPolicy, self.config.initial_std
+        elif is_mixed(self.spec.action_space):
+            kind, settings["initial_std"] = MixedMLPPolicy, self.config.initial_std
         elif "initial_std" in builder.stated:
             raise InvalidInputError("initial_std is for continuous actions.")
         return builder.policy(kind, accepts=StochasticPolicy, **settings)
@@ -228,7 +231,9 @@ class OnPolicyAgent(Agent):
         return min(max(math.ceil(missing / self.config.n_envs), 1), _MAX_BLOCK_STEPS)
 
     def _complete(self, builder: Builder) -> None:
-        builder.check_rows("A rollout", self.config.rollout_size)
+        is_in_minibatches = type(self).improve is OnPolicyAgent.improve
+        at_once = max(self.config.batch_size, self.config.n_envs) if is_in_minibatches else None
+        builder.check_rows("A rollout", self.config.rollout_size, at_once)
         self.rollout = self._make_rollout(
             Slots(self.spec, self.policy.dtype, 1, self._registry.step_spec)
         )

@@ -43,7 +43,7 @@ class OwnLoop:
 
     def sample(self, obs: Observation, mask: ArrayLike | None) -> np.ndarray:
         policy = self._agent.policy
-        is_batch = policy.observation_format.is_batch(obs)
+        is_batch = policy.view.format.is_batch(obs)
         leaves = policy.inputs(obs, mask, is_batch)
         if policy.state_field is not None:
             unobserved, self.unobserved = self.unobserved, leaves
@@ -63,7 +63,7 @@ class OwnLoop:
             env: [action, stored[env], {name: values[env] for name, values in extras.items()}]
             for env, action in enumerate(actions)
         }
-        return actions.copy() if is_batch else actions[0].copy()
+        return policy.action_field.nested(actions.copy() if is_batch else actions[0].copy())
 
     def checked(
         self,

@@ -23,10 +23,11 @@ from symrl.envs.sources import EnvSource
 from symrl.envs.statistics import OPTIONS, REWARDS, idle_statistics
 from symrl.errors import InvalidInputError
 from symrl.parts.observing import ObservingPart
+from symrl.parts.view import visible_space
 from symrl.policies import CategoricalMLPPolicy, StochasticPolicy
 from symrl.utils.images import image_leaves
 from symrl.utils.schedules import Schedule
-from symrl.utils.spaces import EnvSpec, ObservationFormat, is_continuous
+from symrl.utils.spaces import EnvSpec, ObservationFormat
 from symrl.utils.types import State
 
 
@@ -104,6 +105,8 @@ def settle(
             for setting in {"memory", "memory_size", "initial_std"}.intersection(options):
                 if issubclass(kind, OnPolicyConfig):  # PGPE's initial_std is its search's
                     facts[setting] = getattr(part, setting, None), "the policy"
+        if name == "policy" and part.ignore:
+            facts["critic_only"] = part.ignore, "the policy"
         if name == "policy" and options.get("activation") is not None:
             facts["activation"] = None if part.hidden is None else part.activation, "the policy"
         if part.normalizer is not None:
@@ -112,8 +115,8 @@ def settle(
             facts.setdefault("normalize_observations", (False, f"the {name}"))
         if isinstance(part, CategoricalMLPPolicy):
             facts["dueling"] = part.dueling, "the policy"
-            if part.masked:
-                facts["action_masks"] = True, "the policy"
+        if getattr(part, "masked", False):
+            facts["action_masks"] = True, "the policy"
         if isinstance(part, StochasticPolicy) and part.surrogate != "ratio":
             facts["surrogate"] = part.surrogate, "the policy"
         if part.updater is not None:
@@ -158,12 +161,11 @@ def settle(
 def _cases(config: AgentConfig, spec: EnvSpec, parts: Mapping[str, Any]) -> list[str]:
     """What is special about the task, as far as defaults depend on it."""
     policy, space = parts.get("policy"), spec.observation_space
-    images = (
-        image_leaves(space, config.encoder) if policy is None else getattr(policy, "images", ())
-    )
+    seen = visible_space(space, getattr(config, "critic_only", ()))
+    images = image_leaves(seen, config.encoder) if policy is None else getattr(policy, "images", ())
     is_recurrent = isinstance(policy, ObservingPart) and policy.graph.state_size
     found = {
-        CONTINUOUS: is_continuous(spec.action_space),
+        CONTINUOUS: any(x.is_float for x in ObservationFormat(spec.action_space).fields),
         MEMORY: is_recurrent or getattr(config, "memory", None),
         IMAGES: images,
         ONLY_IMAGES: len(images) == len(ObservationFormat(space).fields),

@@ -111,6 +111,11 @@ def pad(x: Node, widths: Iterable[Sequence[int]], value: Node) -> Node:
     return x
 
 
+def roll(x: Node, shift: int, axis: int) -> Node:
+    moved = shift % max(x.shape[axis], 1)
+    return concat(split(x, axis, [x.shape[axis] - moved, moved])[::-1], axis) if moved else x
+
+
 def tile(x: Node, times: Sequence[int]) -> Node:
     pairs = list(zip(times, x.shape, strict=True))
     spread = reshape(x, [size for _, n in pairs for size in (1, n)])

@@ -7,7 +7,7 @@ import gymnasium as gym
 import numpy as np
 
 from symrl.envs.simulated import Result, Simulable, Simulated
-from symrl.utils.fields import Field
+from symrl.utils.actions import action_field
 from symrl.utils.spaces import EnvSpec, ObservationFormat
 from symrl.utils.types import State
 
@@ -25,7 +25,7 @@ class GymnasiumAdapter(gym.Env):
         self.observation_space, self.action_space = spec.observation_space, spec.action_space
         self._format, self._action = (
             ObservationFormat(spec.observation_space),
-            Field("action", spec.action_space),
+            action_field(spec.action_space),
         )
 
     def reset(

@@ -91,7 +91,7 @@ class GraphEnv:
         raise NotImplementedError(f"{type(self).__name__} needs an observe(self, state).")
 
     def transition(self, ctx: Context, state: Tensors, action: tf.Tensor) -> tuple[object, ...]:
-        """Takes one step, given actions of shape `(n, *action_space.shape)`.
+        """Takes one step, given actions of shape `(n, *action_space.shape)`, or a nest of such.
 
         Returns:
             The next state; the rewards, `(n,)`; whether each episode has terminated, `(n,)`; and

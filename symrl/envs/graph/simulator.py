@@ -14,8 +14,9 @@ from symrl.envs.graph.contract import Contract, Tensors
 from symrl.envs.simulated import Arrays, Result
 from symrl.errors import CheckpointError, InvalidInputError
 from symrl.executors import Compiled, Context
+from symrl.graphs.mixed import nested_tensors
 from symrl.utils import checks
-from symrl.utils.fields import Field
+from symrl.utils.actions import action_field, is_mixed
 from symrl.utils.seeds import derive
 from symrl.utils.spaces import ObservationFormat
 from symrl.utils.types import State
@@ -49,7 +50,7 @@ class Simulator:
         self.contract = Contract(
             name, ObservationFormat(env.observation_space, name="observation"), count
         )
-        self._action = Field("action", env.action_space)
+        self._action = action_field(env.action_space)
         self.where: Callable[[int], str] = lambda row: ""
         """Says at which step an environment is."""
         self._faults = Buffer.zeros(count, np.int32)
@@ -124,7 +125,7 @@ class Simulator:
         return self._results("reset", fresh, {}, {})
 
     def _step(self, ctx: Context, state: Tensors, action: tf.Tensor) -> Screened:
-        result = self.env.transition(ctx, dict(state), action)
+        result = self.env.transition(ctx, dict(state), nested_tensors(self._action, action))
         outcome, infos = self.contract.outcome("transition", result, before=1)
         return self._results(
             "step", self.contract.state("transition", result[0], state), outcome, infos
@@ -135,6 +136,8 @@ class Simulator:
             self.contract.observation(self.env.observe(dict(state))),
             self.env.action_masks(dict(state)),
         )
+        if is_mixed(self.env.action_space) and isinstance(mask, dict | tuple):
+            mask = self._joined(mask)
         masks = (
             {}
             if mask is None
@@ -143,6 +146,16 @@ class Simulator:
         groups = {"state": state, "obs": obs, "outcome": outcome, "info": infos, "mask": masks}
         clean, faults, self._messages[name] = self.contract.screened(groups)
         return clean, faults
+
+    def _joined(self, masks: object) -> tf.Tensor:
+        """One mask, from those of the discrete parts of mixed actions."""
+        pieces, format = [], ObservationFormat(self.env.action_space, name="action_masks")
+        for mask, part in zip(format.split(masks), format.fields, strict=True):
+            if not part.is_float:
+                shape = self.count, int(part.counts.sum())
+                mask = self.contract.rows(part.name, np.ones(shape) if mask is None else mask)
+                pieces.append(tf.reshape(tf.cast(mask, tf.bool), shape))
+        return tf.concat(pieces, axis=1)
 
     def _one_episode_step(self) -> object:
         ctx, field = Context(np.float32), self._action

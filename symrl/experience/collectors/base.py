@@ -3,12 +3,14 @@
 import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import SupportsFloat
+from typing import SupportsFloat, cast
 
 import numpy as np
 from numpy.typing import DTypeLike
 
+from symrl.compiler.frontend.recording import Buffer
 from symrl.envs import infos
+from symrl.envs.members import Members
 from symrl.envs.scores import score_of
 from symrl.envs.sources import EnvSource, core
 from symrl.envs.statistics import Statistics
@@ -18,6 +20,8 @@ from symrl.experience.masks import MASK, NEXT_MASK, Mask, mask_within
 from symrl.experience.slots import Slots, StepSpec
 from symrl.experience.step_checks import checked_outcome, require
 from symrl.experience.transitions import ABSENT
+from symrl.utils.actions import is_mixed
+from symrl.utils.fields import Column
 from symrl.utils.types import Observation, State
 
 _REWARDS, _FLAGS = {float, np.float64, np.float32, int}, {bool, np.bool_}
@@ -42,6 +46,8 @@ class Collector:
     The first and the last may be left out for as long as `step` returns False.
     """
 
+    members: Members
+
     def __init__(
         self,
         source: EnvSource,
@@ -59,6 +65,7 @@ class Collector:
         self._scores = [score_of(env, member, source.example) for env, member in members]
         self.slots = slots = Slots(source.spec, dtype, count, step_spec)
         self.format, self.accept = slots.format, slots.accept
+        self.is_mixed = is_mixed(source.spec.action_space)
         self._obs, self._lengths = [leaf.array for leaf in slots.latest], slots.lengths.array
         self._columns = slots.columns.map(lambda buffer: buffer.array)
         self._mask_fields = {x.name: x for x in step_spec.extras if isinstance(x, Mask)}
@@ -70,6 +77,8 @@ class Collector:
         self._waiting = set(range(count))
         """Those that need a reset."""
         self._ended: dict[int, State] = {}
+        self._shown: dict[int, State] = {}
+        """The extras that came with each one's latest observation, of those that a reset gives."""
 
     def restart(self, position: int) -> None:
         """Resets the environments that need it, after the run's first `position` steps."""
@@ -149,17 +158,26 @@ class Collector:
                 mask = self._read_mask(env, obs, info, where, NEXT_MASK)
             if kept is not None:
                 kept[env] = mask
-        for column in slots.step_spec.extras:
-            if column.name in slots.chosen or column.name in self._mask_fields:
-                continue
-            try:
-                require(info, column.name)
-                extras[column.name][env] = column.one(info[column.name])
-            except InvalidInputError as error:
-                raise InvalidInputError(
-                    f"The info of environment {env} after step {slots.position:,} does not "
-                    f"give the extra {column.name!r}: {error}"
-                ) from None
+        for column in self._told_extras():
+            name, shown = column.name, self._shown[env]
+            value = self._extra(env, column, info)
+            extras[name][env] = shown.get(name, value)
+            shown |= {name: value} if name in shown else {}
+
+    def _told_extras(self) -> list[Column]:
+        others = {*self.slots.chosen, *self._mask_fields}
+        return [column for column in self.slots.step_spec.extras if column.name not in others]
+
+    def _extra(self, env: int, column: Column, info: State) -> np.ndarray:
+        key = column.name if column.name in info else column.name.removeprefix("next_")
+        try:
+            require(info, key)
+            return column.one(info[key])
+        except InvalidInputError as error:
+            raise InvalidInputError(
+                f"The info of environment {env} after step {self.slots.position:,} does not "
+                f"give the extra {column.name!r}: {error}"
+            ) from None
 
     def _read_mask(
         self, env: int, obs: Observation, info: State, where: str, name: str = MASK
@@ -175,7 +193,7 @@ class Collector:
                 f"action_masks(), or {MASK!r} in its info or in its Dict observation."
             )
         try:
-            self.slots.mask.array[env] = mask = self._mask_fields[name].one(found)
+            self.slots.mask.array[env] = mask = self._mask_fields[name].from_env(found)
         except InvalidInputError as error:
             raise InvalidInputError(f"Environment {env} gave a bad mask {where}: {error}") from None
         return mask
@@ -187,6 +205,11 @@ class Collector:
     def abandon(self) -> None:
         """Gives up the episodes under way: every environment is reset before its next step."""
         self._waiting, self._ended, self._lengths[:] = set(range(self.count)), {}, 0
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether no episode is under way."""
+        return len(self._waiting) == self.count
 
     def uses(self, env: object) -> bool:
         return any(core(env) is core(mine) for mine in self.envs)
@@ -205,9 +228,30 @@ class Collector:
                 "obs": self._observation(env),
                 "statistics": self.statistics_of(env),
                 "is_abandoned": not self._lengths[env],
+                "episode": None,
             }
             for env in range(self.count)
         ]
+
+    def _episode_state(self, env: int) -> State:
+        """All that goes on with an environment that can restore itself."""
+        slots = self.slots
+        buffers = slots.returns, slots.lengths, *([slots.mask] if slots.mask else [])
+        return {
+            "rows": [x.array[env, ...].copy() for x in buffers],
+            "shown": self._shown.get(env, {}),
+        }
+
+    def _go_on(self, env: int, saved: State) -> None:
+        slots, self._episodes[env] = self.slots, saved["episodes"]
+        for buffer, row in zip(
+            (slots.returns, slots.lengths, slots.mask), saved["episode"]["rows"], strict=False
+        ):
+            cast(Buffer, buffer).array[env] = row
+        for leaf, row in zip(self._obs, saved["obs"] or (), strict=False):
+            leaf[env] = row
+        self._shown[env] = dict(saved["episode"]["shown"])
+        (self._waiting.add if saved["obs"] is None else self._waiting.discard)(env)
 
     def _observation(self, env: int) -> list[np.ndarray] | None:
         pairs = zip(self._obs, self.format.fields, strict=True)
@@ -241,7 +285,10 @@ class Collector:
 
     def _rebuild(self, env: int, saved: State) -> str | None:
         """Brings an environment to where it stood, as far as possible. Says what is in the way."""
-        return "only an environment that symrl makes from an id, and steps itself, can be rebuilt"
+        return (
+            "an environment needs get_state and set_state, or to be made from an id, and to be "
+            "stepped in this process"
+        )
 
     def _set_statistics(self, env: int, states: list[State]) -> None:
         self.statistics[env].set(states)
@@ -256,6 +303,9 @@ class Collector:
             raise InvalidInputError(
                 f"Environment {env} gave a bad value {where}: {error}"
             ) from None
+        if not self._is_plain:
+            given = (x for x in self._told_extras() if x.name in info and x.name[:5] != "next_")
+            self._shown[env] = {column.name: self._extra(env, column, info) for column in given}
         if score := self._scores[env]:
             score({})  # drops what a reset or an abandoned episode has paid
         self._count_episode(env)

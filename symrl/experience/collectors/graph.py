@@ -8,6 +8,7 @@ from numpy.typing import DTypeLike
 from symrl.compiler.frontend import recording
 from symrl.compiler.frontend.recording import Buffer, Held
 from symrl.compiler.runtime.routines import Routine
+from symrl.envs.members import LocalMembers
 from symrl.envs.simulated import GraphTask, Result
 from symrl.envs.sources import EnvSource
 from symrl.errors import CheckpointError, InvalidInputError
@@ -38,7 +39,10 @@ class GraphCollector(Collector):
         step_spec: StepSpec,
     ) -> None:
         super().__init__(source, [], count, seed, dtype, step_spec)
-        self._task = task
+        self._task, self.members = (
+            task,
+            LocalMembers([task.env.to_gymnasium()], count, is_shared=True),
+        )
         self._simulator = task.idle.pop(count) if count in task.idle else task.env.simulator(count)
         self._simulator.reseed(derive(seed, "graph"))
         self._simulator.where = self.slots.where
@@ -89,6 +93,7 @@ class GraphCollector(Collector):
                 "obs": None if is_over else [],
                 "statistics": [],
                 "is_abandoned": False,
+                "episode": None,
             }
             for is_over in self._is_over.array.tolist()
         ]
@@ -193,6 +198,7 @@ class GraphCollector(Collector):
         for name, buffer in slots.columns.extras.items():
             if name in (MASK, *slots.chosen):
                 continue
+            name = name if name in offered else name.removeprefix("next_")
             if getattr(offered.get(name), "size", None) != buffer.array.size:
                 raise InvalidInputError(
                     f"The infos do not give the extra {name!r} with shape {buffer.shape}."

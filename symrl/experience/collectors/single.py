@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from symrl.envs import inspection
+from symrl.envs.members import LocalMembers
 from symrl.envs.sources import EnvSource, method_of
 from symrl.envs.statistics import Statistics
 from symrl.experience.collectors.base import Collector, Outcome
@@ -34,6 +35,7 @@ class ListCollector(Collector):
     """
 
     envs: list[gym.Env]
+    members: LocalMembers
 
     def __init__(
         self,
@@ -45,7 +47,7 @@ class ListCollector(Collector):
         reseed: bool,
     ) -> None:
         super().__init__(source, envs, len(envs), seed, dtype, step_spec)
-        self.statistics = [*map(Statistics, envs)]
+        self.statistics, self.members = [*map(Statistics, envs)], LocalMembers(envs, len(envs))
         self._mask_methods = [method_of(env, "action_masks") for env in envs]
         self._reseed = reseed or source.id is not None
         self._seeded: set[int] = set()
@@ -71,8 +73,15 @@ class ListCollector(Collector):
             if 0 < length <= len(history):
                 state |= {"actions": history[-length:, env], "start": self._starts[env]}
                 state["total_reward"] = self.slots.returns.array.item(env)
+            if length and self.members.snapshots[env].are_whole:
+                state["episode"] = self._episode_state(env)
+            if state["episode"] or state["actions"] is not None:
                 state["fingerprint"] = inspection.fingerprint(self.envs[env])
         return states
+
+    def abandon(self) -> None:
+        super().abandon()
+        self._seeded.clear()  # an evaluation may have seeded them, and alike each time
 
     def resume(self, state: list[State], statistics: list[State]) -> list[int]:
         played = {
@@ -104,6 +113,7 @@ class ListCollector(Collector):
                 raise old_gym_error("its reset does not return (obs, info)")
             self._seeded.add(env)
             self._begin(env, *result)
+        self.members.have_begun = True
 
     def _asked_mask(self, env: int) -> object:
         return (ask := self._mask_methods[env]) and ask()
@@ -111,9 +121,30 @@ class ListCollector(Collector):
     def _step(self) -> Iterable[tuple[int, Outcome]]:
         actions = self._actions.copy()  # an environment may keep its row, or write into it
         self._history.append(actions.tobytes())
-        return enumerate(map(operator.call, map(_step_of, self.envs), actions))
+        return enumerate(map(operator.call, map(_step_of, self.envs), self._each(actions)))
+
+    def _each(self, actions: np.ndarray) -> Iterable[object]:
+        return map(self.slots.action_field.nested, actions) if self.is_mixed else actions
 
     def _rebuild(self, env: int, saved: State) -> str | None:
+        """By its actions, since `get_state` may hold no more than a level, and then by that."""
+        obstacle = self._replay(env, saved)
+        if (snapshot := self.members.restored.get(env)) is not None:
+            self.members.snapshots[env].restore(snapshot)
+            if saved["episode"] is not None and self.members.snapshots[env].are_whole:
+                self._go_on(env, saved)
+                self._seeded.add(env)
+                obstacle = None
+        if obstacle or "fingerprint" not in saved:
+            return obstacle
+        found = inspection.fingerprint(self.envs[env])
+        for key, digest in saved["fingerprint"].items():
+            if found.get(key) != digest:
+                return f"{key} depends on more than the seed, the actions and any get_state"
+        is_haunted = inspection.keeps_its_world(self.envs[env])
+        return f"{self._source.id} remembers earlier episodes" if is_haunted else None
+
+    def _replay(self, env: int, saved: State) -> str | None:
         """Also an episode that had ended is played again, to see whether it ends as it did."""
         name, simulator, actions = self._source.id, self.envs[env], saved["actions"]
         if name is None:
@@ -124,7 +155,7 @@ class ListCollector(Collector):
         self.statistics[env].set(saved["start"])
         self._restart([env])
         returns = self.slots.returns.array
-        for action in actions.copy():
+        for action in self._each(actions.copy()):
             obs, reward, terminated, truncated, info = simulator.step(action)
             self.format.put(self._obs, env, obs)
             returns[env] += checked_reward(reward)
@@ -134,6 +165,8 @@ class ListCollector(Collector):
                 break
             if self.slots.mask is not None:
                 self._read_mask(env, obs, info, "while its episode was played again")
+            for column in (x for x in self._told_extras() if x.name in self._shown[env]):
+                self._shown[env][column.name] = self._extra(env, column, info)
         now, then = (x and [y.tolist() for y in x] for x in (self._observation(env), saved["obs"]))
         if now != then:
             self._waiting.add(env)
@@ -141,13 +174,7 @@ class ListCollector(Collector):
             return f"{name} did not reach the saved observation from the same seed and actions"
         if saved["total_reward"] not in (None, returns[env]):
             return f"{name} gave other rewards for the same seed and actions"
-        found = inspection.fingerprint(simulator)
-        for key, digest in saved["fingerprint"].items():
-            if found.get(key) != digest:
-                return f"{key} depends on more than the episode's seed and actions"
-        return (
-            f"{name} remembers earlier episodes" if inspection.keeps_its_world(simulator) else None
-        )
+        return None
 
 
 def open_collector(

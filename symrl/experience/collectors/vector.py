@@ -1,5 +1,6 @@
 """The collector for a Gymnasium vector environment."""
 
+import copy
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import cast
@@ -9,7 +10,9 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 from numpy.typing import DTypeLike
 
+from symrl.checkpoint import codec
 from symrl.envs import infos
+from symrl.envs.members import AsyncMembers, LocalMembers
 from symrl.envs.sources import EnvSource, core, method_of
 from symrl.envs.statistics import Statistics
 from symrl.errors import InvalidInputError
@@ -28,6 +31,8 @@ _FINAL = ("final_obs", "final_observation", "terminal_observation")
 class VectorCollector(Collector):
     """A Gymnasium vector environment, in any autoreset mode."""
 
+    members: LocalMembers
+
     def __init__(
         self, source: EnvSource, envs: VectorEnv, seed: int, dtype: DTypeLike, step_spec: StepSpec
     ) -> None:
@@ -38,7 +43,7 @@ class VectorCollector(Collector):
                 "batch_size below num_envs."
             )
         self._vector, self.statistics = envs, [Statistics(envs, i) for i in range(self.count)]
-        self._mode = _declared_mode(envs)
+        self._mode, self.members = _declared_mode(envs), _members(envs, source)
         self._told_on_reset: set[str] = set()
         self._latest: list[Observation] | None = None
         self._resetting: set[int] = set()
@@ -63,11 +68,36 @@ class VectorCollector(Collector):
             )
 
     def _asked_mask(self, env: int) -> object:
+        if isinstance(self._asked, Mapping):  # of mixed actions
+            return infos.of_member(env, self._asked, self.count)
         return None if self._asked is None else self._asked[env]
 
     def abandon(self) -> None:
         super().abandon()
         self._latest = None
+
+    def get_state(self) -> list[State]:
+        states, told = super().get_state(), {} if self._is_plain else self._told
+        told = (
+            {k: x for k, x in told.items() if k not in _FINAL} if isinstance(told, dict) else told
+        )
+        own = [self._latest, self._resetting, self._told_on_reset, told, self._asked]
+        is_whole = self.members.is_shared and self.members.snapshots[0].are_whole
+        if self._latest is not None and is_whole and codec.is_data(own):
+            states = [x | {"episode": self._episode_state(env)} for env, x in enumerate(states)]
+            states[0]["vector"] = copy.deepcopy(own)
+        return states
+
+    def resume(self, state: list[State], statistics: list[State]) -> list[int]:
+        is_whole = len(state) == self.count and state[0]["episode"] and self.members.restored
+        if not is_whole:
+            return super().resume(state, statistics)
+        own = copy.deepcopy(state[0]["vector"])
+        self._latest, self._resetting, self._told_on_reset, self._told, self._asked = own
+        for env, saved in enumerate(state):
+            self._go_on(env, saved)
+            self._set_statistics(env, saved["statistics"])
+        return []
 
     def _note(self, batch: Observation, told: State) -> list[Observation]:
         """Keeps what a step or a reset left. Returns the observations."""
@@ -79,7 +109,7 @@ class VectorCollector(Collector):
         if (latest := self._latest) is None:
             seed = derive(self._seed, "episode", sum(self._episodes))
             latest, self._resetting = self._note(*self._vector.reset(seed=seed)), set()
-            self._told_on_reset = {*self._info_of(0)}
+            self._told_on_reset, self.members.have_begun = {*self._info_of(0)}, True
         elif self._mode is AutoresetMode.DISABLED:
             mask = np.isin(range(self.count), ended)
             latest = self._note(*self._vector.reset(options={"reset_mask": mask}))
@@ -88,7 +118,8 @@ class VectorCollector(Collector):
                 self._begin(env, latest[env], self._info_of(env))
 
     def _step(self) -> Iterable[tuple[int, Outcome]]:
-        batch, rewards, terminated, truncated, told = self._vector.step(self.slots.action.get())
+        actions = self.slots.action_field.nested(self.slots.action.get())
+        batch, rewards, terminated, truncated, told = self._vector.step(actions)
         for env, obs in enumerate(self._note(batch, told)):
             is_last = terminated[env] or truncated[env]
             if env in self._resetting:
@@ -141,6 +172,14 @@ class VectorCollector(Collector):
             return rows[env if len(rows) == self.count else ended[:env].sum()]
 
         return nests.apply(own, finals)
+
+
+def _members(vector: VectorEnv, source: EnvSource) -> LocalMembers:
+    if isinstance(inner := core(vector), gym.vector.AsyncVectorEnv):
+        return AsyncMembers(inner, source.example)
+    if isinstance(inner, gym.vector.SyncVectorEnv):
+        return LocalMembers(inner.envs, vector.num_envs)
+    return LocalMembers([vector], vector.num_envs, is_shared=True)
 
 
 def _declared_mode(envs: VectorEnv) -> AutoresetMode | None:

@@ -15,7 +15,7 @@ from symrl.errors import UsageError
 from symrl.experience.masks import Mask
 from symrl.experience.transitions import ABSENT
 from symrl.search import SearchDistribution
-from symrl.utils.fields import Field
+from symrl.utils.actions import action_field
 from symrl.utils.schedules import CosineSchedule, LinearSchedule, Schedule, Scheduled
 from symrl.utils.seeds import derive, generator_from
 from symrl.utils.types import State
@@ -57,7 +57,7 @@ class Explorer:
     """The run's environment steps so far; on a worker, those at the start of its block."""
 
     def __init__(self, space: gym.Space, seed: int = 0) -> None:
-        self._action, self._dtype = Field("action", space), space.dtype
+        self._action = action_field(space)
         self.generator, self._streams = np.random.default_rng(seed), Streams(seed)
         """The first is for yours to draw from: seeded, different on each worker, and saved."""
         self.steps, self.is_primed, self.random_steps = 0, False, 0
@@ -102,8 +102,9 @@ class Explorer:
 
     def taken(self, stored: ArrayLike) -> np.ndarray | None:
         """The action that the environment got, given what was stored; None if that cannot tell."""
-        action, space = np.array(stored, self._dtype), self._action.space
-        return action if self._action.counts is not None else action.clip(space.low, space.high)
+        field = self._action
+        action, space = np.array(stored, field.space.dtype), field.space
+        return field.nested(action.clip(space.low, space.high) if field.counts is None else action)
 
     @traceable
     def note(self, envs: ArrayLike, are_last: ArrayLike) -> None:

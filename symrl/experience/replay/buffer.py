@@ -28,11 +28,11 @@ from symrl.experience.step_checks import (
     require,
     worker_key,
 )
-from symrl.experience.transitions import MAX_ENVS, Transitions
+from symrl.experience.transitions import Transitions
 from symrl.utils import checks
 from symrl.utils.recipes import HasRecipe
 from symrl.utils.spaces import ObservationFormat
-from symrl.utils.types import State
+from symrl.utils.types import MAX_ENVS, State
 
 PATIENCE = 50
 """The calls that NumPy serves before compiling pays."""

@@ -11,10 +11,10 @@ from symrl.compiler.frontend.recording import Buffer, Held
 from symrl.errors import InvalidInputError
 from symrl.experience.replay.frames import Frames, is_stack
 from symrl.experience.replay.layout import Layout
-from symrl.experience.transitions import ABSENT, MAX_ENVS, Transitions, numbered
+from symrl.experience.transitions import ABSENT, Transitions, numbered
 from symrl.utils import checks, nests
 from symrl.utils.fields import Column
-from symrl.utils.types import Observation
+from symrl.utils.types import MAX_ENVS, Observation
 
 # A row's link says how many rows later its episode goes on. Two values say that it does not:
 OPEN = 0  # Truncated, cut, or its worker's newest step: the value of next_obs counts.

@@ -15,6 +15,7 @@ from symrl.compiler.frontend.tf_ops import (
     optionals,
     philox,
     reductions,
+    special,
 )
 from symrl.compiler.frontend.tf_ops.operation import Operation, Rule, numpy_type
 from symrl.compiler.ir import nodes as ir
@@ -22,7 +23,12 @@ from symrl.compiler.ir import ops
 from symrl.compiler.ir.nodes import Node, Program, UnsupportedError
 
 RULES: dict[str, Rule] = (
-    arithmetic.RULES | layout.RULES | reductions.RULES | indexing.RULES | philox.RULES
+    arithmetic.RULES
+    | layout.RULES
+    | reductions.RULES
+    | indexing.RULES
+    | philox.RULES
+    | special.RULES
 )
 CALLS = ("PartitionedCall", "StatefulPartitionedCall")
 BRANCHES = ("StatelessIf", "If")

@@ -73,6 +73,12 @@ def _reverse(op: Operation, x: Node, axes: Node) -> Node:
     return ops.restride(x, lambda a: np.flip(a, (*integers(axes),))) if x.shape else x
 
 
+def _roll(op: Operation, x: Node, shifts: Node, axes: Node) -> Node:
+    for shift, axis in zip(integers(shifts), integers(axes), strict=True):
+        x = ops.roll(x, shift, axis)
+    return x
+
+
 def _pad(op: Operation, x: Node, widths: Node, value: Node | None = None) -> Node:
     return ops.pad(x, widths.value().tolist(), value or constant(0, x.dtype))
 
@@ -136,6 +142,7 @@ RULES: dict[str, Rule] = {
     "Rank": lambda op, x: constant(len(x.shape), np.int32),
     "Reshape": lambda op, x, shape: ops.reshape(x, integers(shape)),
     "ReverseV2": _reverse,
+    "Roll": _roll,
     "Shape": lambda op, x: constant(x.shape, op.dtype("out_type")),
     "ShapeN": lambda op, *xs: [constant(x.shape, op.dtype("out_type")) for x in xs],
     "Size": lambda op, x: constant(x.size, op.dtype("out_type")),

@@ -4,7 +4,8 @@ import math
 
 from symrl.compiler.frontend.tf_ops.operation import Operation, Rule, integer, integers, require
 from symrl.compiler.ir import ops
-from symrl.compiler.ir.nodes import Node, apply
+from symrl.compiler.ir.nodes import Node, apply, constant
+from symrl.compiler.ir.primitives import REDUCTIONS, identity
 
 
 def _reduction(kind: str) -> Rule:
@@ -96,12 +97,43 @@ def _einsum(op: Operation, *operands: Node) -> Node:
     )
 
 
+def _cross(op: Operation, a: Node, b: Node) -> Node:
+    return ops.roll(a * ops.roll(b, -1, -1) - ops.roll(a, -1, -1) * b, -1, -1)
+
+
+def _delayed(x: Node, axis: int, by: int, first: float) -> Node:
+    """Moved along `axis`, with `first` in the places that fall free."""
+    widths = [(by * (i == axis), 0) for i in range(len(x.shape))]
+    return ops.pad(ops.narrow(x, axis, 0, x.shape[axis] - by), widths, constant(first, x.dtype))
+
+
+def _running(reduction: str) -> Rule:
+    """Each round doubles the run of elements that one holds."""
+
+    def rule(op: Operation, x: Node, axis: Node) -> Node:
+        along, step = integer(axis) % len(x.shape), -1 if op.flag("reverse") else 1
+        order, first = (
+            (*[slice(None)] * along, slice(None, None, step)),
+            identity(reduction, x.dtype),
+        )
+        x = ops.restride(x, lambda a: a[order])
+        x = _delayed(x, along, 1, first) if op.flag("exclusive") else x
+        for power in range((x.shape[along] - 1).bit_length()):
+            x = apply(REDUCTIONS[reduction], x, _delayed(x, along, 2**power, first))
+        return ops.restride(x, lambda a: a[order])
+
+    return rule
+
+
 RULES: dict[str, Rule] = {
     "All": _reduction("min"),
     "Any": _reduction("max"),
     "ArgMax": _position("max"),
     "ArgMin": _position("min"),
     "BatchMatMulV2": _product("adj_x", "adj_y"),
+    "Cross": _cross,
+    "Cumprod": _running("product"),
+    "Cumsum": _running("sum"),
     "Einsum": _einsum,
     "L2Loss": lambda op, x: 0.5 * ops.reduce("sum", x * x, range(len(x.shape)), keep=False),
     "LogSoftmax": lambda op, x: _log_softmax(x),

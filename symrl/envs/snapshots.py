@@ -1,0 +1,63 @@
+"""The state of an environment that has `get_state` and `set_state`, or a wrapper that has."""
+
+import copy
+import inspect
+
+from gymnasium.wrappers import TimeLimit
+
+from symrl.checkpoint import codec
+from symrl.envs.wrapper_stack import Env, layers
+from symrl.utils.types import State
+
+_WITHOUT_MEMORY = {
+    *("TimeLimit", "OrderEnforcing", "PassiveEnvChecker", "ClipAction", "RescaleAction"),
+    *("FlattenObservation", "NormalizeObservation", "NormalizeReward"),
+}
+"""Gymnasium's wrappers that remember nothing, or only what symrl saves anyway."""
+
+
+class Snapshots:
+    def __init__(self, env: Env) -> None:
+        *wrappers, self._core = everything = [*layers(env)]
+        self._keepers = [*filter(_keeps_state, everything)]
+        self._limits = [x for x in wrappers if isinstance(x, TimeLimit)]
+        others = {type(x).__name__ for x in everything if x not in self._keepers}
+        self.are_whole = others <= _WITHOUT_MEMORY
+        """Whether one holds all of an episode under way."""
+
+    def take(self) -> State | None:
+        """None if there are no such methods, or a checkpoint cannot hold what they give."""
+        states = [layer.get_state() for layer in self._keepers]  # type: ignore[union-attr]
+        if not states or not codec.is_data(states):
+            return None
+        return {
+            "classes": self._classes(),
+            "states": copy.deepcopy(states),
+            "generator": self._core.np_random.bit_generator.state,
+            "seed": self._core.np_random_seed,
+            "elapsed": [limit._elapsed_steps for limit in self._limits],  # noqa: SLF001
+        }
+
+    def fits(self, snapshot: State | None) -> bool:
+        return snapshot is not None and snapshot["classes"] == self._classes()
+
+    def restore(self, snapshot: State) -> None:
+        self._core.np_random.bit_generator.state = snapshot["generator"]
+        self._core._np_random_seed = snapshot["seed"]  # noqa: SLF001
+        for limit, steps in zip(self._limits, snapshot["elapsed"], strict=False):
+            limit._elapsed_steps = steps  # noqa: SLF001
+        for layer, state in zip(self._keepers, snapshot["states"], strict=True):
+            layer.set_state(copy.deepcopy(state))  # type: ignore[union-attr]
+
+    def _classes(self) -> list[str]:
+        return [type(layer).__name__ for layer in self._keepers]
+
+
+def _keeps_state(layer: Env) -> bool:
+    """MuJoCo's environments have a `set_state` of another meaning, with two arguments."""
+    try:
+        inspect.signature(layer.get_state).bind()  # type: ignore[union-attr]
+        inspect.signature(layer.set_state).bind(None)  # type: ignore[union-attr]
+    except (AttributeError, TypeError, ValueError):
+        return False
+    return True

@@ -1,0 +1,120 @@
+"""Draws settings from ranges with Optuna, in the light of the trials that have ended.
+
+The runs and `draws.json` are all its state, so that a search goes on wherever it was killed.
+"""
+
+import functools
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from symrl.checkpoint import files
+from symrl.errors import StorageError
+from symrl.experiments import running
+from symrl.plots import curves
+from symrl.sweeps.directory import DRAWS
+from symrl.sweeps.grid import Setting, Sweep
+from symrl.sweeps.ranges import Range
+from symrl.training.run_directory import RunDirectory
+from symrl.utils import checks
+from symrl.utils.seeds import derive
+
+if TYPE_CHECKING:
+    import optuna
+
+FORMAT = "symrl-draws"
+_RANDOM_DRAWS, _LEAST_RIVALS, _GRACE = 5, 3, 0.2
+
+
+class Search:
+    """It adds each setting that is drawn, or was drawn before, to the sweep's."""
+
+    def __init__(self, sweep: Sweep, path: Path) -> None:
+        self._sweep, self._path = sweep, path
+        self._optuna = checks.optional_module("optuna", extra="ray")
+        self._optuna.logging.set_verbosity(self._optuna.logging.WARNING)
+        self._draws: list[dict[str, float]] = []
+        self._curves: dict[str, np.ndarray] = {}
+        """The steps and the evaluations of each trial that has ended."""
+        self.failed: set[str] = set()
+        earlier = files.read_record(path / DRAWS, FORMAT, 1) if (path / DRAWS).exists() else {}
+        try:
+            for drawn in earlier.get("draws", []):
+                self._add(drawn)
+        except (LookupError, TypeError) as error:
+            raise StorageError(f"{path / DRAWS} is damaged: {error!r}.") from None
+
+    def __iter__(self) -> Iterator[Setting]:
+        """The settings that are still to come, each drawn as late as possible."""
+        while len(self._draws) < self._sweep.draws:
+            setting = self._add(self._draw())
+            record = {"format": FORMAT, "version": 1, "draws": self._draws}
+            files.write_json(self._path / DRAWS, record)
+            yield setting
+
+    def bars(self) -> list[list[float]]:
+        """For each step that is evaluated, the median of what ended trials had reached by then.
+
+        The first fifth of a trial has none, so that slow starters get their chance.
+        """
+        ended, steps = self._ended().values(), self._sweep.identity["steps"]
+        reached = [np.c_[x[:, 0], np.maximum.accumulate(x[:, 1])] for x in ended if len(x)]
+        points = np.concatenate([np.zeros((0, 2)), *reached])
+        rivals = {step: points[points[:, 0] == step, 1] for step in np.unique(points[:, 0])}
+        return [
+            [float(step), float(np.median(scores))]
+            for step, scores in rivals.items()
+            if len(scores) >= _LEAST_RIVALS and _GRACE * steps <= step < steps
+        ]
+
+    def _add(self, drawn: dict[str, float]) -> Setting:
+        chosen = {name: one.value(drawn[name]) for name, one in self._sweep.ranges.items()}
+        self._draws.append(drawn)
+        return self._sweep.add(chosen, digits=4)
+
+    def _ended(self) -> dict[str, np.ndarray]:
+        for name in self._sweep.trials.keys() - self._curves.keys():
+            if (run := RunDirectory(self._path / name)).record and running.is_over(run):
+                self._curves[name] = curves.read_run(run.path).points("eval_return", "steps")
+        return self._curves
+
+    def _draw(self) -> dict[str, float]:
+        optuna, ended, states = self._optuna, self._ended(), self._optuna.trial.TrialState
+        seed = derive(self._sweep.identity["seed"], "draw", len(self._draws)) % 2**32
+        sampler = optuna.samplers.TPESampler(n_startup_trials=_RANDOM_DRAWS, seed=seed)
+        study = optuna.create_study(direction="maximize", sampler=sampler)
+        spaces = {name: self._distribution(one) for name, one in self._sweep.ranges.items()}
+        past = functools.partial(optuna.trial.create_trial, distributions=spaces)
+        for drawn, setting in zip(self._draws, self._sweep.settings, strict=True):
+            scores = [ended[x][-1, 1] for x in setting.trials if len(ended.get(x, ()))]
+            if self.failed & setting.trials.keys():  # which ranks it below all others
+                study.add_trial(past(params=drawn, state=states.PRUNED))
+            elif scores:
+                study.add_trial(past(params=drawn, value=float(np.mean(scores))))
+        drawn = study.ask(spaces).params
+        return {name: _rounded(drawn[name], one) for name, one in self._sweep.ranges.items()}
+
+    def _distribution(self, one: Range) -> "optuna.distributions.BaseDistribution":
+        kinds = self._optuna.distributions
+        if one.kind == "choice":
+            return kinds.CategoricalDistribution([*range(len(one.values))])
+        if one.kind == "int":
+            return kinds.IntDistribution(*one.values)
+        return kinds.FloatDistribution(*one.values, log=one.kind == "log")
+
+
+def is_outdone(run: RunDirectory) -> bool:
+    """Whether it was stopped early, and not for having reached a target return."""
+    goal = run.record["options"]["target_return"]
+    return bool(run.record.get("stopped_at")) and (goal is None or run.record["best_return"] < goal)
+
+
+def _rounded(drawn: float, one: Range) -> float:
+    """To as many digits as tell a thousandth of the range, so that a setting can be typed again."""
+    if one.kind in ("int", "choice"):
+        return drawn
+    low, high = np.array(one.values, float).tolist()
+    digits = 3 - int(np.floor(np.log10(min(high - low, drawn if one.kind == "log" else np.inf))))
+    return min(max(round(drawn, digits), low), high)

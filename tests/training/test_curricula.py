@@ -1,0 +1,173 @@
+"""Callbacks that change the environments, and environments that save themselves."""
+
+import functools
+
+import gymnasium as gym
+import numpy as np
+import pytest
+from gymnasium.envs.classic_control.cartpole import CartPoleVectorEnv
+
+import symrl
+from symrl.training.logs import read_metrics
+from tests.envs import Counter, Levelled, small, weights
+
+pytestmark = pytest.mark.filterwarnings("error:The resume is not exact")
+
+
+class Batched(CartPoleVectorEnv):
+    def get_state(self):
+        return {name: getattr(self, name) for name in ("state", "steps", "prev_done", "gravity")}
+
+    def set_state(self, state):
+        vars(self).update(state)
+
+
+gym.register("Batched-v0", vector_entry_point=Batched, max_episode_steps=9)
+
+
+def limited():
+    return gym.wrappers.TimeLimit(Levelled(), 7)
+
+
+def idle(env, **options):
+    """An agent that compiles no update."""
+    return symrl.PGPE(env, episodes_per_update=1000, **options)
+
+
+@pytest.mark.filterwarnings("ignore:.*no update yet")
+@pytest.mark.parametrize("mode", ["id", "sync", "async"])
+def test_attributes_are_read_called_set_and_saved(mode, tmp_path):
+    def env():
+        return "Levelled-v0" if mode == "id" else gym.make_vec("Levelled-v0", 2, mode)
+
+    agent = idle(env(), n_envs=2)
+    envs = agent.training_envs
+    envs.set_attr("level", [3, 5])
+    envs.set_attr("colour", "blue")
+    with pytest.raises(symrl.InvalidInputError, match="Did you mean 'level'"):
+        envs.set_attr("levle", 1)
+    with pytest.raises(symrl.InvalidInputError, match="a value for each of 2"):
+        envs.set_attr("level", [1, 2, 3])
+    with pytest.raises(symrl.InvalidInputError, match="no method"):
+        envs.call("level")
+    with pytest.raises(symrl.UsageError, match="reset"):
+        envs.call("reset")
+    assert envs.call("promote", by=0) == envs.get_attr("level") == (3, 5)
+    agent.save(tmp_path)
+    loaded = symrl.load(tmp_path, env=env()).training_envs
+    assert loaded.get_attr("level") == (3, 5) and loaded.get_attr("colour") == ("blue", "blue")
+
+
+def test_a_graph_environments_setting_is_one_for_all_copies():
+    class Windy(type(gym.make("symrl/Pendulum-v1").unwrapped.graph_env)):
+        wind = symrl.Setting([0, 0])
+
+    envs = idle(env := Windy(), n_envs=2).training_envs
+    envs.set_attr("wind", [1, 2])
+    assert env.wind.tolist() == [1, 2] and np.shape(envs.get_attr("wind")) == (2, 2)
+
+
+@pytest.mark.parametrize("env", ["Levelled-v0", limited, "Batched-v0"])
+def test_an_environment_with_a_state_resumes_exactly_level_included(env, tmp_path):
+    def curriculum(agent, row):
+        if env == "Batched-v0":
+            agent.training_envs.set_attr("gravity", row["steps"] // 10)
+        elif row["steps"] % 10 == 0:
+            agent.training_envs.call("promote")
+
+    def train(agent, steps):
+        return agent.train(steps, progress=False, log_every=10, callbacks=curriculum)
+
+    whole, cuts = small("PPO", env, n_envs=2), [34, 42]
+    for cut in cuts:
+        train(whole, cut - whole.steps).save(tmp_path / str(cut))
+    train(whole, 100 - whole.steps)
+    for cut in cuts:
+        loaded = train(symrl.load(tmp_path / str(cut), env=env), 100 - cut)
+        np.testing.assert_array_equal(weights(loaded), weights(whole))
+
+
+@pytest.mark.filterwarnings("ignore:.*no update yet")
+def test_another_task_begins_at_its_own_level(tmp_path):
+    agent = idle("Levelled-v0").train(3, progress=False)
+    agent.training_envs.set_attr("level", 4)
+    agent.save(tmp_path)
+    assert symrl.load(tmp_path, n_envs=2).training_envs.get_attr("level") == (4, 4)
+    assert symrl.load(tmp_path, env_kwargs={"level": 2}).training_envs.get_attr("level") == (2,)
+
+
+@pytest.mark.filterwarnings("ignore:.*no update yet")
+def test_what_get_state_leaves_out_is_named(tmp_path):
+    class Forgetful(Levelled):
+        def get_state(self):
+            return {"place": self.place, "wind": self.wind}
+
+    agent = idle(Forgetful).train(3, progress=False)
+    agent.training_envs.call("promote")
+    agent.save(tmp_path)
+    with pytest.warns(match="Forgetful.level"):
+        symrl.load(tmp_path, env=Forgetful).train(1, progress=False)
+
+
+@pytest.mark.filterwarnings("ignore:.*no update yet")
+def test_the_metrics_of_callbacks_are_logged(tmp_path):
+    def by_assignment(agent, row):
+        row["assigned"] = 2
+
+    idle("Levelled-v0").train(
+        14,
+        run_dir=tmp_path,
+        progress=False,
+        callbacks=[by_assignment, lambda agent, row: {"level": np.int64(3), "steps": 1}],
+        on_episode=lambda agent, episode: {"so_far": agent.steps},
+    )
+    (row,) = read_metrics(tmp_path / "metrics.csv")
+    expected = {"steps": 14, "assigned": 2, "level": 3, "callback/steps": 1, "so_far": 10.5}
+    assert row.items() >= expected.items()
+
+
+@pytest.mark.filterwarnings("ignore:.*no update yet")
+@pytest.mark.parametrize("is_instance", [True, False])
+def test_one_robot_is_evaluated_between_its_episodes(is_instance, tmp_path):
+    class Robot(Counter):
+        starts, made = [], 0
+
+        def __init__(self):
+            super().__init__(length=7)
+            Robot.made += 1
+
+        def reset(self, **options):
+            result = super().reset(**options)
+            self.starts.append(self.np_random.random())
+            return result
+
+    lengths, options = [], {} if is_instance else {"eval_in_place": True}
+    idle(Robot() if is_instance else Robot).train(
+        33,
+        run_dir=tmp_path,
+        eval_every=10,
+        eval_episodes=1,
+        progress=False,
+        on_episode=lambda agent, episode: lengths.append(episode["length"]),
+        **options,
+    )
+    assert Robot.made == 1 and lengths == [7] * 4 and (tmp_path / "best").exists()
+    rows = read_metrics(tmp_path / "metrics.csv")
+    assert [row["steps"] for row in rows if "eval_return" in row] == [14, 21, 33]
+    assert len(Robot.starts) == 8 and len({*Robot.starts}) == 6  # only evaluations start alike
+
+
+def test_evaluating_in_place_needs_one_environment():
+    train = functools.partial(idle("Levelled-v0", n_envs=2).train, 5, eval_in_place=True)
+    with pytest.raises(symrl.InvalidInputError, match="needs one environment"):
+        train()
+    with pytest.raises(symrl.InvalidInputError, match="contradicts eval_env"):
+        train(eval_env="Levelled-v0")
+
+
+def test_an_id_with_only_a_vector_entry_point_trains_in_thousands_of_copies():
+    agent = symrl.PPO("batched-v0", n_envs=5000, epochs=1, hidden=(8,), batch_size=4000)
+    assert agent.config.rollout_steps == 16
+    assert agent.training_envs.get_attr("num_envs")[0] == 5000
+    assert agent.train(90_000, progress=False).updates == 1 and agent.evaluate(2).lengths.max() <= 9
+    assert idle("Batched-v0", env_kwargs={"num_envs": 3}).config.n_envs == 3
