@@ -30,7 +30,7 @@ QUICK := \
 	tests/training/test_runs.py \
 	tests/updaters
 
-.PHONY: demo check test lint generate bench
+.PHONY: demo check test test-all lint docs generate bench
 
 demo: $(VENV)/.base
 	@$(BIN)/python examples/demo.py
@@ -41,15 +41,18 @@ check: $(VENV)/.dev
 	$(PYTEST) $(QUICK)
 
 # Dozens of processes import symrl, and under PYTHONDONTWRITEBYTECODE each would compile it anew.
-test: $(VENV)/.dev
+test test-all: $(VENV)/.dev
 	$(BIN)/python -m compileall -q symrl
-	$(PYTEST)
+	$(PYTEST) $(if $(filter test,$@),-m "not slow")
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+docs: $(VENV)/.dev
+	$(BIN)/mkdocs build --strict
 
 generate: $(VENV)/.dev
 	$(BIN)/python tools/generate.py

@@ -9,7 +9,7 @@ import os
 
 from symrl.envs import twins
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # Hides TensorFlow's start-up messages, unless the user has chosen a level. Errors still raise.
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
@@ -37,7 +37,7 @@ _HOMES = {
     "policies": "AtariRAMPolicy CategoricalMLPPolicy DeterministicMLPPolicy GaussianMLPPolicy "
     "MixedMLPPolicy Policy StochasticPolicy",
     "checkpoint.checkpoints": "restore_state save_state",
-    "training": "AgentProtocol Evaluation Player Recording Trainer evaluate",
+    "training": "AgentProtocol Evaluation Player Recording Trainer TrainingEnvs evaluate",
     "updaters": "SGD Adam RMSProp UnitLength Updater",
 }
 _MODULE_OF = {name: module for module, names in _HOMES.items() for name in names.split()}

@@ -22,13 +22,13 @@ from symrl.errors import CheckpointError, ConditionError, DamagedCheckpointError
 from symrl.executors.compiled import compile  # fmt: skip
 from symrl.experience import EpsilonExplorer, Explorer, ExponentialSmoothing, GaussianNoise, GaussianSmoothing, NoiseProtocol, OrnsteinUhlenbeckNoise, PrioritizedReplayBuffer, ReplayBuffer, ReplayProtocol, UniformSmoothing  # fmt: skip
 from symrl.parts import LearnedScalar, Network, ObservationNormalizer, minimize  # fmt: skip
-from symrl.policies import AtariRAMPolicy, CategoricalMLPPolicy, DeterministicMLPPolicy, GaussianMLPPolicy, Policy, StochasticPolicy  # fmt: skip
+from symrl.policies import AtariRAMPolicy, CategoricalMLPPolicy, DeterministicMLPPolicy, GaussianMLPPolicy, MixedMLPPolicy, Policy, StochasticPolicy  # fmt: skip
 from symrl.checkpoint.checkpoints import restore_state, save_state  # fmt: skip
-from symrl.training import AgentProtocol, Evaluation, Player, Recording, Trainer, evaluate  # fmt: skip
+from symrl.training import AgentProtocol, Evaluation, Player, Recording, Trainer, TrainingEnvs, evaluate  # fmt: skip
 from symrl.updaters import SGD, Adam, RMSProp, UnitLength, Updater  # fmt: skip
 
 __version__: str
-__all__ = ['Adam', 'Agent', 'AgentProtocol', 'AtariRAMPolicy', 'Batch', 'Builder', 'CategoricalMLPPolicy', 'CategoricalQ', 'CheckpointError', 'ConditionError', 'ContinuousMLPQ', 'CosineSchedule', 'DDPG', 'DQN', 'DamagedCheckpointError', 'DeterministicMLPPolicy', 'DivergenceError', 'EnvSpec', 'EpsilonExplorer', 'Evaluation', 'Explorer', 'ExponentialSmoothing', 'GaussianMLPPolicy', 'GaussianNoise', 'GaussianSmoothing', 'GraphEnv', 'InvalidInputError', 'LearnedScalar', 'LinearSchedule', 'MissingCodeError', 'MissingExtraError', 'MujocoEnv', 'Network', 'NoiseProtocol', 'ObservationNormalizer', 'OffPolicyAgent', 'OnPolicyAgent', 'OrnsteinUhlenbeckNoise', 'PGPE', 'PPO', 'PenaltyPPO', 'Player', 'Policy', 'PolicyGradient', 'PrioritizedReplayBuffer', 'QuantileQ', 'RMSProp', 'Recording', 'ReplayBuffer', 'ReplayProtocol', 'SAC', 'SGD', 'SHAC', 'Scheduled', 'Setting', 'StochasticPolicy', 'StorageError', 'SymrlError', 'TD3', 'TD7', 'TQC', 'Trainer', 'UniformSmoothing', 'UnitLength', 'Updater', 'UsageError', 'ValueMLP', 'WorkerError', 'XQC', 'compile', 'eager', 'evaluate', 'load', 'minimize', 'option', 'restore_state', 'save_state', 'configs', 'errors', 'executors', 'experience', 'gradcheck', 'graphs', 'plots', 'search', 'sweeps']  # fmt: skip
+__all__ = ['Adam', 'Agent', 'AgentProtocol', 'AtariRAMPolicy', 'Batch', 'Builder', 'CategoricalMLPPolicy', 'CategoricalQ', 'CheckpointError', 'ConditionError', 'ContinuousMLPQ', 'CosineSchedule', 'DDPG', 'DQN', 'DamagedCheckpointError', 'DeterministicMLPPolicy', 'DivergenceError', 'EnvSpec', 'EpsilonExplorer', 'Evaluation', 'Explorer', 'ExponentialSmoothing', 'GaussianMLPPolicy', 'GaussianNoise', 'GaussianSmoothing', 'GraphEnv', 'InvalidInputError', 'LearnedScalar', 'LinearSchedule', 'MissingCodeError', 'MissingExtraError', 'MixedMLPPolicy', 'MujocoEnv', 'Network', 'NoiseProtocol', 'ObservationNormalizer', 'OffPolicyAgent', 'OnPolicyAgent', 'OrnsteinUhlenbeckNoise', 'PGPE', 'PPO', 'PenaltyPPO', 'Player', 'Policy', 'PolicyGradient', 'PrioritizedReplayBuffer', 'QuantileQ', 'RMSProp', 'Recording', 'ReplayBuffer', 'ReplayProtocol', 'SAC', 'SGD', 'SHAC', 'Scheduled', 'Setting', 'StochasticPolicy', 'StorageError', 'SymrlError', 'TD3', 'TD7', 'TQC', 'Trainer', 'TrainingEnvs', 'UniformSmoothing', 'UnitLength', 'Updater', 'UsageError', 'ValueMLP', 'WorkerError', 'XQC', 'compile', 'eager', 'evaluate', 'load', 'minimize', 'option', 'restore_state', 'save_state', 'configs', 'errors', 'executors', 'experience', 'gradcheck', 'graphs', 'plots', 'search', 'sweeps']  # fmt: skip
 
 class _Making(TypedDict, total=False):
     env_kwargs: Mapping[str, object] | None
@@ -51,6 +51,7 @@ class _RunOptions(TypedDict, total=False):
     log_every: int
     eval_every: int | None
     eval_episodes: int
+    eval_in_place: bool
     target_return: float | None
     checkpoint_every: int | None
     keep_checkpoints: int
@@ -91,6 +92,7 @@ class _ReplayConfig(_AgentConfig, total=False):
 
 class _OffPolicyConfig(_ReplayConfig, total=False):
     critic_hidden: Sequence[int] | int
+    critic_only: Sequence[int] | int
     critic_lr: Scheduled | str
     layer_norm: bool
     critic_activation: str
@@ -138,6 +140,7 @@ class _DQNConfig(_ReplayConfig, total=False):
 
 class _OnPolicyConfig(_AgentConfig, total=False):
     critic_hidden: Sequence[int] | int
+    critic_only: Sequence[int] | int
     critic_lr: Scheduled | str
     initial_std: float
     rollout_steps: int | None

@@ -1,5 +1,6 @@
 import gc
 import os
+import re
 import zipfile
 from pathlib import Path
 
@@ -23,6 +24,16 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    lines = Path(__file__).with_name("slow.txt").read_text().splitlines()
+    slow = dict(f"test_{line}".partition("[")[::2] for line in lines if line[:1].isalpha())
+    for item in items:
+        name, _, case = item.name.partition("[")
+        if name in slow and re.fullmatch(slow[name][:-1], case[:-1]):
+            item.add_marker("slow")
 
 
 def pytest_collection_finish():

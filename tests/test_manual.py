@@ -2,8 +2,10 @@
 
 import re
 import shlex
+import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -20,9 +22,21 @@ PAGES = {
 # What must hold after a page's Python, beyond its own assertions.
 OUTCOMES = {
     "README.md": """
-assert symrl.load("pendulum").updates == agent.updates > 0
-assert Path("pendulum-model/saved_model.pb").exists()
+assert agent.updates > 0 and Path("pendulum-model/saved_model.pb").exists()
+pilot = SimpleNamespace(predict=lambda obs: actor.forward({"obs": obs}))
+assert symrl.evaluate(pilot, env).mean > -500 and Path("pendulum.h").exists()
 """,
+    "index.md": "assert abs(action - 0.5) < 0.05",
+    "tutorial.md": """
+Path("main.c").write_text(blocks("tutorial.md", "c")[0])
+place = subprocess.check_output("cc main.c -lm && ./a.out", shell=True).split()[-1]
+assert abs(float(place)) < 0.1 and result.info["miss"] < 0.1 and fast.updates
+""",
+    "controllers.md": """
+assert "distance" in Path("runs/sledge/metrics.csv").read_text()
+assert Path("runs/robot/best").exists()
+""",
+    "defaults.md": "assert plain.greedy_policy is plain.policy and plain.policy.normalizer is None",
     "agents.md": """
 assert result.mean > 50
 assert (agent.steps, agent.updates) == (150, 38) and scheduled.config.clip_range(10**6) == 0.05
@@ -82,7 +96,12 @@ def test_its_python(page, tmp_path, monkeypatch):
     for block in blocks(page, "python"):
         block = re.sub(r"workers=\d+", "workers=0", block)
         exec(compile(re.sub(r"\.train\(\d+_000", ".train(5_100", block), page, "exec"), namespace)
-    exec(OUTCOMES[page], namespace | {"Path": Path, "np": np, "symrl": symrl})
+    exec(
+        OUTCOMES[page],
+        globals()
+        | namespace
+        | {"np": np, "symrl": symrl, "SimpleNamespace": SimpleNamespace, "subprocess": subprocess},
+    )
 
 
 @pytest.mark.parametrize("page", sorted(filter(commands, PAGES)))
@@ -90,7 +109,7 @@ def test_its_commands_and_config_files(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
     planned, lines = [], commands(page)
-    monkeypatch.setattr(runner, "conduct", lambda sweep, *rest: planned.append(sweep.trials))
+    monkeypatch.setattr(runner, "conduct", lambda sweep, *rest: planned.append(sweep))
     for number, text in enumerate(blocks(page, "toml")):
         Path(f"{number}.toml").write_text(text)
         command = "sweep" if "[grid]" in text else "train"
@@ -100,6 +119,6 @@ def test_its_commands_and_config_files(page, tmp_path, monkeypatch):
     for words in lines:
         assert main(words) == 0, words
         if words[0] == "sweep":
-            assert len(planned.pop()) >= 10
+            assert planned[-1].draws * len(planned.pop().seeds) >= 10
         elif "--out" in words:
             assert Path(words[words.index("--out") + 1]).exists()

@@ -1,4 +1,4 @@
-"""What symrl 0.2 stored opens whole, in this version and every later one."""
+"""What each release stored opens whole, in this version and every later one."""
 
 import csv
 import json
@@ -10,9 +10,11 @@ import pytest
 
 import symrl
 from symrl.cli import main
-from tests.stored.facts import FACTS, QUIET, SWEEP, load
+from symrl.sweeps import runner
+from tests.stored.facts import QUIET, RELEASES, SEARCH, SWEEP, load
+from tests.stored.write_release import one_by_one
 
-ARCHIVE = Path(__file__).parent / "stored/release-0.2.zip"
+AGENTS = [(version, name) for version, facts in RELEASES.items() for name in facts]
 
 
 @pytest.fixture(autouse=True)
@@ -21,25 +23,30 @@ def without_compiling():
         yield
 
 
-@pytest.fixture(scope="module")
-def release(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("release")
-    zipfile.ZipFile(ARCHIVE).extractall(folder)
+def unpack(version, folder):
+    zipfile.ZipFile(Path(__file__).parent / f"stored/release-{version}.zip").extractall(folder)
     return folder
 
 
-@pytest.fixture
-def own_copy(tmp_path, monkeypatch):
-    zipfile.ZipFile(ARCHIVE).extractall(tmp_path)
-    monkeypatch.chdir(tmp_path)
+@pytest.fixture(scope="module")
+def releases(tmp_path_factory):
+    return {version: unpack(version, tmp_path_factory.mktemp("release")) for version in RELEASES}
+
+
+@pytest.fixture(params=RELEASES)
+def own_copy(request, tmp_path, monkeypatch):
+    monkeypatch.chdir(unpack(request.param, tmp_path))
 
 
 def rows_of(path):
     return list(csv.DictReader(Path(path).read_text().splitlines()))
 
 
-@pytest.mark.parametrize(("name", "fact"), [(k, fact) for k in FACTS for fact in FACTS[k]])
-def test_an_agent_is_as_the_release_recorded_it(release, name, fact):
+@pytest.mark.parametrize(
+    ("version", "name", "fact"), [(v, k, fact) for v, k in AGENTS for fact in RELEASES[v][k]]
+)
+def test_an_agent_is_as_the_release_recorded_it(releases, version, name, fact):
+    release = releases[version]
     prefix, recorded = f"{name}:{fact.__name__}:", np.load(release / "expected.npz")
     expected = {k.removeprefix(prefix): recorded[k] for k in recorded if k.startswith(prefix)}
     found = fact(release / name)
@@ -52,9 +59,9 @@ def test_an_agent_is_as_the_release_recorded_it(release, name, fact):
         np.testing.assert_allclose(found[key], value, rtol=1e-4, atol=1e-4, err_msg=key)
 
 
-@pytest.mark.parametrize("name", FACTS)
-def test_an_agent_trains_on_and_is_saved_anew(release, tmp_path, name):
-    agent = load(release / name)
+@pytest.mark.parametrize(("version", "name"), AGENTS)
+def test_an_agent_trains_on_and_is_saved_anew(releases, tmp_path, version, name):
+    agent = load(releases[version] / name)
     steps, updates, before = agent.steps, agent.updates, agent.policy.get_parameters_flat().copy()
     agent.train(18, **QUIET).save(tmp_path / name)
     again = load(tmp_path / name)
@@ -87,3 +94,21 @@ def test_an_unfinished_sweep_is_finished(own_copy):
     scores = [float(rows_of(trial / "metrics.csv")[-1]["eval_return"]) for trial in trials]
     means = {row["gamma"]: float(row["mean"]) for row in rows_of("sweep/summary.csv")}
     assert means == pytest.approx({"0.9": np.mean(scores[:2]), "0.99": np.mean(scores[2:])})
+
+
+def test_a_search_goes_on_from_its_draws(tmp_path, monkeypatch):
+    monkeypatch.chdir(unpack("0.3", tmp_path))
+    monkeypatch.setattr(runner, "_train", one_by_one)
+    before = rows_of("search/summary.csv")
+    assert main([*SEARCH.split(), "--draws", "3"]) == 0
+    after = rows_of("search/summary.csv")
+    assert (len(before), len(after)) == (2, 3) and all(row in after for row in before)
+
+
+def test_a_scripts_parts_and_plain_values_come_back(releases):
+    policy = load(releases["0.3"] / "graph").policy
+    expected = policy.get_parameters_flat()
+    policy.set_parameters_flat(0 * expected)
+    plain = symrl.restore_state(releases["0.3"] / "script", policy=policy)
+    np.testing.assert_equal(plain, {"step": 7, "table": np.arange(3.0)})
+    np.testing.assert_array_equal(policy.get_parameters_flat(), expected)

@@ -95,6 +95,11 @@ def resume(
             f"The run in {run.path} was not given its environments as ids. Resume it in Python, "
             "with symrl.load(path, env=...)."
         )
+    if run.record.get("has_curriculum"):
+        raise UsageError(
+            f"The run in {run.path} has a curriculum, which a file cannot hold. Resume it in "
+            "Python, with symrl.load(path).train(...) and its callbacks."
+        )
     if run.record.get("data") is False:
         raise UsageError(
             f"The run in {run.path} was not given its data by name. Resume it in Python, with "

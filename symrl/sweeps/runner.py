@@ -112,7 +112,9 @@ def _report(sweep: Sweep, path: Path, finished: Mapping[str, curves.Run]) -> lis
     rows = summary.tabulate(sweep.settings, finished, is_search=bool(sweep.ranges))
     summary.show(rows)
     summary.save(rows, table)
-    shown = [x for x in sweep.settings if x.values in [row.values for row in rows[:_DRAWN_CURVES]]]
+    shown = [
+        x for x in sweep.settings if any(x.values is row.values for row in rows[:_DRAWN_CURVES])
+    ]
     shown = shown if sweep.ranges else sweep.settings
     names = [name for one in shown for name in one.trials if name in finished]
     plot([finished[name].path for name in names], picture)

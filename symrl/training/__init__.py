@@ -5,5 +5,14 @@ from symrl.training.evaluation import Evaluation, evaluate
 from symrl.training.players import Player
 from symrl.training.recordings import Recording
 from symrl.training.trainer import Trainer
+from symrl.training.training_envs import TrainingEnvs
 
-__all__ = ["AgentProtocol", "Evaluation", "Player", "Recording", "Trainer", "evaluate"]
+__all__ = [
+    "AgentProtocol",
+    "Evaluation",
+    "Player",
+    "Recording",
+    "Trainer",
+    "TrainingEnvs",
+    "evaluate",
+]

@@ -150,6 +150,11 @@ class Reporter:
         if "save" in due:
             self._save()
 
+    def note_curriculum(self) -> None:
+        """A resume without the callbacks would be another run."""
+        if self._run is not None and not self._run.record.get("has_curriculum"):
+            self._run.update(has_curriculum=True)
+
     def finish(self, interrupted: bool) -> None:
         if self.is_postponed and not interrupted:
             self._report_evaluation()

@@ -26,6 +26,7 @@ from symrl.training.recordings import Recording
 from symrl.training.reporting import Callbacks, Reporter, Request
 from symrl.training.step_callbacks import StepCallback
 from symrl.training.step_lock import StepLock
+from symrl.training.training_envs import TrainingEnvs
 from symrl.training.video import filmed
 from symrl.utils import checks
 from symrl.utils.seeds import check_seed
@@ -85,6 +86,15 @@ class Trainer(Counts):
         self._recent_returns: list[float] = []
         self.step_lock, self._running = StepLock(), threading.Lock()
         self._tripwires: list[Tripwire] = []
+        self._reporter: Reporter | None = None
+
+    @property
+    def training_envs(self) -> TrainingEnvs:
+        def on_change() -> None:
+            if self._reporter is not None:
+                self._reporter.note_curriculum()
+
+        return TrainingEnvs(lambda: self.open().members, self.step_lock, on_change)
 
     @property
     def statistics(self) -> list[State]:
@@ -177,7 +187,7 @@ class Trainer(Counts):
 
         reporter = Reporter(self.driver, counts, request, evaluate, can_evaluate, task, target)
         with Interrupts(self.step_lock) as interrupts:
-            self._interrupts = interrupts
+            self._interrupts, self._reporter = interrupts, reporter
             try:
                 # A directory's steps are of one kind.
                 reporter.begin(self._identity + "-offline" * (counts is self.offline), **record)
@@ -191,6 +201,7 @@ class Trainer(Counts):
                 reporter.rescue()
                 raise
             finally:
+                self._reporter = None
                 reporter.close()
                 if source is not None and source is not self.source:
                     source.close()

@@ -15,8 +15,10 @@ class TrainingEnvs:
     value whole.
     """
 
-    def __init__(self, members: Callable[[], Members], lock: StepLock) -> None:
-        self._members, self._lock = members, lock
+    def __init__(
+        self, members: Callable[[], Members], lock: StepLock, on_change: Callable[[], None]
+    ) -> None:
+        self._members, self._lock, self._on_change = members, lock, on_change
 
     def get_attr(self, name: str) -> tuple[object, ...]:
         """Returns the attribute `name` of each environment."""
@@ -28,6 +30,7 @@ class TrainingEnvs:
         if name in ("reset", "step", "close"):
             raise UsageError(f"Only the training may call {name}, or it would lose its place.")
         with self._lock:
+            self._on_change()
             return (*self._members().call(name, args, kwargs),)
 
     def set_attr(self, name: str, values: object) -> None:
@@ -38,4 +41,5 @@ class TrainingEnvs:
             values: One value for all, or a list or tuple with one for each.
         """
         with self._lock:
+            self._on_change()
             self._members().set_attr(name, values)

@@ -51,7 +51,7 @@ def test_every_field_is_a_flag_with_help(cli, name):
     text = " ".join(cli(f"train {name} --help").out.split())
     for field in (*dataclasses.fields(CONFIGS[name]), *dataclasses.fields(RunOptions)):
         flag = "--" + field.name.replace("_", "-")
-        assert re.search(rf"{flag}(, --no-\S+| N| X| NAME| \[N \.\.\.\]) \w", text), flag
+        assert re.search(rf"{flag}(, --no-\S+| N| X| NAME| \[(N|KEY) \.\.\.\]) \w", text), flag
     assert ("--tau" in text) == hasattr(CONFIGS[name], "tau")
     assert ("none makes a linear policy. (default: none)" in text) == (name == "PGPE")
 

@@ -50,7 +50,7 @@ gym.register("Fussy-v0", Fussy)
 
 @pytest.fixture(autouse=True)
 def quickly(monkeypatch):
-    def without_ray(sweep, path, runs, parallel):
+    def without_ray(sweep, path, runs, *rest):
         for run in runs.values():
             running.resume(run.path, None, False)
 

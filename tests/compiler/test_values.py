@@ -52,7 +52,8 @@ def random_graph(seed):
 
     def graph(x):
         rng = np.random.default_rng([seed, 1])
-        values = [x, tf.tanh(SHARP[rng.choice(list(SHARP))](rng, x))]
+        # Not tanh, whose gradient is mostly rounding where it saturates.
+        values = [x, tf.nn.softsign(SHARP[rng.choice(list(SHARP))](rng, x))]
         for _ in range(5):
             source = values[max(rng.integers(len(values), size=2))][:70, :70]
             values.append(SMOOTH[rng.choice(list(SMOOTH))](rng, source))

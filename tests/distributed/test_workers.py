@@ -319,7 +319,7 @@ def test_a_curriculum_reaches_the_workers_and_outlives_them(cluster, tmp_path):
         envs = agent.training_envs
         envs.set_attr("colour", ["red", "green", "blue"])
         agent.train(60, progress=False, callbacks=lambda agent, row: envs.call("promote", 2))
-        with pytest.raises(symrl.InvalidInputError, match="In worker 0.*'level'"):
+        with pytest.raises(symrl.InvalidInputError, match=r"In worker 0.*'level'"):
             envs.get_attr("levle")
         agent.save(tmp_path)
         agent.close()

@@ -157,3 +157,11 @@ def test_an_unstable_simulation_is_named(tmp_path, monkeypatch):
 def test_a_mistake_in_a_mujoco_environment_is_named(attributes, message):
     with pytest.raises(symrl.InvalidInputError, match=message):
         small("PPO", type("Mistaken", (Slider,), attributes)).train(1, progress=False)
+
+
+def test_a_change_of_the_model_is_not_ignored():
+    env = (slider := Slider()).to_gymnasium()
+    env.reset(seed=0)
+    slider.model.opt.gravity[2] = -1
+    with pytest.raises(symrl.UsageError, match="model has changed"):
+        env.step(env.action_space.sample())

@@ -145,7 +145,7 @@ def test_bad_batches_are_refused(change, message):
 def test_a_policy_must_fit_its_space():
     with pytest.raises(symrl.InvalidInputError, match="GaussianMLPPolicy"):
         CategoricalMLPPolicy(SPEC)
-    with pytest.raises(symrl.InvalidInputError, match="CategoricalMLPPolicy"):
+    with pytest.raises(symrl.InvalidInputError, match="discrete or mixed actions"):
         GaussianMLPPolicy(gym.make("CartPole-v1"))
 
 

@@ -127,6 +127,20 @@ def schedules(path):
     return {"rate": 100 * agent.policy.updater.optimizer.learning_rate}
 
 
+def levels(path):
+    """The environments' own state and what was set on them, after a further step of each."""
+    agent = load(path)
+    envs = agent.train(agent.config.n_envs, **QUIET).training_envs
+    return {name: envs.get_attr(name) for name in ("level", "length", "count")}
+
+
+def graph_state(path):
+    """Each copy of a graph environment goes on in its episode."""
+    agent, seen = load(path), []
+    agent.train(agent.config.n_envs, on_step=lambda agent, step: seen.append(step["obs"]), **QUIET)
+    return {"obs": seen}
+
+
 _ALL = [counters, weights, greedy_actions, optimizers]
 _OFF_POLICY = [*_ALL, outputs, replay]
 FACTS = {
@@ -149,6 +163,17 @@ FACTS = {
     "run": _OFF_POLICY,
     "run/best": [*_ALL, outputs],
 }
+RELEASES = {"0.2": FACTS}
+RELEASES["0.3"] = FACTS | {
+    "td7": _OFF_POLICY,
+    "tqc": _OFF_POLICY,
+    "controller": [*_ALL, levels],
+    "graph": [counters, weights, optimizers, graph_state],
+}
+SEARCH = (
+    "sweep pgpe StoredWalk-v0 --steps 14 --range policy-lr log 0.01 1 --range covariance choice "
+    "fixed diagonal --eval-episodes 1 --out search"
+)
 SWEEP = (
     "sweep ppo StoredWalk-v0 --steps 48 --seeds 2 --grid gamma 0.9 0.99 --hidden 4 --epochs 1 "
     "--rollout-steps 16 --batch-size 16 --eval-every 16 --eval-episodes 1 --checkpoint-every 16 "

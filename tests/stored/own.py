@@ -1,4 +1,4 @@
-"""The user's code that `release-0.2.zip` names. Its behaviour must stay as it was when stored."""
+"""The user's code that `release-*.zip` name. Its behaviour must stay as it was when stored."""
 
 import gymnasium as gym
 import numpy as np
@@ -126,3 +126,31 @@ class Tolled(symrl.DDPG):
             lambda: tf.reduce_mean(tf.square(self.mean_toll.value - batch["toll"])), self.mean_toll
         )
         return super().update(ctx, batch | {"reward": batch["reward"] - batch["toll"]})
+
+
+class Panel(Walk):
+    observation_space = spaces.Dict(seen=Walk.observation_space, secret=spaces.Box(0, 9, (1,)))
+
+    def __init__(self):
+        super().__init__()
+        self.level = 0
+        self.action_space = spaces.Dict(force=self.action_space, mode=spaces.Discrete(2))
+
+    def step(self, action):
+        obs, reward, *rest = super().step(action["force"] + action["mode"])
+        return obs, reward + self.level, *rest
+
+    def observation(self):
+        return {"seen": super().observation(), "secret": np.float32([self.level])}
+
+    def promote(self):
+        self.level += 1
+
+    def get_state(self):
+        return {"level": self.level, "count": self.count, "x": self.x}
+
+    def set_state(self, state):
+        vars(self).update(state)
+
+
+gym.register("StoredPanel-v0", Panel)

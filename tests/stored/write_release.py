@@ -1,6 +1,6 @@
-"""Wrote `release-0.2.zip`, with symrl 0.2 on the path: python -m tests.stored.write_release
+"""Writes `release-VERSION.zip` for this version of symrl: python -m tests.stored.write_release
 
-What a release stored must never be written again. For a later release, change the name.
+What a release stored must never be written again, so an existing archive is refused.
 """
 
 import shutil
@@ -11,15 +11,16 @@ from pathlib import Path
 from unittest import mock
 
 import numpy as np
-from symrl.launching import running
-from symrl.training.runs import RunDirectory
 
 import symrl
 from symrl.cli import main
-from symrl.sweeps import conducting
+from symrl.experiments import running
+from symrl.sweeps import directory, runner
+from symrl.training.run_directory import RunDirectory
 from tests.stored import own
-from tests.stored.facts import FACTS, QUIET, SWEEP
+from tests.stored.facts import QUIET, RELEASES, SEARCH, SWEEP
 
+VERSION = symrl.__version__.rpartition(".")[0]
 WALK, DISCRETE = "StoredWalk-v0", {"env_kwargs": {"is_discrete": True}}
 OFF = {"hidden": (4,), "batch_size": 4, "warmup_steps": 8, "update_every": 2, "replay_capacity": 99}
 ON = {"hidden": (4,), "batch_size": 16, "rollout_steps": 8, "epochs": 1, "n_envs": 2}
@@ -57,9 +58,16 @@ def agents():
     wrapped_round = OFF | {"replay_capacity": 24}
     yield "mid-episode", symrl.TD3(WALK, noise=noise, n_envs=3, n_step=3, **wrapped_round), 33
     yield "mid-rollout", symrl.PPO(WALK, normalize_observations=True, **ON), 46
+    yield "td7", symrl.TD7(WALK, embedding_size=2, target_period=5, **OFF), 24
+    yield "tqc", symrl.TQC(WALK, quantiles=3, **OFF), 24
+    controller = symrl.PPO("StoredPanel-v0", critic_only="secret", **ON)
+    controller.training_envs.set_attr("length", [5, 6])
+    controller.training_envs.call("promote")
+    yield "controller", controller, 46
+    yield "graph", symrl.SHAC("symrl/Pendulum-v1", hidden=(4,), rollout_steps=2, n_envs=2), 10
 
 
-def cut_short(sweep, path, runs, parallel):
+def cut_short(sweep, path, runs, *rest):
     """In the place of Ray: one trial finishes, the next gets Ctrl-C, and two never begin."""
     first, second, *_ = runs.values()
     running.resume(first.path, None, False)
@@ -75,19 +83,26 @@ def cut_short(sweep, path, runs, parallel):
         running.resume(second.path, None, False)
 
 
+def one_by_one(sweep, path, runs, search, *rest):
+    """In the place of Ray, for a search."""
+    for setting in search:
+        for run in directory.runs_of(path, setting.trials).values():
+            running.resume(run.path, None, False)
+
+
 def write():
     for name, agent, steps in agents():
         (agent.train(steps, **QUIET) if steps else agent).save(name)
-        if name.startswith("wrappers"):  # for whatever takes the wrappers' place
-            moments = {x["wrapper"]: [x["mean"], x["var"]] for x in agent.wrapper_statistics}
-            np.savez(f"{name}-statistics", **moments)
     options = {"eval_every": 8, "eval_episodes": 1, "log_every": 8, "checkpoint_every": 16}
     symrl.SAC(WALK, **OFF).train(24, run_dir="run", **options, **QUIET)
-    with mock.patch.object(conducting, "_train", cut_short), suppress(KeyboardInterrupt):
+    with mock.patch.object(runner, "_train", cut_short), suppress(KeyboardInterrupt):
         main(SWEEP.split())
+    with mock.patch.object(runner, "_train", one_by_one):
+        main([*SEARCH.split(), "--draws", "2"])
+    symrl.save_state("script", policy=agent.policy, step=7, table=np.arange(3.0))
     expected = {
         f"{name}:{fact.__name__}:{key}": np.asarray(value, np.float32)
-        for name, facts in FACTS.items()
+        for name, facts in RELEASES[VERSION].items()
         for fact in facts
         for key, value in fact(Path(name)).items()
     }
@@ -97,7 +112,7 @@ def write():
 
 
 if __name__ == "__main__":
-    archive = Path(__file__).absolute().with_name("release-0.2.zip")
+    archive = Path(__file__).absolute().with_name(f"release-{VERSION}.zip")
     archive.touch(exist_ok=False)
     with tempfile.TemporaryDirectory() as folder:
         with chdir(folder), symrl.eager():

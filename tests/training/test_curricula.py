@@ -8,6 +8,7 @@ import pytest
 from gymnasium.envs.classic_control.cartpole import CartPoleVectorEnv
 
 import symrl
+from symrl.cli import main
 from symrl.training.logs import read_metrics
 from tests.envs import Counter, Levelled, small, weights
 
@@ -155,6 +156,16 @@ def test_one_robot_is_evaluated_between_its_episodes(is_instance, tmp_path):
     rows = read_metrics(tmp_path / "metrics.csv")
     assert [row["steps"] for row in rows if "eval_return" in row] == [14, 21, 33]
     assert len(Robot.starts) == 8 and len({*Robot.starts}) == 6  # only evaluations start alike
+
+
+@pytest.mark.filterwarnings("ignore:.*no update yet")
+def test_the_command_line_does_not_resume_a_run_without_its_curriculum(tmp_path, capsys):
+    def promote(agent, row):
+        agent.training_envs.call("promote")
+
+    idle("Levelled-v0").train(5, run_dir=tmp_path, callbacks=promote, progress=False)
+    assert main(["resume", str(tmp_path), "--steps", "5"]) == 1
+    assert "has a curriculum" in capsys.readouterr().err
 
 
 def test_evaluating_in_place_needs_one_environment():

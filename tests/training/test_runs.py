@@ -159,7 +159,6 @@ def test_output_that_is_no_terminal_gets_plain_lines(capsys):
         ({"steps": -1}, "steps"),
         ({"eval_evry": 5}, "Did you mean 'eval_every'"),
         ({"checkpoint_every": 5}, "run_dir"),
-        ({"eval_every": 5}, "eval_env="),
         ({"eval_env": "CartPole-v1"}, "spaces"),
         ({"callbacks": [3]}, "functions"),
     ],

@@ -225,7 +225,7 @@ class Agent:
     @property
     def training_envs(self) -> TrainingEnvs:
         """The `TrainingEnvs`, whose attributes a curriculum can read and set."""
-        return TrainingEnvs(lambda: self._trainer.open().members, self._trainer.step_lock)
+        return self._trainer.training_envs
 
     @property
     def wrappers(self) -> list[Wrapper]:

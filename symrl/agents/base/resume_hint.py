@@ -24,11 +24,13 @@ class ResumeHint:
         needed += ["wrappers"] * any(map(callable, source.wrappers))
         imports = names_a_module(source.id) or any(map(wrapping.imports, source.wrappers))
         are_named = isinstance(eval_env, str | None) and record.get("data") is not False
-        if are_named and not needed and "<locals>" not in self.home:
+        has_curriculum = bool(record.get("has_curriculum"))
+        if are_named and not (needed or has_curriculum) and "<locals>" not in self.home:
             imports = imports or any(map(names_a_module, (eval_env, self.home)))
             return f"Resume with: symrl resume {shlex.quote(run_dir)}" + " --allow-import" * imports
         arguments = "".join(f", {name}=..." for name in needed) + ", allow_import=True" * imports
         rest = f"{remaining}, run_dir={run_dir!r}" + ", eval_env=..." * (eval_env is not None)
+        rest += ", callbacks=..." * has_curriculum
         usual = RunOptions().record()
         rest += "".join(f", {k}={x!r}" for k, x in record["options"].items() if x != usual[k])
         call = f"fit(..., {rest})" if "data" in record else f"train({rest})"

@@ -1,8 +1,10 @@
 """`MujocoEnv`: a MuJoCo model that is stepped in batches, with graphs for all the rest."""
 
 import functools
+import itertools
 import operator
 import os
+import pickle
 from collections.abc import Callable
 from types import ModuleType
 from typing import ClassVar
@@ -17,7 +19,7 @@ from symrl.envs.graph.contract import Tensors
 from symrl.envs.graph.env import GraphEnv
 from symrl.envs.graph.simulator import Screened, Simulator
 from symrl.envs.simulated import Arrays, Result
-from symrl.errors import InvalidInputError
+from symrl.errors import InvalidInputError, UsageError
 from symrl.executors import Context
 from symrl.utils import checks
 from symrl.utils.types import State
@@ -25,6 +27,7 @@ from symrl.utils.types import State
 _WRITTEN = ("qpos", "qvel", "act", "mocap_pos", "mocap_quat", "userdata")
 _BODY_FORCES = {"cfrc_ext", "cfrc_int", "cacc"}
 _UNSTABLE = {"QPOS": "position", "QVEL": "velocity", "QACC": "acceleration", "CTRL": "control"}
+_CHECK_PERIOD = 256  # in steps, since a model with meshes is large
 _ON_HOST = "MuJoCo steps it in a library of its own"
 
 
@@ -41,6 +44,7 @@ class _MujocoSimulator(Simulator):
         library, threads = _mujoco("mujoco.batch"), min(count, joblib.cpu_count())
         # Unless it is persistent, a field that a step leaves alone is another simulation's.
         self._batch = batch = library.Batch(env.model, count, threads, persistent=True)
+        self._original, self._steps = pickle.dumps(env.model), itertools.count()
         self._model_fields = library.MODEL_FIELDS
         checks.integer("frame_skip", env.frame_skip)
         names = (checks.choice("field", name, library.DATA_FIELDS) for name in env.fields)
@@ -65,6 +69,14 @@ class _MujocoSimulator(Simulator):
 
     def step(self, action: np.ndarray) -> Result:
         recording.on_host(_ON_HOST)
+        if (
+            next(self._steps) % _CHECK_PERIOD == 0
+            and pickle.dumps(self.env.model) != self._original
+        ):
+            raise UsageError(
+                "The model has changed, but the simulations have their own copies. Return the "
+                "field from initial, where it may follow a symrl.Setting."
+            )
         state, is_plain = self.arrays(), type(self.env).control is MujocoEnv.control
         self._batch.ctrl = action if is_plain else self._programs["control"](state, action)
         self._simulate(self._batch.step, None, self.env.frame_skip)
@@ -160,7 +172,7 @@ class MujocoEnv(GraphEnv):
 
     @functools.cached_property
     def model(self) -> "mujoco.MjModel":  # type: ignore[name-defined]  # noqa: F821
-        """The compiled `mujoco.MjModel`. Simulations copy it, so change it before they begin."""
+        """The compiled `mujoco.MjModel`. It may be changed only before training begins."""
         text, kind = os.fspath(self.xml), _mujoco().MjModel
         try:
             return (

@@ -150,7 +150,10 @@ class ListCollector(Collector):
         if name is None:
             return super()._rebuild(env, saved)
         if actions is None:
-            return saved["obs"] and f"an episode was longer than {self._most:,} steps"
+            return (
+                saved["obs"]
+                and f"an episode was longer than {self._most:,} steps, or ran on a worker"
+            )
         self._episodes[env] -= 1
         self.statistics[env].set(saved["start"])
         self._restart([env])
