@@ -87,6 +87,7 @@ def _whole_agent(state: State, path: Path) -> State:
         "home": state["class"],
         "is_loose": "home" not in state,
         "wrappers": [],
+        "made_by": None,
         "widens_networks": False,
         "omits_replay": path.name == "best",
         "frozen_policy": None,

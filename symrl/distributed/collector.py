@@ -125,11 +125,13 @@ class RemoteCollector(Collector):
         """The worker answers after the block that it may be collecting."""
         self._reconnect()
         post, patience = self._posts[number], self._learner.patience
-        if post.actor is None:
-            self._hire(post, self.slots.position)
-            self._ray.get(post.calls.pop())
         post.was_asked = True
         try:
+            if post.actor is None:
+                self._hire(post, self.slots.position)
+                self._ray.get(
+                    post.calls.pop(), timeout=patience and max(patience, _SECONDS_TO_START)
+                )
             return self._ray.get(post.actor.ask.remote(method, arguments), timeout=patience)
         except self._ray.exceptions.RayTaskError as error:
             raise _own_error(number, error.cause) from error

@@ -35,7 +35,8 @@ class RemoteMembers:
 
     def set_state(self, states: list[State]) -> None:
         """They reach the workers when those start."""
-        self.states = [[states[i % len(states)] for i in span if states] for span in self._spans]
+        places = [[i] for i in range(len(self._spans))] if self._is_shared else self._spans
+        self.states = [[states[i % len(states)] for i in own if states] for own in places]
 
     def _of_all(self, method: str, arguments: Callable[[range], Sequence[object]]) -> list[object]:
         results: list[object] = []

@@ -40,7 +40,7 @@ def _numbers(path: str, owner: object, depth: int) -> Iterator[tuple[str, object
             continue
         if is_array or isinstance(value, int | float):
             yield f"{path}.{name}", value
-        elif isinstance(value, list | dict | set | collections.deque):
+        elif isinstance(value, list | tuple | dict | set | collections.deque):
             items = itertools.islice(value.values() if isinstance(value, dict) else value, 1000)
             yield f"{path}.{name}", [len(value), *(x for x in items if isinstance(x, Real))]
         elif depth > 1 and not (isinstance(value, Env | gym.Space) or callable(value)):

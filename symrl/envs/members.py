@@ -57,23 +57,37 @@ class LocalMembers:
             assigned |= {name: copy.deepcopy(own)} if codec.is_data(own) else {}
 
     def get_state(self) -> list[State]:
+        self._catch_up()
         pairs = zip(self._assigned, self.snapshots, strict=True)
         return [
             {"assigned": dict(x), "own": y.take() if self.have_begun else None} for x, y in pairs
         ]
 
     def set_state(self, states: list[State]) -> None:
-        """More environments than were saved take the same states again."""
+        """Further environments take the same states again. An attribute they lack is skipped."""
         states = [*itertools.islice(itertools.cycle(states), len(self._envs))]
         for name in states[0]["assigned"] if states else ():
-            if all(name in state["assigned"] for state in states):
+            if self._has(name) and all(name in state["assigned"] for state in states):
                 values = copy.deepcopy([state["assigned"][name] for state in states])
                 self.set_attr(name, values[0] if self.is_shared else values)
         for index, state in enumerate(states):
             if self.snapshots[index].fits(state["own"]):
                 self._envs[index].reset(seed=0)
                 self.snapshots[index].restore(state["own"])
-                self.restored[index], self.have_begun = state["own"], True
+                self.have_begun = True
+                self.restored |= {} if state["own"]["is_stale"] else {index: state["own"]}
+
+    def _has(self, name: str) -> bool:
+        return any(hasattr(layer, name) for layer in _stack(self._example()))
+
+    def _example(self) -> object:
+        return self._envs[0]
+
+    def _catch_up(self) -> None:
+        """The environments may have changed what was assigned."""
+        for env, assigned in zip(self._envs, self._assigned, strict=True):
+            now = {name: getattr(holder(env, name), name) for name in assigned}
+            assigned |= {name: copy.deepcopy(x) for name, x in now.items() if codec.is_data(x)}
 
     def _assign(self, name: str, values: Sequence[object]) -> None:
         for env, value in zip(self._envs, values, strict=True):
@@ -85,7 +99,13 @@ class AsyncMembers(LocalMembers):
 
     def __init__(self, vector: AsyncVectorEnv, example: Callable[[], object]) -> None:
         super().__init__([vector] * vector.num_envs, vector.num_envs)
-        self._vector, self._example = vector, example
+        self._vector, self._make_example = vector, example
+
+    def _example(self) -> object:
+        return self._make_example()
+
+    def _catch_up(self) -> None:
+        """A save must not wait for processes that may have died."""
 
     def get_attr(self, name: str) -> list[object]:
         holder(self._example(), name)
@@ -102,12 +122,15 @@ class AsyncMembers(LocalMembers):
 
 def holder(env: object, name: str) -> object:
     """The outermost wrapper that has the attribute, or else the environment."""
-    stack = [*layers(env), graph_within(env)]  # type: ignore[arg-type]
-    for layer in stack:
+    for layer in (stack := _stack(env)):
         if hasattr(layer, name):
             return layer
-    known = (x for x in dir(stack[-1] or stack[-2]) if x[0] != "_")
+    known = (x for x in dir(stack[-1]) if x[0] != "_")
     raise checks.unknown("attribute of the environment", name, known)
+
+
+def _stack(env: object) -> list[object]:
+    return [*layers(env), *filter(None, [graph_within(env)])]  # type: ignore[arg-type]
 
 
 def one_each(name: str, value: object, count: int) -> list[object]:

@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import warnings
 
 from gymnasium.wrappers import TimeLimit
 
@@ -21,27 +22,36 @@ class Snapshots:
         *wrappers, self._core = everything = [*layers(env)]
         self._keepers = [*filter(_keeps_state, everything)]
         self._limits = [x for x in wrappers if isinstance(x, TimeLimit)]
+        self._latest: State | None = None
         others = {type(x).__name__ for x in everything if x not in self._keepers}
         self.are_whole = others <= _WITHOUT_MEMORY
         """Whether one holds all of an episode under way."""
 
     def take(self) -> State | None:
-        """None if there are no such methods, or a checkpoint cannot hold what they give."""
-        states = [layer.get_state() for layer in self._keepers]  # type: ignore[union-attr]
-        if not states or not codec.is_data(states):
+        """None without such methods. If they fail, the last that worked, so that a save goes on."""
+        if not self._keepers:
             return None
-        return {
-            "classes": self._classes(),
-            "states": copy.deepcopy(states),
-            "generator": self._core.np_random.bit_generator.state,
-            "seed": self._core.np_random_seed,
-            "elapsed": [limit._elapsed_steps for limit in self._limits],  # noqa: SLF001
-        }
+        try:
+            states = [layer.get_state() for layer in self._keepers]  # type: ignore[union-attr]
+            if not codec.is_data(states):
+                raise TypeError("it is not made of numbers, text, arrays, lists and plain dicts")
+            self._latest = {
+                "classes": self._classes(),
+                "states": copy.deepcopy(states),
+                "generator": self._core.np_random.bit_generator.state,
+                "seed": self._core.np_random_seed,
+                "elapsed": [limit._elapsed_steps for limit in self._limits],  # noqa: SLF001
+            }
+        except Exception as error:
+            warnings.warn(f"The environment's get_state cannot be saved: {error!r}", stacklevel=2)
+            return self._latest and self._latest | {"is_stale": True}
+        return self._latest | {"is_stale": False}
 
     def fits(self, snapshot: State | None) -> bool:
         return snapshot is not None and snapshot["classes"] == self._classes()
 
     def restore(self, snapshot: State) -> None:
+        self._latest = snapshot
         self._core.np_random.bit_generator.state = snapshot["generator"]
         self._core._np_random_seed = snapshot["seed"]  # noqa: SLF001
         for limit, steps in zip(self._limits, snapshot["elapsed"], strict=False):
@@ -50,7 +60,8 @@ class Snapshots:
             layer.set_state(copy.deepcopy(state))  # type: ignore[union-attr]
 
     def _classes(self) -> list[str]:
-        return [type(layer).__name__ for layer in self._keepers]
+        """A batched simulator's state has a row for each copy, so their number counts too."""
+        return [f"{type(x).__name__} {getattr(x, 'num_envs', 1)}" for x in self._keepers]
 
 
 def _keeps_state(layer: Env) -> bool:

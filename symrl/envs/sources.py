@@ -51,6 +51,8 @@ class EnvSource:
             self.factory = env.to_gymnasium
         self.origin = _origin(self.id, self.kwargs)
         """The id and keywords as JSON data, if they are enough to make the environment again."""
+        self.inherited: State | None = None
+        """The `made_by` of a checkpoint that was loaded without its environment."""
         self._missing = missing
         self._settings: State = {}
         self._spare: gym.Env | None = None
@@ -104,18 +106,28 @@ class EnvSource:
             self.graph.repeat(changes)
 
     @property
-    def description(self) -> State:
-        """What tells this task from another, as far as that can be known, as JSON data."""
+    def making(self) -> State:
+        """The id or the name, and the keywords, as far as those can be known, as JSON data."""
         env, spec = self.instance or self.factory, getattr(core(self.instance), "spec", None)
         kwargs = getattr(env, "keywords", {}) | getattr(spec, "kwargs", {}) | self.kwargs
         env = getattr(env, "__self__", env)
-        made = {"id": _name(getattr(env, "func", core(env))), "kwargs": {}}
+        made = {"id": _name(getattr(env, "func", env if self.factory else core(env))), "kwargs": {}}
         made["kwargs"] = {key: recipes.describe_if_plain(x) for key, x in kwargs.items()}
+        return self.origin or made
+
+    @property
+    def made_by(self) -> State | None:
+        """For an environment without an id: its `making`, and the recipe of `kwargs` if any."""
+        if self.id is not None or (self.factory is None and self.instance is None):
+            return self.inherited
+        return {"making": self.making, "kwargs": recipes.describe_if_plain(self.kwargs)}
+
+    @property
+    def description(self) -> State:
+        """What tells this task from another, as JSON data."""
         wrappers = [x if isinstance(x, str) else _name(x) for x in self.wrappers]
         now = {name: np.asarray(x).tolist() for name, (_, x) in self.settings.items()}
-        return {"env": self.origin or made, "wrappers": wrappers} | (
-            {"settings": now} if now else {}
-        )
+        return {"env": self.making, "wrappers": wrappers} | ({"settings": now} if now else {})
 
     @property
     def fixed_count(self) -> int | None:

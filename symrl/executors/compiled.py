@@ -46,7 +46,16 @@ class Context:
     def every(self, period: int, function: Callable[[], T]) -> T:
         """Returns `function()` when `count` is a multiple of `period`, and otherwise zeros."""
         period = checks.integer("period", period)
-        return function() if period == 1 else active_trace().every(period, function)
+        if period == 1:
+            return function()
+        results = active_trace().every(period, function)
+        active_trace().notes.update({id(x): (x, period) for x in nests.flatten(results)})
+        return results
+
+    def is_due(self, result: object) -> "tf.Tensor | None":
+        """Whether a result of `every` was computed in this step; None for any other value."""
+        _, period = active_trace().notes.get(id(result), (None, None))
+        return period and tf.equal(self.count % period, 0)
 
     def normal(self, shape: Sequence[int]) -> tf.Tensor:
         """Returns standard normal draws of a static `shape`."""

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike
 
 from symrl.errors import InvalidInputError
 from symrl.utils import nests
-from symrl.utils.actions import MixedField, action_field
+from symrl.utils.actions import action_field
 from symrl.utils.fields import Field
 from symrl.utils.spaces import ObservationFormat
 
@@ -24,8 +24,7 @@ class Mask(Field):
 
     def __init__(self, action_space: spaces.Space, name: str = MASK) -> None:
         self.action_space, whole = action_space, action_field(action_space)
-        is_mixed = isinstance(whole, MixedField)
-        self.action: Field = whole.choices or whole if isinstance(whole, MixedField) else whole
+        self.action: Field = getattr(whole, "choices", None) or whole
         """The discrete components, which are the last of an action."""
         if self.action.counts is None:
             raise InvalidInputError(
@@ -39,7 +38,7 @@ class Mask(Field):
             self.hint = f" It has an entry for each choice of each component of {action_space}."
         format = ObservationFormat(action_space)
         pairs = zip(format.paths, format.fields, strict=True)
-        self.parts = {x: Mask(f.space, name) for x, f in pairs if is_mixed and not f.is_float}
+        self.parts = {x: Mask(f.space, name) for x, f in pairs if x and not f.is_float}
         """For mixed actions, the mask of each discrete part, by its path."""
         self._is_sorted = [*self.parts] == [x for x in _declared(action_space) if x in self.parts]
 

@@ -22,8 +22,8 @@ class Port:
 
     meaning: str = ""
     facts: State = field(default_factory=dict)
-    lowest: int = 0
-    """The least valid value of an integer output."""
+    lowest: int | None = None
+    """The least valid value of an integer output, if that is known."""
 
 
 class Model:
@@ -50,6 +50,11 @@ class Model:
         for name in self.outputs:
             if expected[name].shape[:1] != (self._rows,):
                 raise InvalidInputError(f"To be exported, {name} needs a row for each example.")
+            if not np.isfinite(expected[name]).any():
+                raise InvalidInputError(
+                    f"An export is checked on random inputs, but {name} is not finite for any. "
+                    "Clip the inputs to the network's domain."
+                )
         self._invalid = {k: _invalid(self.ports[k], expected[k].dtype) for k in self.outputs}
         self.inputs = [
             tf.TensorSpec([batch, *x.shape[1:]], x.dtype, k) for k, x in examples.items()
@@ -121,7 +126,7 @@ def _agrees(got: np.ndarray, expected: np.ndarray) -> bool:
         return bool((got == expected).mean() >= 0.75)
     sizes = abs(expected[np.isfinite(expected)])  # a random example may lie outside the domain
     tolerance = 1e-4 * sizes.max(initial=1)
-    return sizes.size > 0 and np.allclose(got, expected, 0, tolerance, equal_nan=True)
+    return np.allclose(got, expected, 0, tolerance, equal_nan=True)
 
 
 def _chosen(wanted: Iterable[str] | None, names: list[str]) -> list[str]:
@@ -140,10 +145,14 @@ def _chosen(wanted: Iterable[str] | None, names: list[str]) -> list[str]:
 
 
 def _invalid(port: Port, dtype: np.dtype) -> float:
-    """NaN, or an integer that is no valid value: -1 where it can be."""
+    """NaN, or an integer that is no valid value: -1 where that is known to be none."""
     if dtype.kind not in "iu":
         return np.nan if dtype.kind == "f" else 0
-    below = min(0, port.lowest) - 1
+    below = (
+        np.iinfo(dtype).min - (dtype.kind == "u")
+        if port.lowest is None
+        else min(0, port.lowest) - 1
+    )
     return below if below >= np.iinfo(dtype).min else int(np.iinfo(dtype).max)
 
 

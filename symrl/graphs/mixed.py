@@ -47,7 +47,8 @@ class MixedDistribution(Distribution):
         sizes = [part._noise_like().shape[1] for part in self._parts]  # noqa: SLF001
         draws = tf.split(noise, sizes, axis=1)
         if self.discrete is not None:  # the normal distribution's own tail makes them uniform
-            draws[-1] = tf.math.erfc(draws[-1] * 0.5**0.5) / 2
+            # At 1, the Gumbel draw would be infinite, and overrule a mask.
+            draws[-1] = tf.minimum(tf.math.erfc(draws[-1] * 0.5**0.5) / 2, 1 - 2**-24)
         return self._joined([part.sample(x) for part, x in zip(self._parts, draws, strict=True)])
 
     def _joined(self, pieces: list[tf.Tensor]) -> tf.Tensor:

@@ -3,6 +3,7 @@
 The runs and `draws.json` are all its state, so that a search goes on wherever it was killed.
 """
 
+import contextlib
 import functools
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,7 +12,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from symrl.checkpoint import files
-from symrl.errors import StorageError
+from symrl.errors import InvalidInputError, StorageError
 from symrl.experiments import running
 from symrl.plots import curves
 from symrl.sweeps.directory import DRAWS
@@ -25,7 +26,7 @@ if TYPE_CHECKING:
     import optuna
 
 FORMAT = "symrl-draws"
-_RANDOM_DRAWS, _LEAST_RIVALS, _GRACE = 5, 3, 0.2
+_RANDOM_DRAWS, _LEAST_RIVALS, _GRACE, _ATTEMPTS = 5, 3, 0.2, 100
 
 
 class Search:
@@ -49,7 +50,7 @@ class Search:
     def __iter__(self) -> Iterator[Setting]:
         """The settings that are still to come, each drawn as late as possible."""
         while len(self._draws) < self._sweep.draws:
-            setting = self._add(self._draw())
+            setting = self._add_new()
             record = {"format": FORMAT, "version": 1, "draws": self._draws}
             files.write_json(self._path / DRAWS, record)
             yield setting
@@ -62,6 +63,7 @@ class Search:
         ended, steps = self._ended().values(), self._sweep.identity["steps"]
         reached = [np.c_[x[:, 0], np.maximum.accumulate(x[:, 1])] for x in ended if len(x)]
         points = np.concatenate([np.zeros((0, 2)), *reached])
+        points[:, 0] -= points[:, 0] % self._sweep.identity["eval_every"]  # vector steps overshoot
         rivals = {step: points[points[:, 0] == step, 1] for step in np.unique(points[:, 0])}
         return [
             [float(step), float(np.median(scores))]
@@ -71,8 +73,18 @@ class Search:
 
     def _add(self, drawn: dict[str, float]) -> Setting:
         chosen = {name: one.value(drawn[name]) for name, one in self._sweep.ranges.items()}
+        setting = self._sweep.add(chosen, digits=4)
         self._draws.append(drawn)
-        return self._sweep.add(chosen, digits=4)
+        return setting
+
+    def _add_new(self) -> Setting:
+        """It draws again, and then blindly, for a repeat or for options that exclude each other."""
+        for attempt in range(_ATTEMPTS):
+            drawn = self._draw(attempt)
+            if drawn not in self._draws or attempt >= _ATTEMPTS // 2:
+                with contextlib.suppress(InvalidInputError):
+                    return self._add(drawn)
+        return self._add(drawn)
 
     def _ended(self) -> dict[str, np.ndarray]:
         for name in self._sweep.trials.keys() - self._curves.keys():
@@ -80,10 +92,11 @@ class Search:
                 self._curves[name] = curves.read_run(run.path).points("eval_return", "steps")
         return self._curves
 
-    def _draw(self) -> dict[str, float]:
+    def _draw(self, attempt: int) -> dict[str, float]:
         optuna, ended, states = self._optuna, self._ended(), self._optuna.trial.TrialState
-        seed = derive(self._sweep.identity["seed"], "draw", len(self._draws)) % 2**32
+        seed = derive(self._sweep.identity["seed"], "draw", len(self._draws), attempt) % 2**32
         sampler = optuna.samplers.TPESampler(n_startup_trials=_RANDOM_DRAWS, seed=seed)
+        sampler = sampler if attempt < 3 else optuna.samplers.RandomSampler(seed)
         study = optuna.create_study(direction="maximize", sampler=sampler)
         spaces = {name: self._distribution(one) for name, one in self._sweep.ranges.items()}
         past = functools.partial(optuna.trial.create_trial, distributions=spaces)

@@ -3,6 +3,7 @@
 import _thread
 import contextlib
 import gc
+import math
 import os
 import signal
 import threading
@@ -56,8 +57,11 @@ class Trial(tune.Trainable):
             bars = dict(map(tuple, self.config["bars"]))
 
             def is_poor(agent: object, row: dict[str, float]) -> bool:
-                bar = bars.get(row["steps"]) if "eval_return" in row else None
-                return bar is not None and RunDirectory(path).record["best_return"] < bar
+                if "eval_return" not in row or not bars:
+                    return False
+                record = RunDirectory(path).record
+                step = row["steps"] - row["steps"] % record["options"]["eval_every"]
+                return record["best_return"] < bars.get(step, -math.inf)
 
             try:
                 running.resume(path, None, self.config["allow_import"], [is_poor])

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from symrl.checkpoint import checkpoints, files
+from symrl.checkpoint.classes import names_a_module
 from symrl.configs import RunOptions
 from symrl.envs import infos
 from symrl.envs.sources import Environment
@@ -29,6 +30,8 @@ Callback = Callable[[Any, dict[str, float]], Any]
 """Called with the agent and each row of metrics. True stops the training; a dict adds metrics."""
 Callbacks = Iterable[Callback] | Callback
 
+# Without these, a run that goes on would lose checkpoints, or leave `best` behind.
+_KEPT_OPTIONS = ("keep_checkpoints", "eval_every", "eval_episodes", "eval_in_place")
 _CHECKPOINT_EVERY, _MAX_INFO_NAMES = 50_000, 100
 
 
@@ -47,8 +50,12 @@ class Request:
         self.run_dir, self.eval_env = run_dir, eval_env
         is_watched = on_step is not None or on_episode is not None
         self.step_callbacks = StepCallbacks(on_step, on_episode) if is_watched else None
-        earlier = {} if run_dir is None else RunDirectory(run_dir).record.get("options", {})
-        kept = {k: x for k, x in earlier.items() if k == "keep_checkpoints"}  # or they would go
+        earlier = {} if run_dir is None else RunDirectory(run_dir).record
+        kept = {k: x for k, x in earlier.get("options", {}).items() if k in _KEPT_OPTIONS}
+        if eval_env is not None:
+            kept.pop("eval_in_place", None)
+        elif (kept | dict(options)).get("eval_every") and not options.get("eval_in_place"):
+            self.eval_env = eval_env = _named(earlier.get("eval_env"))
         self.settings = settings = RunOptions.from_keywords(kept | dict(options))
         if settings.eval_in_place and eval_env is not None:
             raise InvalidInputError("eval_in_place contradicts eval_env. Leave one of them out.")
@@ -64,6 +71,13 @@ class Request:
             raise InvalidInputError("checkpoint_every and tensorboard need a run_dir to write to.")
         if settings.tensorboard:
             checks.optional_module("tensorboard", extra="tensorboard")
+
+
+def _named(env: object) -> str | None:
+    """A record's id of an environment, unless making it would import a module."""
+    if not isinstance(env, str):
+        return None
+    return None if names_a_module(env) and env.partition(":")[0] not in sys.modules else env
 
 
 class Reporter:
@@ -163,6 +177,8 @@ class Reporter:
             self._write_row({})
         self._tick()
         if self._run is not None:
+            if self.is_postponed:  # a resume makes up for it
+                self._run.update(unreported=self._counts.steps)
             if self._saved_at != self._counts.steps:
                 self._save()
             if interrupted:

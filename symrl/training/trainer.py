@@ -28,7 +28,7 @@ from symrl.training.step_callbacks import StepCallback
 from symrl.training.step_lock import StepLock
 from symrl.training.training_envs import TrainingEnvs
 from symrl.training.video import filmed
-from symrl.utils import checks
+from symrl.utils import checks, recipes
 from symrl.utils.seeds import check_seed
 from symrl.utils.types import MAX_ENVS, State
 
@@ -172,18 +172,26 @@ class Trainer(Counts):
             source = self._evaluation_source(self._only_env() if in_place else request.eval_env)
         collector = self._collector
         is_shared = source and collector and collector.uses(source.instance)
+        if is_shared and collector and collector.count > 1:
+            raise InvalidInputError(
+                "An evaluation would cut the episodes of all these environments. Pass another one "
+                "as eval_env=."
+            )
 
         def evaluate() -> evaluation.Evaluation:
             return self._play(settings.eval_episodes, self._seed, source)
 
         def can_evaluate() -> bool:
-            return not (is_shared and collector and collector.count == 1) or collector.is_idle
+            return not (is_shared and collector and counts is self) or collector.is_idle
 
         def goes_on() -> bool:
             return counts.steps < target and interrupts.received is None and not reporter.wants_stop
 
         def task() -> State:
-            return (self.source if is_shared or source is None else source).description
+            if not (is_shared or source is None or source is self.source):
+                return source.description
+            assigned = recipes.describe_if_plain(values) if (values := self._assigned()) else None
+            return self.source.description | ({"assigned": assigned} if assigned else {})
 
         reporter = Reporter(self.driver, counts, request, evaluate, can_evaluate, task, target)
         with Interrupts(self.step_lock) as interrupts:
@@ -212,8 +220,9 @@ class Trainer(Counts):
         seed: int | None,
         env: Environment | EnvSource | None,
         kept: list[Transitions] | None = None,
+        is_copy: bool = False,
     ) -> evaluation.Evaluation:
-        """`kept` receives the steps of each episode."""
+        """`kept` receives the steps of each episode. A copy follows the training's curriculum."""
         episodes, seed = checks.integer("episodes", episodes), check_seed(seed)
         source = self._evaluation_source(env)
         collector = evaluation.open_evaluation(
@@ -221,6 +230,8 @@ class Trainer(Counts):
         )
         is_shared = self._collector is not None and any(map(self._collector.uses, collector.envs))
         try:
+            if (is_copy or source is self.source) and self.source.graph is None:
+                collector.members.set_state([{"assigned": self._assigned(), "own": None}])
             return evaluation.play(self.agent, collector, episodes, self.statistics, kept)
         finally:
             if is_shared:
@@ -236,13 +247,14 @@ class Trainer(Counts):
         video: files.PathLike | None,
     ) -> Recording:
         played: list[Transitions] = []
+        is_copy = env is None
         with contextlib.ExitStack() as stack:
             if video is not None:
                 source = self._evaluation_source(env)
                 if source is not self.source:
                     stack.callback(source.close)
                 env = stack.enter_context(filmed(source, video))
-            result = self._play(episodes, seed, env, played)
+            result = self._play(episodes, seed, env, played, is_copy)
         return Recording.of(played, self.source.spec, result, video)
 
     def abandon_episodes(self) -> None:
@@ -305,6 +317,10 @@ class Trainer(Counts):
     @_settings.setter
     def _settings(self, changes: State) -> None:
         self.source.settings = changes
+
+    def _assigned(self) -> State:
+        """What a curriculum has set on the first environment."""
+        return next((state["assigned"] for state in self._members), {})
 
     def _let_go(self) -> None:
         for tripwire in self._tripwires:

@@ -61,6 +61,12 @@ def test_its_distribution_is_the_product_of_its_parts():
     np.testing.assert_allclose(distribution.kl(other), kl, 1e-5)
 
 
+def test_no_draw_overrules_a_mask():
+    spec = symrl.EnvSpec(UNIT, spaces.Tuple([spaces.Discrete(2)]))
+    distribution = symrl.MixedMLPPolicy(spec, masked=True).distribution([[0]], mask=[[1, 0]])
+    assert distribution.sample([[9.0, -9.0]]).numpy().tolist() == [[0]]
+
+
 @pytest.mark.parametrize("name", ["PolicyGradient", "PenaltyPPO", "PGPE"])
 def test_the_other_policy_gradients_train_and_resume(name, tmp_path):
     agent = small(name, "Panel-v0").train(20, progress=False)

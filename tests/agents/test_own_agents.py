@@ -315,3 +315,14 @@ def test_updates_that_would_go_wrong_in_silence_are_named():
         Idle(Counter, **ON_POLICY).train(16, progress=False)
     with pytest.raises(symrl.InvalidInputError, match="dict of metrics"):
         Bare(Counter, **OFF_POLICY).train(16, progress=False)
+
+
+@pytest.mark.parametrize("base", ["DDPG", "PPO"])
+def test_a_delayed_metric_is_logged_with_its_last_value(base):
+    class Delayed(getattr(symrl, base)):
+        def update(self, ctx, batch):
+            return super().update(ctx, batch) | {"late": ctx.every(2, lambda: tf.constant(3.0))}
+
+    rows, agent = [], Delayed("Pendulum-v1", **OFF_POLICY if base == "DDPG" else ON_POLICY)
+    agent.train(48, progress=False, callbacks=lambda agent, row: rows.append(row))
+    assert rows[-1]["late"] == 3 and agent.backend == "native"

@@ -252,6 +252,13 @@ def test_a_search_closes_in_on_the_best_and_goes_on_where_it_was_cut(plan):
     assert search.bars() == [[1000, pytest.approx(np.median(scores) - 1)]]
 
 
+def test_a_search_avoids_repeats_and_options_that_exclude_each_other(plan):
+    ranges = "--range baseline choice true false --range gae-lambda choice 1 0.9 --draws 3"
+    sweep = plan(f"{SWEEP.replace('ppo', 'policy-gradient')} {ranges}")
+    drawn = searched(sweep, ".", lambda values: 0)[1]
+    assert {(*x.values(),) for x in drawn} == {(True, 1), (True, 0.9), (False, 1)}
+
+
 def test_a_search_reuses_its_process_and_stops_poor_trials(cli, monkeypatch):
     monkeypatch.delenv("RAY_ADDRESS", raising=False)
     Path("paying.py").write_text(PAYING)

@@ -168,12 +168,58 @@ def test_the_command_line_does_not_resume_a_run_without_its_curriculum(tmp_path,
     assert "has a curriculum" in capsys.readouterr().err
 
 
+@pytest.mark.filterwarnings("ignore:.*no update yet")
+def test_a_class_keeps_its_keywords_and_its_level_unless_they_change(tmp_path):
+    def level(**task):
+        return symrl.load(tmp_path, **task).training_envs.get_attr("level")[0]
+
+    idle(Levelled, env_kwargs={"level": 2}).save(tmp_path)
+    assert level(env=Levelled) == 2
+    agent = idle(Levelled, env_kwargs={"level": 2}).train(3, progress=False)
+    agent.training_envs.set_attr("level", 3)
+    agent.training_envs.call("promote")
+    agent.save(tmp_path)
+    symrl.load(tmp_path).save(tmp_path)
+    assert level(env=Levelled) == 4
+    with pytest.warns(match="not exact"):
+        assert level(env=Levelled, env_kwargs={"level": 7}) == 7 and level(env=Levelled(9)) == 9
+
+
+@pytest.mark.filterwarnings("ignore:.*no update yet")
+def test_evaluations_follow_the_level_and_a_resumed_run_keeps_them(tmp_path):
+    agent = idle("Levelled-v0").train(7, run_dir=tmp_path, eval_every=7, progress=False)
+    easy = agent.evaluate(3).mean
+    agent.training_envs.set_attr("level", 10)
+    assert agent.evaluate(3).mean == pytest.approx(10 * easy, rel=0.5)
+    agent.train(7, run_dir=tmp_path, progress=False)
+    assert symrl.load(tmp_path / "best").steps == 14
+
+
+@pytest.mark.filterwarnings("ignore:.*no update yet")
+def test_a_get_state_that_fails_does_not_cost_the_checkpoint(tmp_path):
+    agent = idle(env := Levelled(level=3)).train(3, progress=False)
+    agent.save(tmp_path)
+    del env.place
+    with pytest.warns(match="get_state cannot be saved"):
+        agent.save(tmp_path)
+    with pytest.warns(match="not exact"):
+        assert symrl.load(tmp_path, env=Levelled()).training_envs.get_attr("level") == (3,)
+
+
+@pytest.mark.filterwarnings("ignore:.*no update yet")
+def test_a_batched_simulator_loads_with_another_number_of_copies(tmp_path):
+    idle("Batched-v0", n_envs=4).train(8, progress=False).save(tmp_path)
+    assert symrl.load(tmp_path, n_envs=2).train(8, progress=False).steps == 16
+
+
 def test_evaluating_in_place_needs_one_environment():
     train = functools.partial(idle("Levelled-v0", n_envs=2).train, 5, eval_in_place=True)
     with pytest.raises(symrl.InvalidInputError, match="needs one environment"):
         train()
     with pytest.raises(symrl.InvalidInputError, match="contradicts eval_env"):
         train(eval_env="Levelled-v0")
+    with pytest.raises(symrl.InvalidInputError, match="would cut the episodes"):
+        idle(gym.make_vec("Levelled-v0", 2)).train(5, eval_every=2)
 
 
 def test_an_id_with_only_a_vector_entry_point_trains_in_thousands_of_copies():

@@ -139,7 +139,8 @@ class Loader:
                 kind, why = None, str(error).rstrip(".")
         refusal = f"This {self._name:.80} can predict and export, but not learn or be saved: {why}."
         if kind is None:
-            warnings.warn(refusal, stacklevel=4)
+            if not acting_only:
+                warnings.warn(refusal, stacklevel=4)
             if self._base in CONFIGS and is_loose:
                 with contextlib.suppress(CheckpointError):  # its own build may have differed
                     return self._restored(base, refusal)
@@ -229,7 +230,9 @@ class Loader:
             registry.explorer.reseed(derive(config.seed, "explore"))
         # The episodes under way can go on only in the very same environments.
         trainer = cast(Trainer, registry.kept["trainer"])
-        if is_other_task := self._source.origin not in (None, state["env"]):
+        is_other_task = self._source.origin not in (None, state["env"])
+        made, was_made = self._source.made_by, state["made_by"]
+        if is_other_task or (made and (not was_made or made["making"] != was_made["making"])):
             trainer.leave_task()
         if changed & {"seed", "n_envs"} or is_other_task:
             trainer.abandon_episodes()
@@ -257,9 +260,8 @@ class Loader:
             if obstacle:
                 raise MissingCodeError(obstacle)
             is_same = isinstance(env, str) and env == saved_id
-            source = EnvSource(
-                env, (saved_kwargs if is_same else {}) | keywords_of(kwargs), wrappers
-            )
+            saved_kwargs = saved_kwargs if is_same else self._keywords_for(env, kwargs)
+            source = EnvSource(env, saved_kwargs | keywords_of(kwargs), wrappers)
             require_spec(source.spec, self._spec, "The environment")
             return source
         if not origin:
@@ -272,8 +274,17 @@ class Loader:
             )
         source = EnvSource(self._spec, missing=obstacle)
         # So that saving again loses neither.
-        source.origin, source.wrappers = origin, [*saved]
+        source.origin, source.wrappers, source.inherited = origin, [*saved], self._state["made_by"]
         return source
+
+    def _keywords_for(self, env: Environment, given: Mapping[str, object] | None) -> State:
+        """The saved ones, if `env` is the class or the function that had them."""
+        made, name = self._state["made_by"], getattr(getattr(env, "func", env), "__name__", None)
+        if made is None or made["making"]["id"] != name:
+            return {}
+        if made["kwargs"] is None and given is None:
+            raise MissingCodeError("Its env_kwargs hold code: pass them to symrl.load again.")
+        return {} if made["kwargs"] is None else dict(recipes.build(made["kwargs"]))
 
     def _wrappers_obstacle(self, saved: list[str | None]) -> str | None:
         if None in saved:

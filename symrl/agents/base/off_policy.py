@@ -217,7 +217,9 @@ class OffPolicyAgent(Agent):
 
     def _whole_update(self, ctx: Context, batch: Batch, shown: Batch | None = None) -> Batch:
         def update() -> Batch:
-            return named_metrics(self.update(ctx, batch))
+            return self._registry.metrics.held(
+                ctx, named_metrics(self.update(ctx, batch)), self.policy.params.device
+            )
 
         metrics = update() if shown is None else self._guide.blend(update, shown)
         if self._average is not None:

@@ -116,7 +116,7 @@ class OnPolicyAgent(Agent):
         }
 
     def _run_minibatches(self, order: np.ndarray, data: Batch) -> Batch:
-        return named_metrics(self._minibatches(order, data))
+        return self._minibatches(order, data)
 
     def _order(self, data: Batch) -> np.ndarray:
         """The rows, as `(epochs, minibatches, B)`, or with a memory `(..., T, B / T)`."""
@@ -255,8 +255,9 @@ class OnPolicyAgent(Agent):
         super()._start_from_policy(demonstrations)
         self.rollout.set_state(None)  # those steps are another policy's
 
-    def _on_rows(self, ctx: Context, rows: tf.Tensor, data: Batch) -> Batch | None:
-        return self.update(ctx, self._minibatch(rows, data))
+    def _on_rows(self, ctx: Context, rows: tf.Tensor, data: Batch) -> Batch:
+        metrics = named_metrics(self.update(ctx, self._minibatch(rows, data)))
+        return self._registry.metrics.held(ctx, metrics, self.policy.params.device)
 
     def _minibatch(self, rows: tf.Tensor, data: Batch) -> Batch:
         batch = nests.apply(lambda leaf: tf.gather(leaf, tf.reshape(rows, [-1])), data)

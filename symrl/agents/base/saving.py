@@ -29,6 +29,7 @@ def content(agent: Saveable, setup: Setup, replay: bool) -> State:
         "home": classes.name_of(kind),
         "config": agent.config.record(),
         "env": source.origin,
+        "made_by": source.made_by,
         "observation_space": space_to_record(source.spec.observation_space),
         "action_space": space_to_record(source.spec.action_space),
         "recipes": recipes,

@@ -77,6 +77,8 @@ class Collector:
         self._waiting = set(range(count))
         """Those that need a reset."""
         self._ended: dict[int, State] = {}
+        self._paid = [0.0] * count
+        """What has been taken from each one's score in the middle of its episode."""
         self._shown: dict[int, State] = {}
         """The extras that came with each one's latest observation, of those that a reset gives."""
 
@@ -119,7 +121,7 @@ class Collector:
         for env in (env for env in ended if self._columns.worker[env] != ABSENT):
             numbers, score = infos.numbers(ended[env]), self._scores[env]
             total = None if score is None else score(numbers)
-            total = self.slots.returns.array.item(env) if total is None else total
+            total = self.slots.returns.array.item(env) if total is None else total + self._paid[env]
             found[env] = Episode(total, self._lengths.item(env), numbers)
         return found
 
@@ -236,9 +238,12 @@ class Collector:
     def _episode_state(self, env: int) -> State:
         """All that goes on with an environment that can restore itself."""
         slots = self.slots
+        if score := self._scores[env]:
+            self._paid[env] += score({}) or 0
         buffers = slots.returns, slots.lengths, *([slots.mask] if slots.mask else [])
         return {
             "rows": [x.array[env, ...].copy() for x in buffers],
+            "paid": self._paid[env],
             "shown": self._shown.get(env, {}),
         }
 
@@ -250,7 +255,12 @@ class Collector:
             cast(Buffer, buffer).array[env] = row
         for leaf, row in zip(self._obs, saved["obs"] or (), strict=False):
             leaf[env] = row
-        self._shown[env] = dict(saved["episode"]["shown"])
+        self._shown[env], self._paid[env] = (
+            dict(saved["episode"]["shown"]),
+            saved["episode"]["paid"],
+        )
+        if score := self._scores[env]:
+            score({})
         (self._waiting.add if saved["obs"] is None else self._waiting.discard)(env)
 
     def _observation(self, env: int) -> list[np.ndarray] | None:
@@ -286,8 +296,8 @@ class Collector:
     def _rebuild(self, env: int, saved: State) -> str | None:
         """Brings an environment to where it stood, as far as possible. Says what is in the way."""
         return (
-            "an environment needs get_state and set_state, or to be made from an id, and to be "
-            "stepped in this process"
+            "an environment must be stepped in this process, and be made from an id or have a "
+            "get_state that holds all of it"
         )
 
     def _set_statistics(self, env: int, states: list[State]) -> None:
@@ -313,7 +323,7 @@ class Collector:
     def _count_episode(self, env: int) -> None:
         self._episodes[env] += 1
         self._waiting.discard(env)
-        self._lengths[env] = self.slots.returns.array[env] = 0
+        self._lengths[env] = self.slots.returns.array[env] = self._paid[env] = 0
 
     def _restart(self, ended: list[int]) -> None:
         raise NotImplementedError

@@ -12,6 +12,7 @@ from numpy.typing import DTypeLike
 
 from symrl.checkpoint import codec
 from symrl.envs import infos
+from symrl.envs.inspection import fingerprint
 from symrl.envs.members import AsyncMembers, LocalMembers
 from symrl.envs.sources import EnvSource, core, method_of
 from symrl.envs.statistics import Statistics
@@ -68,8 +69,8 @@ class VectorCollector(Collector):
             )
 
     def _asked_mask(self, env: int) -> object:
-        if isinstance(self._asked, Mapping):  # of mixed actions
-            return infos.of_member(env, self._asked, self.count)
+        if self.is_mixed and self.members.is_shared:  # a batch for each part
+            return nests.apply(lambda rows: None if rows is None else rows[env], self._asked)
         return None if self._asked is None else self._asked[env]
 
     def abandon(self) -> None:
@@ -85,12 +86,12 @@ class VectorCollector(Collector):
         is_whole = self.members.is_shared and self.members.snapshots[0].are_whole
         if self._latest is not None and is_whole and codec.is_data(own):
             states = [x | {"episode": self._episode_state(env)} for env, x in enumerate(states)]
-            states[0]["vector"] = copy.deepcopy(own)
+            states[0] |= {"vector": copy.deepcopy(own), "fingerprint": fingerprint(self._vector)}
         return states
 
     def resume(self, state: list[State], statistics: list[State]) -> list[int]:
         is_whole = len(state) == self.count and state[0]["episode"] and self.members.restored
-        if not is_whole:
+        if not (is_whole and state[0]["fingerprint"] == fingerprint(self._vector)):
             return super().resume(state, statistics)
         own = copy.deepcopy(state[0]["vector"])
         self._latest, self._resetting, self._told_on_reset, self._told, self._asked = own
