@@ -58,7 +58,8 @@ generate: $(VENV)/.dev
 	$(BIN)/python tools/generate.py
 
 bench: $(VENV)/.dev $(PEERS)/.installed
-	$(BIN)/python benchmarks/speed.py --peers $(PEERS)/bin/python $(if $(BEFORE),--before $(BEFORE)) $(CASES)
+	$(BIN)/python benchmarks/speed.py --peers $(PEERS)/bin/python $(if $(BEFORE),--before $(BEFORE)) \
+		$(if $(CASES),$(CASES),--picture docs/speed.png)
 	$(if $(CASES),,$(BIN)/python benchmarks/native.py)
 	$(if $(CASES),,$(BIN)/python benchmarks/graph_loop.py --peers $(PEERS)/bin/python)
 	$(if $(CASES),,$(BIN)/python benchmarks/time_to_target.py --peers $(PEERS)/bin/python)

@@ -1,7 +1,7 @@
-"""Learning runs: does each agent reach its goal within its budget of steps?
+"""Learning runs: what does each agent score after a budget of steps?
 
-Runs go one after another; start one process for each core to use them all. The last column of
-the table is a fresh evaluation, on starting states that no decision was based on.
+Runs go one after another; start one process for each core to use them all. The score is a
+fresh evaluation, on starting states that no decision was based on.
 """
 
 import argparse
@@ -22,11 +22,11 @@ class Task:
     agent: str
     env: str
     steps: int
-    goal: float
     options: dict = field(default_factory=dict)
     episodes: int = 20
-    stop: str | None = None
-    """What ends a long run early at the goal: "evaluation", or the last 20 "training" episodes."""
+    goal: float | None = None
+    stop: str = "evaluation"
+    """What ends a run at its goal: an "evaluation", or the last 20 "training" episodes."""
 
 
 class Strict(gym.Wrapper):
@@ -54,7 +54,8 @@ ATARI = {
     "wrappers": ["AtariPreprocessing", "FrameStackObservation(4)"],
     "n_envs": 8,
 }
-ROBOTS, GOALS = ("HalfCheetah", "Hopper", "Walker2d", "Ant", "Humanoid"), "gymnasium_robotics:"
+ROBOTS = "HalfCheetah-v5", "Hopper-v5", "Walker2d-v5", "Ant-v5", "Humanoid-v5"
+GOALS = "gymnasium_robotics:"
 TAXI = {"action_masks": True, "wrappers": [Strict]}
 PPO_TAXI = {
     "n_envs": 8,
@@ -66,86 +67,53 @@ RAM = {
     "env_kwargs": {"obs_type": "ram"},
     "n_envs": 8,
     "gamma": 0.98,
+    "epochs": 4,
     "normalize_observations": True,
 }
+SLOW = {"episodes": 3, "stop": "training"}
+REPLAY_AGENTS = "DDPG", "TD3", "SAC", "TQC", "XQC", "TD7"
+
+
+def each(agents, envs, steps, **task):
+    return {
+        f"{agent}-{env.partition('-')[0]}".lower(): Task(agent, env, steps, **task)
+        for agent in agents
+        for env in envs
+    }
+
+
 TASKS = {
-    "ddpg-pendulum": Task("DDPG", "Pendulum-v1", 15_000, -200, episodes=50),
-    "td3-pendulum": Task("TD3", "Pendulum-v1", 15_000, -200, episodes=50),
-    "sac-pendulum": Task("SAC", "Pendulum-v1", 15_000, -200, episodes=50),
-    "ddpg-mountaincar": Task("DDPG", "MountainCarContinuous-v0", 100_000, 90, stop="evaluation"),
-    "ppo-cartpole": Task("PPO", "CartPole-v1", 60_000, 475),
-    "penalty-cartpole": Task("PenaltyPPO", "CartPole-v1", 150_000, 475),
-    "pg-cartpole": Task("PolicyGradient", "CartPole-v1", 400_000, 475, stop="evaluation"),
-    "pgpe-cartpole": Task("PGPE", "CartPole-v1", 400_000, 475, stop="evaluation"),
-    "ppo-acrobot": Task("PPO", "Acrobot-v1", 150_000, -100),
-    "ppo-invertedpendulum": Task("PPO", "InvertedPendulum-v5", 100_000, 950),
+    **each(REPLAY_AGENTS, ROBOTS, 100_000, episodes=10),
+    **each(REPLAY_AGENTS, ["InvertedPendulum-v5"], 30_000, episodes=10),
+    **each(REPLAY_AGENTS, ["InvertedDoublePendulum-v5", "Reacher-v5"], 50_000),
+    **each(REPLAY_AGENTS, ["Pendulum-v1"], 15_000, episodes=50),
+    **each(["PPO"], ROBOTS, 1_000_000, episodes=10),
+    **each(["PPO", "DQN"], ["CartPole-v1"], 50_000),
+    **each(["PPO", "DQN"], ["Acrobot-v1"], 100_000, episodes=50),
+    **each(["DQN"], ["LunarLander-v3", "MountainCar-v0"], 150_000, episodes=50),
+    "ddpg-mountaincar": Task("DDPG", "MountainCarContinuous-v0", 100_000, goal=90),
+    "penalty-cartpole": Task("PenaltyPPO", "CartPole-v1", 150_000),
+    "pg-cartpole": Task("PolicyGradient", "CartPole-v1", 400_000, goal=475),
+    "pgpe-cartpole": Task("PGPE", "CartPole-v1", 400_000, goal=475),
     "ppo-boxing": Task(
-        "PPO",
-        "ALE/Boxing-v5",
-        500_000,
-        35,
-        RAM | {"epochs": 4, "entropy_weight": 0.01},
-        episodes=3,
-        stop="training",
+        "PPO", "ALE/Boxing-v5", 500_000, RAM | {"entropy_weight": 0.01}, goal=35, **SLOW
     ),
     "penalty-boxing": Task(
         "PenaltyPPO",
         "ALE/Boxing-v5",
         500_000,
-        15,
-        RAM | {"rollout_steps": 512, "epochs": 4, "target_kl": 0.02},
-        episodes=3,
-        stop="training",
+        RAM | {"rollout_steps": 512, "target_kl": 0.02},
+        goal=15,
+        **SLOW,
     ),
-    **{  # no defaults were chosen on these, except DDPG's on InvertedPendulum
-        f"{agent.lower()}-{env.lower()}": Task(agent, f"{env}-v5", 30_000, goal)
-        for agent in ("DDPG", "TD3", "SAC")
-        for env, goal in {
-            "InvertedPendulum": 950,
-            "InvertedDoublePendulum": 9100,
-            "Reacher": -3.75,
-        }.items()
-    },
-    **{
-        f"{agent.lower()}-{env.lower()}": Task(agent, f"{env}-v5", 100_000, goal, episodes=10)
-        for agent, goals in {"TD3": (5500, 1200), "SAC": (6500, 2000)}.items()
-        for env, goal in zip(("HalfCheetah", "Hopper"), goals, strict=True)
-    },
-    **{
-        f"{agent.lower()}-{env.lower()}": Task(agent, f"{env}-v5", 100_000, goal, episodes=10)
-        for agent, goals in {
-            "TD7": (9800, 2800, 3900, 3200, 3000),
-            "DDPG": (6300, 2500, 0, 0, 0),
-        }.items()
-        for env, goal in zip(ROBOTS, goals, strict=True)
-    },
-    "td7-invertedpendulum": Task("TD7", "InvertedPendulum-v5", 30_000, 950),
-    "td7-pendulum": Task("TD7", "Pendulum-v1", 15_000, -200, episodes=50),
-    "tqc-pendulum": Task("TQC", "Pendulum-v1", 15_000, -200, episodes=50),
-    "tqc-halfcheetah": Task("TQC", "HalfCheetah-v5", 100_000, 6500, episodes=10),
-    "xqc-pendulum": Task("XQC", "Pendulum-v1", 15_000, -200, episodes=50),
-    "xqc-inverteddoublependulum": Task("XQC", "InvertedDoublePendulum-v5", 50_000, 9100),
-    "xqc-reacher": Task("XQC", "Reacher-v5", 50_000, -3.75, episodes=100),
-    **{
-        f"xqc-{env.lower()}": Task("XQC", f"{env}-v5", 100_000, goal, episodes=10)
-        for env, goal in zip(ROBOTS, (8500, 3000, 3600, 3000, 3000), strict=True)
-    },
-    **{
-        f"ppo-{env.lower()}": Task("PPO", f"{env}-v5", 1_000_000, goal, episodes=10)
-        for env, goal in zip(ROBOTS, (3000, 2300, 3000), strict=False)
-    },
-    "memory-cartpole": Task("PPO", "CartPole-v1", 200_000, 475, BLIND),
-    "memory-pendulum": Task("PPO", "Pendulum-v1", 300_000, -250, BLIND, episodes=50),
-    "ppo-pong": Task("PPO", "ALE/Pong-v5", 1_000_000, 0, ATARI, episodes=3, stop="training"),
-    "dqn-cartpole": Task("DQN", "CartPole-v1", 50_000, 475),
-    "dqn-acrobot": Task("DQN", "Acrobot-v1", 100_000, -85, episodes=50),
-    "dqn-lunarlander": Task("DQN", "LunarLander-v3", 150_000, 200, episodes=50),
-    "dqn-mountaincar": Task("DQN", "MountainCar-v0", 150_000, -110, episodes=50),
-    "dqn-taxi": Task("DQN", "Taxi-v4", 100_000, 7, TAXI, episodes=200),
-    "ppo-taxi": Task("PPO", "Taxi-v4", 400_000, 7, TAXI | PPO_TAXI, episodes=200),
-    # Their goal is a success rate. Fetch needs a MuJoCo before 4.2.
-    "sac-fetchreach": Task("SAC", f"{GOALS}FetchReach-v4", 20_000, 0.9, {"hindsight": 4}, 100),
-    "sac-umaze": Task("SAC", f"{GOALS}PointMaze_UMaze-v3", 100_000, 0.9, {"hindsight": 4}, 100),
+    "memory-cartpole": Task("PPO", "CartPole-v1", 200_000, BLIND),
+    "memory-pendulum": Task("PPO", "Pendulum-v1", 300_000, BLIND, episodes=50),
+    "ppo-pong": Task("PPO", "ALE/Pong-v5", 1_000_000, ATARI, goal=0, **SLOW),
+    "dqn-taxi": Task("DQN", "Taxi-v4", 100_000, TAXI, episodes=200),
+    "ppo-taxi": Task("PPO", "Taxi-v4", 400_000, TAXI | PPO_TAXI, episodes=200),
+    # Fetch needs a MuJoCo before 4.2.
+    "sac-fetchreach": Task("SAC", f"{GOALS}FetchReach-v4", 20_000, {"hindsight": 4}, 100),
+    "sac-umaze": Task("SAC", f"{GOALS}PointMaze_UMaze-v3", 100_000, {"hindsight": 4}, 100),
 }
 
 
@@ -158,15 +126,16 @@ def run(name, seed, overrides, unit):
         options["policy"] = symrl.AtariRAMPolicy(18)
     if name == "ddpg-mountaincar":
         options["noise"] = symrl.OrnsteinUhlenbeckNoise()
-    returns, curve = [], []
+    returns = []
 
     def watch(agent, row):
         if "episode_return" in row:
             returns.extend([row["episode_return"] / unit] * (row["episodes"] - len(returns)))
-            curve.append((row["steps"], round(float(np.mean(returns[-20:])), 1)))
             if task.stop == "training":  # these take minutes
-                print(name, seed, *curve[-1], file=sys.stderr)
-        return task.stop == "training" and len(returns) >= 20 and curve[-1][1] >= task.goal
+                print(name, seed, row["steps"], np.mean(returns[-20:]).round(1), file=sys.stderr)
+        return (
+            task.stop == "training" and len(returns) >= 20 and np.mean(returns[-20:]) >= task.goal
+        )
 
     stop = {"target_return": task.goal, "eval_every": task.steps // 20, "eval_episodes": 20}
     with getattr(symrl, task.agent)(task.env, seed=seed, **options) as agent:
@@ -174,7 +143,7 @@ def run(name, seed, overrides, unit):
             task.steps,
             progress=False,
             callbacks=[watch],
-            **(stop if task.stop == "evaluation" else {}),
+            **(stop if task.goal and task.stop == "evaluation" else {}),
         )
         seconds, cpu = time.perf_counter() - start, time.process_time() - cpu
         final = agent.evaluate(task.episodes, seed=1000 + seed)
@@ -183,10 +152,9 @@ def run(name, seed, overrides, unit):
         **({} if unit == 1 else {"unit": unit}),
         "seconds": round(seconds),
         "cpu": round(cpu),
-        "training": curve[-1][1],
+        "training": round(float(np.mean(returns[-20:])), 1),
         "evaluation": round(final.mean / unit, 2),
         **({} if final.success_rate is None else {"success": final.success_rate}),
-        "curve": curve,
     }
 
 
@@ -198,16 +166,12 @@ def main():
         "--set", default="{}", help="options as a Python dict, in place of the defaults"
     )
     parser.add_argument("--unit", type=float, default=1, help="multiply the rewards by this")
-    parser.add_argument("--out", help="append each result, with its curve, to this file as JSON")
+    parser.add_argument("--out", help="append each result to this file as JSON")
     arguments = parser.parse_args()
     for name in arguments.tasks:
         for seed in arguments.seeds:
             result = run(name, seed, ast.literal_eval(arguments.set), arguments.unit)
-            print(
-                *(f"{key} {value}" for key, value in result.items() if key != "curve"),
-                sep="  ",
-                flush=True,
-            )
+            print(*(f"{key} {value}" for key, value in result.items()), sep="  ", flush=True)
             if arguments.out:
                 with open(arguments.out, "a") as file:
                     print(json.dumps(result), file=file)

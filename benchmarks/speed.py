@@ -15,6 +15,18 @@ import time
 from pathlib import Path
 
 PEERS = ["sbx", "sb3"]
+LABELS = {"sbx": "SBX", "sb3": "Stable-Baselines3", "rltools": "RLtools", "rejax": "rejax"}
+PICTURED = {
+    "DDPG Pendulum-v1 64 every 1": "DDPG, Pendulum, width 64",
+    "SAC Pendulum-v1 64 every 1": "SAC, Pendulum, width 64",
+    "SAC HalfCheetah-v5 256 every 1": "SAC, HalfCheetah, width 256",
+    "DQN CartPole-v1 64 every 1": "DQN, CartPole",
+    "PPO CartPole-v1": "PPO, CartPole",
+    "PPO Pong": "PPO, Pong's pixels",
+    "SAC UnitPendulum-v1 64 every 1 against RLtools": "SAC, Pendulum, against C++",
+    "TD3 symrl/Pendulum-v1 64 every 1": "TD3, Pendulum as a graph",
+    "PPO symrl/CartPole-v1, 64 environments": "PPO, CartPole as a graph",
+}
 
 
 def cases():
@@ -77,6 +89,7 @@ class Contestant:
 
 
 def race(name, case, contestants, rounds):
+    """Returns the ratios of symrl to each peer, round by round."""
     kind, settings, steps, others = case
     field = [c for c in contestants if c.library.split()[0] in ("symrl", *others)]
     if "symrl/" in name:  # an earlier checkout may have no twins
@@ -96,7 +109,7 @@ def race(name, case, contestants, rounds):
 
     print(f"\n{name}")
     ours = rates[field[0]]
-    rivals = {}
+    rivals, found = {}, {}
     for one in field:  # a peer's thread settings share a line; symrl's do not
         rivals.setdefault(one.name if one.library == "symrl" else one.library, []).append(one)
     for group in rivals.values():
@@ -106,6 +119,31 @@ def race(name, case, contestants, rounds):
         print(
             f"  {best.name:16} {spread(rates[best]):>28} /s  set-up {first[best]:4.1f} s{against}"
         )
+        found[best.library] = ratios
+    return {peer: found[peer] for peer in LABELS if peer in found}
+
+
+def draw(results, path):
+    from matplotlib.figure import Figure
+
+    shown = {title: results[name] for name, title in PICTURED.items() if name in results}
+    figure = Figure(figsize=(8.5, 0.8 + 0.5 * len(shown)), layout="constrained")
+    axes, colors = figure.subplots(), {peer: f"C{i}" for i, peer in enumerate(LABELS)}
+    for row, ratios in enumerate(shown.values()):
+        for place, (peer, values) in enumerate(ratios.items()):
+            y, ratio = row + 0.38 * (place - (len(ratios) - 1) / 2), statistics.median(values)
+            axes.barh(y, ratio - 1, 0.34, left=1, color=colors[peer])
+            axes.text(
+                max(ratio, 1) * 1.04, y, f"{ratio:.1f} times {LABELS[peer]}", va="center", size=8
+            )
+    axes.set_yticks(range(len(shown)), shown, size=9)
+    axes.set(
+        xscale="log", xlim=(1, 150), xlabel="symrl's steps a second, as a multiple of the peer's"
+    )
+    axes.set_xticks(ticks := [1, 2, 5, 10, 20, 50], map(str, ticks))
+    axes.invert_yaxis()
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.savefig(path, dpi=110)
 
 
 def spread(values, form=",.0f"):
@@ -118,6 +156,7 @@ def main():
     parser.add_argument("--libraries", nargs="*", default=[*PEERS, "rltools", "rejax"])
     parser.add_argument("--before", help="another checkout of symrl, to race against too")
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--picture", help="a file to draw the main ratios in")
     parser.add_argument("only", nargs="*", help="run the cases whose names contain one of these")
     arguments = parser.parse_args()
 
@@ -137,11 +176,15 @@ def main():
     }
     print("Import:", ", ".join(f"{name} {seconds:.1f} s" for name, seconds in imports.items()))
     print("Medians, with the range over the rounds. Set-up covers building, warm-up and compiling.")
-    for name, case in cases().items():
-        if not arguments.only or any(part in name for part in arguments.only):
-            race(name, case, contestants, arguments.rounds)
+    results = {
+        name: race(name, case, contestants, arguments.rounds)
+        for name, case in cases().items()
+        if not arguments.only or any(part in name for part in arguments.only)
+    }
     for one in contestants:
         one.close()
+    if arguments.picture:
+        draw(results, arguments.picture)
 
 
 if __name__ == "__main__":

@@ -30,6 +30,13 @@ def test_it_spans_a_tenth_of_the_updates_and_at_most_the_option():
     np.testing.assert_allclose(agent.greedy_policy.get_parameters_flat(), mean, atol=1e-6)
 
 
+def test_it_begins_after_one_span():
+    agent = small("DDPG", "Pendulum-v1", averaged_updates=100).train(90, progress=False)
+    assert 50 < agent.updates < 100
+    assert agent.predict(OBS) == agent.policy.predict(OBS)
+    assert agent.train(60, progress=False).predict(OBS) != agent.policy.predict(OBS)
+
+
 def test_all_that_acts_greedily_uses_it_and_learning_does_not(tmp_path):
     agent, plain = trained(), small("DDPG", "Pendulum-v1", averaged_updates=0, policy_lr=0.003)
     assert plain.greedy_policy is plain.train(110, progress=False).policy
@@ -57,11 +64,13 @@ def test_an_agent_that_only_acts_has_it_too(network, tmp_path):
     class Lost(symrl.DDPG):
         def __init__(self, env):
             policy = symrl.DeterministicMLPPolicy(gym.make(env), network=network)
-            super().__init__(env, policy=policy, hidden=policy.hidden or (8,), warmup_steps=10)
+            options = {"hidden": policy.hidden or (8,), "warmup_steps": 10, "averaged_updates": 9}
+            super().__init__(env, policy=policy, **options)
 
     (agent := Lost("Pendulum-v1").train(100, progress=False)).save(tmp_path / "agent")
-    with pytest.warns(UserWarning, match="not learn"):
-        loaded = symrl.load(tmp_path / "agent", acting_only=True)
+    loaded = symrl.load(tmp_path / "agent", acting_only=True)
+    with pytest.raises(symrl.SymrlError, match="not learn"):
+        loaded.train(1, progress=False)
     assert abs(agent.predict(OBS) - agent.policy.predict(OBS)) > 1e-4
     assert loaded.predict(OBS) == pytest.approx(agent.predict(OBS), abs=1e-6)
 

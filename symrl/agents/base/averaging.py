@@ -22,15 +22,16 @@ class PolicyAverage:
         return self._mean
 
     def follow(self, count: tf.Tensor) -> None:
-        """Within the compiled update number `count`."""
+        """Within the compiled update number `count`. For one span, it is the latest weights."""
+        has_begun = count >= self._span
         span = tf.clip_by_value(_YOUNG_SHARE * tf.cast(count, tf.float32), 1, self._span)
         for latest, mean in zip(self._source.params.cells, self._mean.params.cells, strict=True):
             if latest is mean:  # the normaliser's
                 continue
             new, old = latest.get(), mean.get()
-            # In this form a frozen weight keeps its bits.
-            is_float = latest.dtype.kind == "f"
-            mean.set(old + (new - old) / tf.cast(span, latest.dtype) if is_float else new)
+            if latest.dtype.kind == "f":  # in this form a frozen weight keeps its bits
+                new = tf.where(has_begun, old + (new - old) / tf.cast(span, latest.dtype), new)
+            mean.set(new)
 
     def catch_up(self) -> None:
         if self._present_lead() != self._lead:
