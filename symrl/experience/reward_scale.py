@@ -6,15 +6,17 @@ from collections.abc import Iterable
 import numpy as np
 
 from symrl.compiler.frontend.numpy_ops import as_number
-from symrl.compiler.frontend.recording import Buffer, Held
+from symrl.compiler.frontend.recording import Held
+from symrl.experience.lanes import Lanes
 from symrl.experience.transitions import ABSENT, Transitions
 from symrl.utils import checks
-from symrl.utils.types import MAX_ENVS, State
+from symrl.utils.types import State
 
 RECORDED, RELABELLED = -1, -2
 """In the place of an environment's number, for steps that none has just taken."""
 _TYPICAL_SHARE = 0.6  # of the limit, which leaves room for values above the typical one
 _SUMS = ("mean", "squares", "value_squares")
+_TOTALS = ("returns", "values")
 
 
 class RewardScale:
@@ -30,7 +32,7 @@ class RewardScale:
         self._gamma = gamma
         self.limit = math.inf
         """What scaled values must stay within, for a critic that cannot go beyond."""
-        self._running = Buffer.zeros((MAX_ENVS + 2, 2), np.float64)
+        self._running = Lanes((2,), np.float64)
         """Each environment's return, and one that goes on through time limits, as values do."""
         self.reset()
 
@@ -56,31 +58,33 @@ class RewardScale:
         self, env: int, rewards: Iterable[float], terminated: Iterable[bool], lasts: Iterable[bool]
     ) -> None:
         """Consecutive steps of one environment."""
-        (total, value), totals = self._running.array[env].tolist(), []
+        (total, value), totals = self._running[env].tolist(), []
         for reward, is_end, is_last in zip(rewards, terminated, lasts, strict=True):
             total, value = (self._gamma * x + float(reward) for x in (total, value))
             totals.append((total, value))
             total, value = 0.0 if is_last else total, 0.0 if is_end else value
-        self._running.array[env] = total, value
+        self._running[env] = total, value
         self._merge(np.array(totals), np.ones(len(totals), bool))
 
     def end_episode(self, env: int | None) -> None:
-        self._running.array[slice(None) if env is None else env, 0] = 0
+        for one in dict(self._running.items()) if env is None else [env]:
+            self._running[one][0] = 0
 
     def get_state(self) -> State:
         state: State = {"count": self._count} | dict(zip(_SUMS, self._sums.tolist(), strict=True))
-        for name, totals in zip(("returns", "values"), self._running.array.T, strict=True):
-            envs = [x - len(totals) * (x >= MAX_ENVS) for x in np.flatnonzero(totals).tolist()]
-            state[name] = [[env, totals.item(env)] for env in envs]
+        for place, name in enumerate(_TOTALS):
+            state[name] = [[env, x.item(place)] for env, x in self._running.items() if x[place]]
         return state
 
     def set_state(self, state: State) -> None:
         self._count = checks.integer("count", state["count"], at_least=0)
         self._sums = [checks.number(name, state[name]) for name in _SUMS]
-        self._running.set(0)
-        for name, totals in zip(("returns", "values"), self._running.array.T, strict=True):
+        for env, _ in self._running.items():
+            self._running[env] = 0
+        for place, name in enumerate(_TOTALS):
             for env, total in state[name]:
-                totals[int(env)] = total
+                (row := self._running[int(env)])[place] = total
+                self._running[int(env)] = row
 
     def _merge(self, totals: np.ndarray, is_present: np.ndarray) -> None:
         """Chan's formula for the variance of two groups."""

@@ -41,6 +41,8 @@ def rebuild(template: object, values: Iterable[object]) -> Any:
 
 
 def _rebuild(template: object, values: Iterator[object]) -> object:
+    if template is None:  # the usual leaf, which spares the slow test for a Mapping
+        return next(values)
     if isinstance(template, tuple):
         return tuple([_rebuild(child, values) for child in template])
     if isinstance(template, (dict, Mapping)):

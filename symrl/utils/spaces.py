@@ -24,8 +24,9 @@ class ObservationFormat:
         self, space: gym.Space, float_dtype: DTypeLike = np.float32, name: str = "obs"
     ) -> None:
         self._name = name
-        self._template = _as_nest(space)
-        if not (found := nests.leaves(self._template)):
+        nest = _as_nest(space)
+        self._template = nests.apply(lambda _: None, nest)
+        if not (found := nests.leaves(nest)):
             raise InvalidInputError(f"The space of {name} is empty: {space}.")
         self.paths = [path for path, _ in found]
         self.fields = [Field(nests.label((name, *path)), leaf, float_dtype) for path, leaf in found]
@@ -54,13 +55,13 @@ class ObservationFormat:
         """A checked copy of one observation."""
         if not self.is_nested:
             return self.fields[0].one(obs)
-        return self.join([f.one(x) for f, x in zip(self.fields, self.split(obs), strict=True)])
+        return self.join(self._checked(obs))
 
     def row(self, obs: object) -> list[np.ndarray]:
         """The checked leaves of one observation, as batches of one."""
         if not self.is_nested:
             return [self.fields[0].one(obs)[None]]
-        return [leaf[None] for leaf in self.split(self.one(obs))]
+        return [leaf[None] for leaf in self._checked(obs)]
 
     def batch(self, obs: object) -> Observation:
         """A checked copy of a batch."""
@@ -80,22 +81,25 @@ class ObservationFormat:
 
     def put(self, leaves: list[np.ndarray], row: int, obs: object) -> None:
         """Checks one observation, and writes it into a row of a batch's leaves."""
-        for place, value in enumerate(self.split(self.one(obs))):
+        for place, value in enumerate(self._checked(obs)):
             leaves[place][row] = value
 
     def rows(self, leaves: list[np.ndarray]) -> Sequence[Observation] | np.ndarray:
         """The leaves of a batch as a sequence of single observations."""
-        return nests.unstack(self.join(leaves)) if self.is_nested else leaves[0]
+        return [*map(self.join, zip(*leaves, strict=True))] if self.is_nested else leaves[0]
 
     def is_batch(self, obs: object) -> bool:
         """Whether `obs` has a batch axis."""
         field = self.fields[0]
         return checks.array(field.name, self.split(obs)[0]).ndim > len(field.shape)
 
+    def _checked(self, obs: object) -> list[np.ndarray]:
+        return [field.one(x) for field, x in zip(self.fields, self.split(obs), strict=True)]
+
 
 def _has_structure(value: object, template: object) -> bool:
     if isinstance(template, dict):
-        if not isinstance(value, Mapping):
+        if not isinstance(value, (dict, Mapping)):
             return False
         return all(k in value and _has_structure(value[k], child) for k, child in template.items())
     if not isinstance(template, tuple):

@@ -119,11 +119,10 @@ class ReplayBuffer(HasRecipe):
             worker = worker_key(worker)
         told = [] if self.hindsight is None else self.hindsight.examine(step)
         lane = worker if isinstance(worker, int) and 0 <= worker < MAX_ENVS else MAX_ENVS
-        following = ring.following.array
         with _adding:
             if first or lane == MAX_ENVS:
                 earlier = self._named.pop(worker, 0)
-                following[lane] = 0 if first else earlier
+                ring.following[lane] = 0 if first else earlier
             row = (*values, terminated, last, lane)
             list(map(banks.assign, self._slots, itertools.repeat(0), row))  # faster than a loop
             self._add_row()
@@ -305,8 +304,8 @@ class ReplayBuffer(HasRecipe):
 
     def _open_episodes(self) -> dict[Worker, int]:
         """The number of the newest step of each worker whose episode goes on."""
-        following = self._ring.following.array[:MAX_ENVS] if self._ring is not None else np.zeros(0)
-        lanes = {lane: int(following[lane]) for lane in np.flatnonzero(following).tolist()}
+        following = [] if self._ring is None else self._ring.following.items()
+        lanes = {lane: int(number) for lane, number in following if lane >= 0}
         return {worker: number - 1 for worker, number in (lanes | self._named).items()}
 
     def _reopen(self, newest: dict[Worker, int]) -> None:
@@ -314,7 +313,7 @@ class ReplayBuffer(HasRecipe):
         for worker, number in newest.items():
             self._named.pop(worker, None)
             if self._ring is not None and isinstance(worker, int) and 0 <= worker < MAX_ENVS:
-                self._ring.following.array[worker] = number + 1
+                self._ring.following[worker] = number + 1
             elif number >= 0:
                 self._named[worker] = number + 1
 

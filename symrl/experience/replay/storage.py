@@ -9,12 +9,13 @@ import numpy as np
 from symrl.compiler.frontend import recording
 from symrl.compiler.frontend.recording import Buffer, Held
 from symrl.errors import InvalidInputError
+from symrl.experience.lanes import Lanes
 from symrl.experience.replay.frames import Frames, is_stack
 from symrl.experience.replay.layout import Layout
 from symrl.experience.transitions import ABSENT, Transitions, numbered
 from symrl.utils import checks, nests
 from symrl.utils.fields import Column
-from symrl.utils.types import MAX_ENVS, Observation
+from symrl.utils.types import Observation
 
 # A row's link says how many rows later its episode goes on. Two values say that it does not:
 OPEN = 0  # Truncated, cut, or its worker's newest step: the value of next_obs counts.
@@ -56,7 +57,7 @@ class Ring:
         self.obs, self.next_obs = [*map(column, self.stored)], [*map(column, next_obs)]
         self.action, self.reward, *extras, self.link = map(column, others)
         self.extras = {x.name: buffer for x, buffer in zip(layout.extras, extras, strict=True)}
-        self.following = Buffer.zeros(MAX_ENVS + 1, np.int64)
+        self.following = Lanes((), np.int64)
         """For each environment, 1 more than the number of its open episode's newest step, or 0."""
 
     def __len__(self) -> int:
