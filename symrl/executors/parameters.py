@@ -2,7 +2,7 @@
 
 import fnmatch
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any
+from typing import Any, Protocol, Self
 
 import numpy as np
 import tensorflow as tf
@@ -10,12 +10,20 @@ import tensorflow as tf
 from symrl.compiler import devices
 from symrl.compiler.frontend import tracing
 from symrl.compiler.frontend.tracing import Cell
-from symrl.errors import CheckpointError, InvalidInputError
+from symrl.errors import CheckpointError, InvalidInputError, UsageError
 from symrl.executors.methods import concatenate, is_tensor, operand, reshape
 from symrl.graphs import Graph
 from symrl.graphs.initializers import constant
 from symrl.utils import checks
 from symrl.utils.seeds import check_seed
+
+
+class StateOwner(Protocol):
+    """Derives a `cell` from state of its own, and so overwrites what else is written there."""
+
+    cell: Cell
+
+    def sync_to(self, target: Self, tau: float) -> None: ...
 
 
 class Parameters(Mapping[str, Any]):
@@ -40,7 +48,7 @@ class Parameters(Mapping[str, Any]):
         flat = concatenate([np.zeros(0, self.dtype), *(values[name] for name in self.spans)])
         self.flat_cell = Cell("a parameter", flat, self.device)
         self.state_cells = {name: Cell(name, values[name], self.device) for name in graph.state}
-        self._borrowed: set[str] = set()
+        self._owners: dict[str, StateOwner] = {}
 
     def __len__(self) -> int:
         return len(self.spans)
@@ -58,6 +66,11 @@ class Parameters(Mapping[str, Any]):
         return reshape(self.flat_cell.get()[self.spans[name]], shape)
 
     def __setitem__(self, name: str, value: Any) -> None:
+        if name in self._owners:
+            raise UsageError(
+                f"{name} follows from statistics that would overwrite it. Copy them with "
+                "sync_weights_to from another part, or with the normaliser's set_state."
+            )
         cell = self.state_cells.get(name, self.flat_cell)
         value = _checked(name, value, self._shape(name), cell.dtype)
         if name in self.spans:
@@ -86,8 +99,14 @@ class Parameters(Mapping[str, Any]):
                 f"Cannot sync different networks: {_layout(self.graph)} "
                 f"and {_layout(target.graph)}."
             )
+        # A compiled step syncs a target network, whose normaliser nothing feeds.
+        owners = {} if tracing.current() else target._owners  # noqa: SLF001
+        owners = {name: owner for name, owner in owners.items() if name in self._owners}
+        for name, owner in owners.items():
+            if owner is not self._owners[name]:
+                self._owners[name].sync_to(owner, tau)
         for mine, theirs in zip(self.cells, target.cells, strict=True):
-            if mine is theirs:
+            if mine is theirs or any(theirs is owner.cell for owner in owners.values()):
                 continue
             if mine.dtype.kind != "f" or (isinstance(tau, float) and tau == 1):
                 theirs.set(mine.get())
@@ -115,10 +134,9 @@ class Parameters(Mapping[str, Any]):
     def cells(self) -> list[Cell]:
         return [self.flat_cell, *self.state_cells.values()]
 
-    def borrow_state(self, cells: Mapping[str, Cell]) -> None:
+    def borrow_state(self, name: str, owner: StateOwner) -> None:
         """Uses state that something else owns and saves, such as a normaliser's statistics."""
-        self.state_cells |= cells
-        self._borrowed |= set(cells)
+        self.state_cells[name], self._owners[name] = owner.cell, owner
 
     def named(self, flat: Any) -> dict[str, Any]:
         """A flat array or tensor, split by parameter."""
@@ -153,7 +171,7 @@ class Parameters(Mapping[str, Any]):
         return outputs
 
     def own_state(self) -> list[str]:
-        return [name for name in self.state_cells if name not in self._borrowed]
+        return [name for name in self.state_cells if name not in self._owners]
 
     def _shape(self, name: str) -> tuple[int, ...]:
         declared = self.graph.parameters.get(name) or self.graph.state.get(name)

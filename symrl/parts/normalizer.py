@@ -1,7 +1,9 @@
 """Running statistics of observations."""
 
 import contextlib
+import math
 from collections.abc import Iterator
+from typing import Self
 
 import numpy as np
 import tensorflow as tf
@@ -105,6 +107,19 @@ class ObservationNormalizer(HasState):
         super().set_state(state)
         self._is_young = self.count == len(self._first)
         self._publish(self._applied)
+
+    def sync_to(self, target: Self, tau: float) -> None:
+        """Sets the statistics of `target` to (1 - tau) * target + tau * self."""
+        if not np.array_equal(self._is_box, target._is_box):
+            raise InvalidInputError(
+                f"Cannot sync the normalisers of {self.observation_space} and "
+                f"{target.observation_space}, which standardise different features."
+            )
+        new, old = self.get_state(), target.get_state()
+        if 0 < tau < 1:  # no rows give these statistics, so there are none to review
+            new = {k: (1 - tau) * old[k] + tau * new[k] for k in new.keys() - {"first"}}
+            new |= {"count": math.ceil(new["count"]), "first": old["first"][:0]}
+        target.set_state(new if tau else old)
 
     @contextlib.contextmanager
     def as_if_grown(self) -> Iterator[None]:

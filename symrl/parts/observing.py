@@ -314,7 +314,7 @@ class ObservingPart(Part):
 
     def _adopt(self, executor: Executor) -> None:
         if self.normalizer is not None:
-            executor.params.borrow_state({STATE_NAME: self.normalizer.cell})
+            executor.params.borrow_state(STATE_NAME, self.normalizer)
         super()._adopt(executor)
 
     def get_state(self) -> State:

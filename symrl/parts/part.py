@@ -150,7 +150,10 @@ class Part(HasRecipe):
         _updater_of(self).apply(self.executor.requested(self.params.named(gradient)), self.params)
 
     def sync_weights_to(self, target: "Part", tau: float = 1.0) -> None:
-        """Sets the weights of the part `target` to (1 - tau) * target + tau * self."""
+        """Sets the weights of the part `target` to (1 - tau) * target + tau * self.
+
+        If it has another normaliser, that one's statistics move in the same way.
+        """
         if not isinstance(target, Part):
             raise InvalidInputError(f"The target must be a policy or critic, got {target!r:.80}.")
         self.params.sync_to(target.params, tau)

@@ -1,6 +1,7 @@
 """What all policies offer: acting on one observation or on a batch, and export."""
 
 import functools
+from collections.abc import Mapping
 from typing import ClassVar, cast
 
 import numpy as np
@@ -12,7 +13,7 @@ from symrl.executors import Executor
 from symrl.executors.exporting import Snapshot
 from symrl.executors.methods import Array, Operand, graph_method, same_rows
 from symrl.executors.single import HostFunction
-from symrl.experience.masks import NEXT_MASK, Mask, mask_within
+from symrl.experience.masks import MASK, NEXT_MASK, Mask, mask_within
 from symrl.export.model import Port, port_names
 from symrl.graphs.concrete import concrete_function
 from symrl.graphs.graph import STATE
@@ -125,6 +126,12 @@ class Policy(ObservingPart):
         same_rows(obs=leaves[0], **further)
         return (*leaves, *further.values())
 
+    def _seen(self, obs: Observation) -> Observation:
+        """Without the ignored keys, which may hold anything when it only acts."""
+        if not self.ignore or not isinstance(obs, Mapping):
+            return obs
+        return {key: x for key, x in obs.items() if key == MASK or key not in self.ignore}
+
     def _require_no_memory(self) -> None:
         if self.graph.state_size:
             raise UsageError(
@@ -161,7 +168,7 @@ class Policy(ObservingPart):
         if mask is None and self._is_plain:
             return self.actor()(*self.observation_format.row(obs))[0][0]
         self._require_no_memory()
-        return self._for_env(self.actor()(*self.inputs(obs, mask, False))[0][0])
+        return self._for_env(self.actor()(*self.inputs(self._seen(obs), mask, False))[0][0])
 
     def _for_env(self, action: np.ndarray) -> np.ndarray:
         field = self.action_field
@@ -183,7 +190,7 @@ class Policy(ObservingPart):
         if (field := self.state_field) is None:
             return self.predict(obs, mask=mask), None
         is_batch = self.view.format.is_batch(obs)
-        leaves = self.inputs(obs, mask, is_batch)
+        leaves = self.inputs(self._seen(obs), mask, is_batch)
         states = np.zeros((rows := len(leaves[0]), field.size), field.dtype)
         if state is not None:
             states[:] = field.batch(state, rows) if is_batch else field.one(state)
@@ -196,7 +203,7 @@ class Policy(ObservingPart):
 
         A masked policy also needs `mask`, `(B, choices)`.
         """
-        return self._actions(self._observations(obs, mask))
+        return self._actions(self._observations(self._seen(obs), mask))
 
     def predict(self, obs: Observation, *, mask: ArrayLike | None = None) -> np.ndarray:
         """Gives what `env.step` takes: the greedy action, in the dtype of the action space.
@@ -209,7 +216,7 @@ class Policy(ObservingPart):
             One action, or `(B, *action_shape)`.
         """
         if self.view.format.is_batch(obs):
-            actions = self._actions(self._observations(obs, mask))
+            actions = self._actions(self._observations(self._seen(obs), mask))
         else:
             actions = self.action_field.flat(self.get_action(obs, mask=mask))
         return self.action_field.nested(actions)

@@ -86,7 +86,7 @@ class StochasticPolicy(Policy):
         if not sample:
             return super().get_action(obs, mask=mask)
         self._require_no_memory()
-        row = self.inputs(obs, mask, False)
+        row = self.inputs(self._seen(obs), mask, False)
         noise = self.streams.draw(self.noise_kind, (1, self.noise_size))
         return self._for_env(self.actor(1, sampling=True)(*row, noise)[0][0])
 

@@ -83,3 +83,10 @@ def test_weights_that_the_user_sets_count_at_once(backend):
     assert agent.predict(OBS) == agent.policy.predict(OBS)
     agent.policy.params["out_bias"] = [-9.0]
     assert agent.train(4, progress=False).greedy_policy.params["out_bias"] < -8
+
+
+def test_weights_that_are_set_on_the_mean_hold_for_both():
+    agent = trained()
+    agent.greedy_policy.params["out_bias"] = [9.0]
+    assert agent.predict(OBS) == agent.policy.predict(OBS) == pytest.approx(2)
+    assert agent.train(4, progress=False).greedy_policy.params["out_bias"] > 8

@@ -36,8 +36,11 @@ def test_the_critic_needs_the_key_and_the_policy_does_not(name, options, tmp_pat
     agent, other = symrl.load(tmp_path / "saved"), WHOLE | {"wind": OTHER_WIND}
     actions = agent.player()(SEEN)
     assert np.ptp(actions) > 0
-    for obs in (WHOLE, other):
+    unknown = WHOLE | {"wind": WIND * np.nan}
+    for obs in (WHOLE, other, unknown):
         np.testing.assert_array_equal(agent.player()(obs), actions)
+    first = {key: x[0] for key, x in unknown.items()}
+    np.testing.assert_allclose(agent.player()(first), actions[0], atol=1e-6)
     np.testing.assert_allclose(agent.player()({"place": PLACE[0]}), actions[0], atol=1e-6)
     assert np.not_equal(values(agent, WHOLE), values(agent, other)).all()
 

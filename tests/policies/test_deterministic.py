@@ -238,3 +238,45 @@ def test_bad_input_is_refused_and_changes_nothing(action, message):
     with pytest.raises(symrl.SymrlError, match=message):
         action(policy)
     np.testing.assert_array_equal(policy.get_parameters_flat(), before)
+
+
+def fed(kind, obs):
+    part = make(kind, normalizer=symrl.ObservationNormalizer(SPEC))
+    part.normalizer.update(obs)
+    return part
+
+
+@pytest.mark.parametrize("kind", [DeterministicMLPPolicy, ContinuousMLPQ])
+@pytest.mark.parametrize("rows", [5, 100])
+@pytest.mark.parametrize("way", ["sync", "state"])
+def test_copied_weights_bring_statistics_that_go_on_from_there(kind, rows, way):
+    seen = np.random.default_rng(1).normal(4, 3, (rows, 3))
+    source, target = fed(kind, seen), fed(kind, OBS[:1])
+    source.sync_weights_to(target) if way == "sync" else target.set_state(source.get_state())
+    target.normalizer.update(OBS)
+    both = np.concatenate([seen, OBS])
+    expected = [both.mean(0), 1 / both.std(0)]
+    np.testing.assert_allclose(target.params["normalizer"], expected, rtol=1e-5)
+    assert (source.normalizer.count, target.normalizer.count) == (rows, rows + 5)
+
+
+@pytest.mark.parametrize("tau", [0, 0.25])
+def test_a_soft_sync_blends_the_statistics_of_two_normalisers(tau):
+    source, target = fed(ContinuousMLPQ, OBS * 3 + 8), fed(ContinuousMLPQ, OBS)
+    source.sync_weights_to(target, tau)
+    mean, variance = OBS.mean(0) * (1 + 2 * tau) + 8 * tau, OBS.var(0) * (1 + 8 * tau)
+    target.normalizer.observe(mean)
+    expected = [mean, (variance * 5 / 6) ** -0.5]
+    np.testing.assert_allclose(target.params["normalizer"], expected, rtol=1e-5)
+
+
+def test_a_compiled_step_syncs_a_target_that_has_a_normaliser_of_its_own():
+    source, target = fed(DeterministicMLPPolicy, OBS + 1), fed(DeterministicMLPPolicy, OBS)
+    symrl.compile(lambda ctx: source.sync_weights_to(target))()
+    np.testing.assert_array_equal(target.get_actions(OBS), source.get_actions(OBS))
+
+
+def test_statistics_are_not_written_where_their_normaliser_would_overwrite_them():
+    source, target = fed(ContinuousMLPQ, OBS + 1), fed(ContinuousMLPQ, OBS)
+    with pytest.raises(symrl.UsageError, match="sync_weights_to"):
+        target.params["normalizer"] = source.params["normalizer"]

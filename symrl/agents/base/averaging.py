@@ -10,7 +10,7 @@ _YOUNG_SHARE = 0.1  # of the updates so far: the longest span, so that early pro
 
 
 class PolicyAverage:
-    """It follows the updates slowly, and any other change of the weights at once."""
+    """It follows the updates slowly. Any other change of either policy is made in both."""
 
     def __init__(self, source: Policy, span: int, lock: StepLock) -> None:
         self._source, self._mean, self._span, self._lock = source, source.clone(), span, lock
@@ -36,9 +36,11 @@ class PolicyAverage:
     def catch_up(self) -> None:
         if self._present_lead() != self._lead:
             with self._lock:  # another thread may have been in the middle of an update
-                if self._present_lead() != self._lead:
+                if self._present_lead() > self._lead:
                     self._source.sync_weights_to(self._mean)
-                    self._lead = self._present_lead()
+                elif self._present_lead() < self._lead:
+                    self._mean.sync_weights_to(self._source)
+                self._lead = self._present_lead()
 
     def get_state(self) -> State:
         return self.policy.get_state()
