@@ -9,6 +9,8 @@ import tensorflow as tf
 
 from symrl.checkpoint.files import PathLike
 from symrl.compiler.devices import CPU, refuse_if_forked
+from symrl.compiler.frontend import conditions
+from symrl.errors import InvalidInputError
 from symrl.executors.parameters import Parameters
 from symrl.export.model import NEXT_STATE, Arrays, Model, Port, port_names
 from symrl.export.writing import format_of, write_model
@@ -76,7 +78,13 @@ class Snapshot:
         refuse_if_forked()
         with tf.device(CPU):  # a GPU's TF32 products are too rough for the check
             specs = self._graph.inputs.values()
-            results = concrete_function(reference, [])()
+            try:
+                results = concrete_function(reference, [])()
+            except tf.errors.InvalidArgumentError as error:
+                raise InvalidInputError(
+                    "An export is checked on random inputs, but the network fails on those: "
+                    f"{conditions.cause_in(error.message)}. Clip the inputs to its domain."
+                ) from None
             expected = {name: x.numpy() for name, x in zip(found, results, strict=True)}
             if format == "c":
                 needed = [name for name in expected if name != "pdist"]

@@ -81,6 +81,7 @@ def _header(model: Model, name: str, function: c.Function, arguments: Mapping[st
         "The arrays are flat, in row-major order, and the _SIZE macros count their elements.",
         "Normalisation and scaling are inside. For an input with NaN or infinity, floats come",
         "out as NaN, and integers as no valid value. -ffast-math erases that test.",
+        *(["A bad index, a zero divisor or a failed assertion does the same."] * model.can_fail),
         "It uses no heap and no mutable global, so threads may call it at once.",
         "",
         f"Flash: {function.constant_bytes:,} bytes of constants and the code, "

@@ -1,5 +1,6 @@
 """The one graph that every format is made from, and its description."""
 
+import copy
 import re
 from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -7,6 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import tensorflow as tf
 
+from symrl.compiler.frontend.conditions.rewriting import CheckedCall, CheckedGraph
 from symrl.errors import InvalidInputError
 from symrl.utils import checks, nests
 from symrl.utils.types import State
@@ -63,14 +65,44 @@ class Model:
         def serve(*inputs: tf.Tensor) -> dict[str, tf.Tensor]:
             return _void_unless_finite(function(*inputs), inputs, self._invalid)
 
-        self.function = tf.function(serve, input_signature=self.inputs, autograph=False)
-        self.concrete = self.function.get_concrete_function()
+        self._trace(serve)
         kinds = {op.type for op in self.concrete.graph.get_operations()}
         if any("PyFunc" in kind for kind in kinds) or self.concrete.variables:
             raise InvalidInputError(
                 "The network calls back into Python or reads an outside tf.Variable, "
                 "so it cannot be exported. Write it with TensorFlow operations and params."
             )
+        self.can_fail = CheckedGraph(self.concrete.graph).status is not None
+        if self.can_fail:
+            self._void_on_failure()
+
+    def _trace(self, serve: Callable[..., dict[str, tf.Tensor]]) -> None:
+        self.function = tf.function(serve, input_signature=self.inputs, autograph=False)
+        self.concrete = self.function.get_concrete_function()
+
+    def _void_on_failure(self) -> None:
+        """Where TensorFlow would raise, other runtimes may go on. The whole call fails in both."""
+        plain = self.function.python_function
+        checked = CheckedCall(lambda *x: [*plain(*x).values()], self.inputs)
+
+        def serve(*inputs: tf.Tensor) -> dict[str, tf.Tensor]:
+            *answers, status = checked(*inputs)
+            pairs = zip(self._invalid.items(), answers, strict=True)
+            return {name: _void(x, tf.equal(status, 0), value) for (name, value), x in pairs}
+
+        self._trace(serve)
+
+    def with_graph(self, graph: tf.compat.v1.GraphDef) -> "Model":
+        """A copy that runs an edited form of its own graph."""
+        twin, results = copy.copy(self), self.concrete.outputs
+
+        def serve(*inputs: tf.Tensor) -> dict[str, tf.Tensor]:
+            fed = dict(zip((x.name for x in self.concrete.inputs), inputs, strict=True))
+            found = tf.import_graph_def(graph, fed, [x.name for x in results])
+            return tf.nest.pack_sequence_as(self.concrete.structured_outputs, found)
+
+        twin._trace(serve)  # noqa: SLF001
+        return twin
 
     def check(self, format: str, run: Callable[[Arrays], Arrays]) -> None:
         """Refuses a converted model, which `run` calls, if its outputs are not the original's."""
@@ -172,13 +204,14 @@ def _void_unless_finite(
     if not flags:
         return {name: answers[name] for name in invalid}
     is_finite = tf.reduce_min(tf.concat(flags, axis=1), axis=1) > 0
+    return {name: _void(answers[name], is_finite, value) for name, value in invalid.items()}
 
-    def void(x: tf.Tensor, value: float) -> tf.Tensor:
-        is_kept = tf.reshape(is_finite, [-1, *[1] * (x.shape.rank - 1)])
-        if x.dtype.is_floating:
-            return tf.where(is_kept, x, tf.constant(value, x.dtype))
-        wide = tf.int64 if x.dtype.size >= 4 else tf.int32  # nor a choice among small integers
-        instead = tf.constant(np.array(value, x.dtype.name).astype(wide.name))
-        return tf.cast(tf.where(is_kept, tf.cast(x, wide), instead), x.dtype)
 
-    return {name: void(answers[name], value) for name, value in invalid.items()}
+def _void(x: tf.Tensor, is_kept: tf.Tensor, value: float) -> tf.Tensor:
+    """`is_kept` has a flag for each row, or one for all."""
+    is_kept = tf.reshape(is_kept, [-1, *[1] * (x.shape.rank - 1)])
+    if x.dtype.is_floating:
+        return tf.where(is_kept, x, tf.constant(value, x.dtype))
+    wide = tf.int64 if x.dtype.size >= 4 else tf.int32  # not every runtime chooses among small ones
+    instead = tf.constant(np.array(value, x.dtype.name).astype(wide.name))
+    return tf.cast(tf.where(is_kept, tf.cast(x, wide), instead), x.dtype)

@@ -64,3 +64,44 @@ def test_what_has_no_rows_or_reads_the_policy_is_refused(tmp_path):
         executor.export(tmp_path / "total.h")
     with pytest.raises(symrl.UsageError, match="policy's memory"):
         symrl.PPO("CartPole-v1", memory="gru").critic.export(tmp_path / "critic.h")
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_an_export_is_right_far_from_the_inputs_that_check_it(format, tmp_path):
+    def network(params, x):
+        whole = tf.cast(x, tf.int32)
+        results = tf.nn.softplus(x), x % 6.25, x // 2.5, whole % 360, whole // -10
+        hot = tf.one_hot(whole[:, 0], 3)
+        return tf.concat([hot, *(tf.cast(y, tf.float32) for y in results)], axis=1)
+
+    x = np.float32([[-1, -90, 450], [2, -95, 95], [-400, 0.5, 3000]])
+    path = Executor(Graph(network, {"x": (3,)})).export(tmp_path / "graph", format=format)
+    got = run_export(path, format, {"x": x})["output"]
+    np.testing.assert_allclose(got, network(None, tf.constant(x)), atol=1e-5)
+
+
+def fallible(params, x):
+    """It fails for an index below -2, a divisor of -3 and a last input from 3 on."""
+    whole = tf.cast(x, tf.int32)
+    tf.debugging.assert_less(x[:, 2], 3.0)
+    gain = tf.gather([10.0, 20, 30, 40], whole[:, 0] + 2)
+    return {"choice": tf.argmax(tf.stack([x[:, 0], gain], 1), 1), "part": 12 // (whole[:, 1] + 3)}
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_what_tensorflow_refuses_gives_no_valid_output(format, tmp_path):
+    path = Executor(Graph(fallible, {"x": (3,)})).export(tmp_path / "graph", format=format)
+    rows = np.float32([[1, 1, 2], [1, 1, 7], [-3, 1, 2], [1, -3, 2]])
+    got = run_export(path, format, {"x": rows[:1]})
+    assert (got["output_choice"], got["output_part"]) == (1, 3)
+    # The other runtimes raise by themselves for the rest.
+    for failing in {"c": [rows[1:]], "onnx": [rows[1:2], rows[2:3]]}.get(format, [rows[1:2]]):
+        got = run_export(path, format, {"x": failing})
+        for name, port in describe(path)["outputs"].items():
+            assert (got[name] == port["invalid"]).all()
+
+
+def test_a_network_that_fails_on_the_inputs_of_the_check_is_refused(tmp_path):
+    executor = Executor(Graph(lambda params, x: fallible(params, x + 5), {"x": (3,)}))
+    with pytest.raises(symrl.InvalidInputError, match=r"fails on those.*Clip"):
+        executor.export(tmp_path / "graph.h")

@@ -17,8 +17,12 @@ def failure(what: str, messages: Sequence[str], status: int, step: int | None) -
 
 def refusal(what: str, message: str, step: int | None = None) -> ConditionError:
     """The same error where TensorFlow runs the operations and raises by itself, with `message`."""
-    cause = message.strip().rpartition("\n\n")[2]  # a graph's error begins with Python's stack
-    return _error(what, " ".join(cause.split()), step)
+    return _error(what, cause_in(message), step)
+
+
+def cause_in(message: str) -> str:
+    """That of TensorFlow's error, which for a graph begins with Python's stack."""
+    return " ".join(message.strip().rpartition("\n\n")[2].split())
 
 
 def _error(what: str, cause: str, step: int | None) -> ConditionError:
