@@ -10,7 +10,7 @@ from symrl.agents.base.batches import Batch
 from symrl.agents.base.builder import Builder
 from symrl.agents.base.on_policy import OnPolicyAgent
 from symrl.compiler.frontend.numpy_ops import as_array, as_number
-from symrl.compiler.frontend.recording import traceable
+from symrl.compiler.frontend.recording import Held, traceable
 from symrl.configs import SHACConfig
 from symrl.critics import ValueMLP
 from symrl.envs.graph.contract import Tensors
@@ -28,6 +28,9 @@ from symrl.utils import nests
 from symrl.utils.spaces import EnvSpec
 from symrl.utils.types import Metrics
 
+_PROBES, _PROBED_STEPS = 64, 1000
+# What the critic needs to learn a clone's values. They spread back one rollout at a time.
+_HELD_STEPS, _HELD_ROLLOUTS = 20_000, 50
 _ONLY_IN_TRAIN = "SHAC learns only in train, which knows the states of its environment."
 
 
@@ -42,6 +45,8 @@ class SHAC(OnPolicyAgent):
     config: SHACConfig
     policy: GaussianMLPPolicy
     critic: ValueMLP
+    _critic_alone = Held[int](np.int64)
+    """The rollouts for which a cloned policy is still held."""
 
     def build(self, builder: Builder) -> None:
         """Makes the networks, and keeps each step's state for the gradient."""
@@ -60,6 +65,8 @@ class SHAC(OnPolicyAgent):
             )
         self.target_critic = builder.target(self.critic)
         self._climb = builder.compile("climb", self._climb_through_the_simulator)
+        self._critic_alone = 0
+        builder.remember("_critic_alone")
         is_absent = builder.is_loading and not self._setup.source.can_make  # it only has to act
         self._env = None if is_absent else _differentiable(self._setup.source, self.spec)
         for name, buffer in self._env.simulator(1).state.items() if self._env else ():
@@ -79,7 +86,9 @@ class SHAC(OnPolicyAgent):
     @traceable
     def _iterate(self, steps: Batch) -> Metrics:
         """Steps the policy on a rollout, and then fits the critic to it."""
-        value = self._climb(self._window(steps), as_array(self.reward_scale))
+        is_held = as_array(self._critic_alone > 0, np.bool_)
+        value = self._climb(self._window(steps), as_array(self.reward_scale), is_held)
+        self._critic_alone = np.maximum(self._critic_alone - 1, 0)
         return super()._iterate(steps) | {"policy_value": as_number(value)}
 
     def prepare_learning(self) -> None:
@@ -88,7 +97,12 @@ class SHAC(OnPolicyAgent):
         super().prepare_learning()
         zeros = np.zeros(self.config.rollout_size, bool)
         blank = self._blank_data() | dict.fromkeys(("is_last", "worker"), zeros)
-        self._climb.prepare(self._window(blank), np.ones(()))
+        self._climb.prepare(self._window(blank), np.ones(()), np.ones((), bool))
+
+    def _start_from_policy(self, demonstrations: Batch) -> None:
+        """The critic knows nothing of the clone yet, and following it would undo the cloning."""
+        super()._start_from_policy(demonstrations)
+        self._critic_alone = max(_HELD_STEPS // self.config.rollout_size, _HELD_ROLLOUTS)
 
     def _window(self, steps: Batch) -> Batch:
         """What the gradient needs of a rollout, as `(steps, environments, ...)`."""
@@ -100,10 +114,14 @@ class SHAC(OnPolicyAgent):
         return {k: x.reshape(-1, self.config.n_envs, *x.shape[1:]) for k, x in columns.items()}
 
     def _climb_through_the_simulator(
-        self, ctx: Context, window: Batch, scale: tf.Tensor
+        self, ctx: Context, window: Batch, scale: tf.Tensor, is_held: tf.Tensor
     ) -> tf.Tensor:
         self.critic.sync_weights_to(self.target_critic, tau=self.config.tau)
-        return -minimize(lambda: -self._mean_return(ctx, window, scale), self.policy)
+        weights = self.policy.params.flat_cell
+        before = weights.get()
+        loss = minimize(lambda: -self._mean_return(ctx, window, scale), self.policy)
+        weights.set(tf.where(is_held, before, weights.get()))
+        return -loss
 
     def _mean_return(self, ctx: Context, window: Batch, scale: tf.Tensor) -> tf.Tensor:
         """Plays anew from the first states of the rollout, and from those after its resets.
@@ -153,18 +171,30 @@ def _differentiable(source: EnvSource, spec: EnvSpec) -> GraphEnv:
         )
     space = cast(gym.spaces.Box, spec.action_space)
 
-    def slope(ctx: Context) -> tf.Tensor:
-        state = env.initial(ctx, 64)
-        action = space.low + (space.high - space.low) * ctx.uniform((64, *space.shape))
+    def slope(ctx: Context, state: Tensors) -> tuple[tf.Tensor, Tensors]:
+        action = space.low + (space.high - space.low) * ctx.uniform((_PROBES, *space.shape))
         with tf.GradientTape() as tape:
             tape.watch(action)
-            after, reward, *_ = env.transition(ctx, state, action)
+            after, reward, terminated, *_ = env.transition(ctx, dict(state), action)
             results = [tf.convert_to_tensor(x) for x in nests.flatten((after, reward))]
             results = [x * ctx.normal(x.shape) for x in results if x.dtype == tf.float32]
-        return tape.gradient(results, action, unconnected_gradients="zero")
+        goes_on = ~tf.broadcast_to(cast(tf.Tensor, terminated), [_PROBES])
+        after = {k: _where(goes_on, cast(Tensors, after)[k], x) for k, x in state.items()}
+        return tape.gradient(results, action, unconnected_gradients="zero"), after
+
+    def flat_components() -> list[int]:
+        """Over several steps, since steering has no effect on a car that still stands."""
+        step, state = compile(slope), compile(lambda ctx: env.initial(ctx, _PROBES))()
+        is_flat = np.ones(space.low.size, bool)
+        for _ in range(min(task.limit or _PROBED_STEPS, _PROBED_STEPS)):
+            gradient, state = step(state)
+            if not (is_flat := is_flat & ~gradient.any(axis=0).ravel()).any():
+                break
+        return np.flatnonzero(is_flat).tolist()
 
     try:
-        problem = None if compile(slope)().any() else "is 0"
+        flat = flat_components()
+        problem = f"is 0 in the components {flat}" if flat else None
     except LookupError as error:
         problem = f"does not exist ({error})"
     except DivergenceError:

@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import tensorflow as tf
+from gymnasium import spaces
 
 import symrl
 from tests.environments.graphs import Choices, Drift, Slider
@@ -76,6 +77,13 @@ class Rounded(Drift):
         return tf.round(action[:, 0])
 
 
+class Switched(Drift):
+    action_space = spaces.Box(-1, 1, (2,))
+
+    def push(self, action):
+        return action[:, 0] + tf.cast(action[:, 1] > 0, tf.float32)
+
+
 class Stopped(Drift):
     def push(self, action):
         return tf.sign(action[:, 0])
@@ -89,11 +97,21 @@ class Stopped(Drift):
         (Choices, "Box|continuous"),
         (Rounded, "with respect to the action is 0"),
         (Stopped, "with respect to the action is 0"),
+        (Switched, r"is 0 in the components \[1\]"),
     ],
 )
 def test_an_environment_without_gradients_is_refused(env, message):
     with pytest.raises(symrl.InvalidInputError, match=message):
         symrl.SHAC(env)
+
+
+def test_an_action_that_has_no_effect_at_first_is_taken():
+    class Late(Drift):
+        def transition(self, ctx, state, action):
+            speed = tf.cast(state["age"][:, None] > 2, tf.float32)
+            return super().transition(ctx, state, speed * action)
+
+    assert symrl.SHAC(Late).predict([0, 0]).shape == (1,)
 
 
 def test_a_gradient_that_is_nan_names_the_usual_causes():
@@ -113,3 +131,14 @@ def test_it_loads_without_its_environment_and_is_saved_again(tmp_path):
     assert symrl.load(tmp_path / "second", env=Drift).train(20, progress=False).updates > 2
     with pytest.raises(symrl.UsageError, match="only in train"):
         agent.observe([0, 0], [0], 0, [0, 1], False, False)
+
+
+def test_a_clone_is_held_while_the_critic_learns_also_after_loading(tmp_path):
+    data = {"obs": [[0.5, 0], [-0.5, 1]], "action": [[0.2], [0.2]]}
+    agent = symrl.SHAC(Drift, hidden=(4,), rollout_steps=2).imitate(data, 1, progress=False)
+    clone, critic = agent.policy.get_parameters_flat(), agent.critic.get_parameters_flat()
+    agent.save(tmp_path)
+    agent = symrl.load(tmp_path, env=Drift).train(20_000, progress=False)
+    np.testing.assert_array_equal(agent.policy.get_parameters_flat(), clone)
+    assert agent.loop == "native" and (agent.critic.get_parameters_flat() != critic).any()
+    assert (agent.train(8, progress=False).policy.get_parameters_flat() != clone).any()
