@@ -2,15 +2,22 @@
 
 import csv
 import json
+import shutil
 import zipfile
 from pathlib import Path
+from unittest import mock
 
+import gymnasium as gym
 import numpy as np
 import pytest
 
 import symrl
 from symrl.cli import main
+from symrl.experiments import running
+from symrl.experiments.records import Launch
+from symrl.plots import curves
 from symrl.sweeps import runner
+from symrl.training.run_directory import RunDirectory
 from tests.stored.facts import QUIET, RELEASES, SEARCH, SWEEP, load
 from tests.stored.write_release import one_by_one
 
@@ -82,6 +89,96 @@ def test_a_run_goes_on_with_its_metrics_and_its_best(own_copy):
     assert symrl.load("run/best").evaluate(1).mean == pytest.approx(highest, abs=1e-3)
 
 
+@pytest.fixture
+def release_0_2(tmp_path, monkeypatch):
+    def without_ray(sweep, path, runs, *rest):
+        for run in runs.values():
+            running.resume(run.path, None, False)
+
+    monkeypatch.chdir(unpack("0.2", tmp_path))
+    monkeypatch.setattr(runner, "_train", without_ray)
+
+
+def edit(path, key, **fields):
+    record = json.loads(Path(path).read_text())
+    (record[key] if key else record).update(fields)
+    Path(path).write_text(json.dumps(record))
+
+
+class Doubling(gym.Wrapper):
+    def step(self, action):
+        obs, reward, *rest = super().step(action)
+        return obs, 2 * reward, *rest
+
+
+@pytest.mark.filterwarnings("ignore:The resume is not exact")
+@pytest.mark.parametrize("how", ["plain", "wrappers", "function"])
+def test_a_best_stays_unless_it_may_be_in_other_units(release_0_2, how):
+    def make():
+        return gym.wrappers.TransformReward(gym.make(name), lambda reward: 2 * reward)
+
+    edit("run/run.json", None, best_return=1e9)
+    name = Launch.of_checkpoint("run/best").env
+    given = {"plain": {}, "wrappers": {"wrappers": [Doubling]}, "function": {"env": make}}[how]
+    symrl.load("run", **given).train(8, run_dir="run", progress=False)
+    assert (symrl.load("run/best", **given).steps == 32) == (how != "plain")
+
+
+@pytest.mark.parametrize(
+    ("wrapper", "flags", "steps"),
+    [
+        ("ClipReward(0,0.1)", "", None),
+        ("tests.test_stored:Doubling", "--allow-import", None),
+        ("ClipReward(0,0.1)", "--target-return 1e6", 48),
+        ("ClipReward(0,0.1)", "--target-return none", 48),
+        ("FrameStackObservation(2)", "", 16),
+    ],
+)
+def test_a_target_return_is_not_read_in_other_units(release_0_2, capsys, wrapper, flags, steps):
+    run = Path("sweep/1_gamma=0.9/seed-1")
+    edit(run / "run.json", "launch", wrappers=[wrapper])
+    edit(run / "run.json", "options", target_return=-99)
+    assert main(["resume", str(run), *flags.split()]) == (steps is None)
+    assert max(RunDirectory(run).checkpoints(), default=None) == steps
+    assert steps or "--target-return X" in capsys.readouterr().err
+
+
+def test_a_sweep_does_not_rank_scores_of_two_units(release_0_2, capsys):
+    command = [*SWEEP.split(), "--wrapper", "ClipReward(0,0.1)"]
+    edit("sweep/sweep.json", "sweep", wrappers=command[-1:])
+    assert main(command) == 1 and "wrapper ClipReward" in capsys.readouterr().err
+    finished = Path("sweep/1_gamma=0.9/seed-0")
+    for trial in {*Path("sweep").glob("*/seed-*")} - {finished}:
+        shutil.copytree(finished, trial, dirs_exist_ok=True)
+    assert main(command) == 0  # all of its scores are 0.2's
+    edit(finished / "run.json", "options", eval_in_place=False)  # as a resume leaves it
+    assert main(command) == 1
+
+
+def test_a_sweep_is_finished_with_the_defaults_that_it_began_with(release_0_2, monkeypatch):
+    command = "sweep ddpg StoredWalk-v0 --steps 4 --seeds 2 --hidden 4 --eval-episodes 1 --out old"
+    with monkeypatch.context() as patch:
+        patch.setattr(runner, "_train", mock.Mock(side_effect=KeyboardInterrupt))
+        main(command.split())
+    former = {"n_step": 1, "exploration_noise": 0.1}
+    lacked = {"averaged_updates": 0, "guided_updates": 0, "saturation_limit": 0}
+    sweep, trial = Path("old/sweep.json"), Path("old/seed-0/run.json")
+    for file in (sweep, trial):
+        record = json.loads(file.read_text())
+        config = record["sweep"] if file == sweep else record["launch"]["config"]
+        config |= former
+        for name in (*lacked, "loop", "critic_only"):
+            del config[name]
+        file.write_text(json.dumps(record))
+    shutil.rmtree("old/seed-1")
+    for other in ("--n-step 3", "--averaged-updates 1000"):
+        assert main(f"{command} {other}".split()) == 1
+    for same in ("", "--n-step 1"):
+        assert main(f"{command} {same}".split()) == 0
+    for seed in "01":
+        assert (former | lacked).items() <= Launch.of_checkpoint(f"old/seed-{seed}").config.items()
+
+
 def test_an_unfinished_sweep_is_finished(own_copy):
     trials = sorted(Path("sweep").glob("*/seed-*"))
     begun = {trial: rows_of(trial / "metrics.csv") for trial in trials if any(trial.glob("*.csv"))}
@@ -89,6 +186,7 @@ def test_an_unfinished_sweep_is_finished(own_copy):
     for trial in trials:  # as the sweep would on Ray, which is slow to start
         assert main(["resume", str(trial)]) == 0
     assert main(SWEEP.split()) == 0
+    assert len(curves.group_runs(curves.find_runs("sweep"))) == 2
     for trial, rows in begun.items():
         assert rows_of(trial / "metrics.csv")[0]["eval_return"] == rows[0]["eval_return"]
     scores = [float(rows_of(trial / "metrics.csv")[-1]["eval_return"]) for trial in trials]

@@ -68,6 +68,14 @@ def with_former_options(config: State, options: Container[str]) -> State:
     return {name: value for name, value in _FORMER_OPTIONS.items() if name in options} | config
 
 
+def scored_wrapped_rewards(options: Container[str]) -> bool:
+    """Whether a run or a sweep with these stored options took its returns outside all wrappers.
+
+    Releases up to 0.2 did, and they lacked this option.
+    """
+    return "eval_in_place" not in options
+
+
 def _from_format_1(state: State) -> State:
     def within(value: object) -> object:
         if isinstance(value, list):

@@ -24,7 +24,9 @@ def add_arguments(parser: parsing.Parser, argv: list[str]) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    from symrl.envs.sources import EnvSource
+    import gymnasium as gym
+
+    from symrl.envs.sources import Environment, EnvSource
     from symrl.experiments import env_kwargs, planning, records, running
     from symrl.training import Evaluation, video
     from symrl.utils import checks
@@ -46,13 +48,18 @@ def run(args: argparse.Namespace) -> None:
         source = stack.enter_context(contextlib.closing(EnvSource(name, kwargs, wrappers)))
         if args.video is not None:
             env = stack.enter_context(video.filmed(source, args.video))
-        else:
+        elif args.render or source.graph is None:
             env = stack.enter_context(video.shown(source) if args.render else source.make())
+        else:  # a graph stays one, so that a seed gives the starting states of a script
+            env = cast(gym.Env, source.example())
         agent = stack.enter_context(running.load_for_acting(path, args.allow_import))
+        if args.env is None and not args.env_kwargs:
+            agent._trainer.set_level_of(env)  # noqa: SLF001
+        played_in = cast(Environment, source if env is source.at_hand else env)
         if args.record is None:
-            result = agent.evaluate(episodes, seed=seed, env=env)
+            result = agent.evaluate(episodes, seed=seed, env=played_in)
         else:
-            recording = agent.record(episodes, seed=seed, env=env)
+            recording = agent.record(episodes, seed=seed, env=played_in)
             recording.save(args.record)
             result = cast(Evaluation, recording.evaluation)
     print(f"{launch.algo} on {name}, from {which} ({path}, {running.age(agent)})")

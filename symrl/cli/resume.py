@@ -15,6 +15,9 @@ def add_arguments(parser: parsing.Parser, argv: list[str]) -> None:
         type=number,
         help="Train this many steps beyond the newest checkpoint, not to the run's own target.",
     )
+    parser.add_argument(
+        "--target-return", metavar="X", help="Stop at this mean return, or none, not the run's own."
+    )
     parser.add_argument("--backend", metavar="NAME", help="auto, native or xla, not the run's own.")
     parser.add_argument(
         "--threads", metavar="N", type=number, help="The most threads for a native step."
@@ -25,13 +28,13 @@ def add_arguments(parser: parsing.Parser, argv: list[str]) -> None:
 
 def run(args: argparse.Namespace) -> None:
     from symrl.checkpoint import files
-    from symrl.configs import AgentConfig
+    from symrl.configs import AgentConfig, RunOptions
     from symrl.experiments import running
     from symrl.sweeps import directory
 
     if (files.as_path(args.dir) / directory.RECORD).exists():
         raise UsageError(f"{args.dir} holds a sweep. Repeat its symrl sweep command to go on.")
-    given = {"backend": args.backend, "threads": args.threads}
-    known = AgentConfig.options()
-    overrides = {k: known[k].checked(value) for k, value in given.items() if value is not None}
+    given = {"backend": args.backend, "threads": args.threads, "target_return": args.target_return}
+    known = AgentConfig.options() | RunOptions.options()
+    overrides = {k: known[k].checked(known[k].parsed(x)) for k, x in given.items() if x is not None}
     running.resume(args.dir, args.steps, args.allow_import, **overrides)

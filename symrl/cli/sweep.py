@@ -86,6 +86,12 @@ def _varied(
     in_file = dict(table)
     if isinstance(table.get("env"), dict):  # TOML reads env.g as a table
         in_file |= {grid.ENV + key: values for key, values in in_file.pop("env").items()}
+    for key, value in table.items():
+        if not isinstance(value, list | dict):
+            raise InvalidInputError(
+                f"{key} = {value!r} stands below [{table_name}] in {args.config}, where each key "
+                f"needs a list. If it holds for the whole sweep, move it above [{table_name}]."
+            )
     in_flags = [
         (
             name,

@@ -173,7 +173,7 @@ class RemoteCollector(Collector):
             wrappers=source.wrappers,
             statistics=[self._latest[env] for env in post.envs],
             env_kwargs=source.kwargs,
-            registration=_registration(source.id),
+            registration=portable_registration(source.id),
             spec=source.spec,
             count=count,
             seed=derive(self._seed, "worker", post.number, position, post.deaths),
@@ -227,7 +227,7 @@ class RemoteCollector(Collector):
             return None
         post.deaths, self._latest[post.envs.start : post.envs.stop] = 0, block.statistics
         if not post.was_asked:  # since the block, so that its answer is the newer
-            self.members.states[post.number] = block.members
+            self.members.note(post.number, block.members)
         return block
 
     def _bury(self, post: _Post, fate: str, error: Exception) -> None:
@@ -291,7 +291,7 @@ def _rounds(blocks: list[tuple[range, Block]], count: int) -> Iterator[_Round]:
         yield steps, {envs[i]: x for envs, block in blocks for i, x in block.episodes[turn].items()}
 
 
-def _registration(env_id: str | None) -> gym.envs.registration.EnvSpec | None:
+def portable_registration(env_id: str | None) -> gym.envs.registration.EnvSpec | None:
     """Gymnasium's record of an id, in a form that another process can use."""
     if not env_id or (spec := registration(env_id)) is None:
         return None

@@ -38,6 +38,11 @@ class RemoteMembers:
         places = [[i] for i in range(len(self._spans))] if self._is_shared else self._spans
         self.states = [[states[i % len(states)] for i in own if states] for own in places]
 
+    def note(self, worker: int, states: list[State]) -> None:
+        """They come without objects, which could be large and which the learner has sent."""
+        earlier = itertools.chain(self.states[worker], itertools.repeat({}))
+        self.states[worker] = [old | new for new, old in zip(states, earlier, strict=False)]
+
     def _of_all(self, method: str, arguments: Callable[[range], Sequence[object]]) -> list[object]:
         results: list[object] = []
         for worker, span in enumerate(self._spans):

@@ -12,6 +12,7 @@ from symrl.compiler.backends import Function
 from symrl.compiler.frontend import recording
 from symrl.compiler.frontend.recording import Buffer
 from symrl.compiler.runtime.routines import Routine
+from symrl.envs.levels import without_objects
 from symrl.envs.sources import Environment, EnvSource
 from symrl.envs.wrappers import Wrapper
 from symrl.experience.collectors.base import Episode
@@ -114,7 +115,8 @@ class Worker:
             parts.append(collector.slots.steps())
             episodes.append(collector.take_episodes() if is_ended else {})
         statistics = [own.get() for own in collector.statistics]
-        return Block(concatenated(parts), episodes, statistics, collector.members.get_state())
+        members = without_objects(collector.members.get_state())
+        return Block(concatenated(parts), episodes, statistics, members)
 
     def ask(self, method: str, arguments: Sequence[object]) -> tuple[object, list[State]]:
         members = self._collector.members

@@ -1,13 +1,18 @@
 """The attributes and the own state of the environments that train."""
 
+import contextlib
 import copy
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
+import numpy as np
 from gymnasium.vector import AsyncVectorEnv
 
 from symrl.checkpoint import codec
+from symrl.envs.attributes import is_lost, read, revived
+from symrl.envs.levels import Level, SharedSettings
 from symrl.envs.simulated import graph_within
 from symrl.envs.snapshots import Snapshots
 from symrl.envs.wrapper_stack import Env, layers
@@ -31,11 +36,22 @@ class Members(Protocol):
 
 
 class LocalMembers:
-    """`count` environments in this process. With `is_shared`, `envs` has one object for all."""
+    """`count` environments in this process. With `is_shared`, `envs` has one object for all.
 
-    def __init__(self, envs: Sequence[Env], count: int, *, is_shared: bool = False) -> None:
-        self._envs, self._repeats, self.is_shared = envs, count // max(len(envs), 1), is_shared
-        self._assigned: list[State] = [{} for _ in envs]
+    `graph` is that of a graph environment beneath them all, which keeps its own changes.
+    """
+
+    def __init__(
+        self,
+        envs: Sequence[Env],
+        count: int,
+        *,
+        is_shared: bool = False,
+        graph: SharedSettings | None = None,
+    ) -> None:
+        self._envs, self._count, self.is_shared = envs, count, is_shared
+        self._repeats, self._graph = count // max(len(envs), 1), graph and graph.env
+        self._levels = [Level(functools.partial(_stack, env), self._graph) for env in envs]
         self.snapshots = [*map(Snapshots, envs)]
         self.restored: dict[int, State] = {}
         """The snapshots that `set_state` has applied."""
@@ -46,52 +62,81 @@ class LocalMembers:
         return [getattr(holder(env, name), name) for env in self._envs] * self._repeats
 
     def call(self, name: str, args: Sequence[object], kwargs: State) -> list[object]:
-        found = (getattr(holder(env, name), name) for env in self._envs)
-        return [_method(name, x)(*args, **kwargs) for x in found] * self._repeats
+        if holder(self._envs[0], name) is self._graph:
+            return [_method(name, getattr(self._graph, name))(*args, **kwargs)] * self._count
+        results = []
+        for env, level in zip(self._envs, self._levels, strict=True):
+            method, arguments = getattr(holder(env, name), name), [*args, *kwargs.values()]
+            with contextlib.nullcontext() if name == "render" else level.watching(arguments):
+                results.append(_method(name, method)(*args, **kwargs))
+        return results * self._repeats
 
     def set_attr(self, name: str, value: object) -> None:
-        values = [value] if self.is_shared else one_each(name, value, len(self._envs))
-        self._assign(name, values)
-        for assigned, own in zip(self._assigned, values, strict=True):
-            assigned.pop(name, None)
-            assigned |= {name: copy.deepcopy(own)} if codec.is_data(own) else {}
+        if holder(self._example(), name) is self._graph:
+            setattr(self._graph, name, value)
+        else:
+            self._assign(name, [value] if self.is_shared else one_each(name, value, self._count))
 
     def get_state(self) -> list[State]:
         self._catch_up()
-        pairs = zip(self._assigned, self.snapshots, strict=True)
-        return [
-            {"assigned": dict(x), "own": y.take() if self.have_begun else None} for x, y in pairs
-        ]
+        owns = (x.take() if self.have_begun else None for x in self.snapshots)
+        return [x.get_state() | {"own": own} for x, own in zip(self._levels, owns, strict=True)]
 
     def set_state(self, states: list[State]) -> None:
         """Further environments take the same states again. An attribute they lack is skipped."""
         states = [*itertools.islice(itertools.cycle(states), len(self._envs))]
-        for name in states[0]["assigned"] if states else ():
-            if self._has(name) and all(name in state["assigned"] for state in states):
-                values = copy.deepcopy([state["assigned"][name] for state in states])
-                self.set_attr(name, values[0] if self.is_shared else values)
+        for path in dict.fromkeys(path for state in states for path in state["assigned"]):
+            if self._levels[0].has(path):
+                self._restore(path, states)
         for index, state in enumerate(states):
             if self.snapshots[index].fits(state["own"]):
                 self._envs[index].reset(seed=0)
                 self.snapshots[index].restore(state["own"])
                 self.have_begun = True
                 self.restored |= {} if state["own"]["is_stale"] else {index: state["own"]}
+            for path in state.get("by_calls", ()):
+                self._levels[index].note_by_call(path)
 
-    def _has(self, name: str) -> bool:
-        return any(hasattr(layer, name) for layer in _stack(self._example()))
+    def _restore(self, path: str, states: list[State]) -> None:
+        values, lost = [], []
+        for level, state in zip(self._levels, states, strict=True):
+            own = level.read(path)
+            if path not in state["assigned"]:
+                values.append(own)
+            elif not is_lost(saved := state["assigned"][path]):
+                values.append(self._resized(revived(saved, own), own))
+            else:
+                values.append((objects := state.get("objects", {})).get(path, own))
+                lost.append((level, saved, path in objects))
+        self._assign(path, values)
+        for level, saved, is_at_hand in lost:
+            level.note_object(path, saved, is_at_hand)
 
     def _example(self) -> object:
         return self._envs[0]
 
-    def _catch_up(self) -> None:
-        """The environments may have changed what was assigned."""
-        for env, assigned in zip(self._envs, self._assigned, strict=True):
-            now = {name: getattr(holder(env, name), name) for name in assigned}
-            assigned |= {name: copy.deepcopy(x) for name, x in now.items() if codec.is_data(x)}
+    def _resized(self, value: object, own: object) -> object:
+        """An array with a row for each copy of a batched simulator, whose number may differ."""
+        is_batch = (
+            self.is_shared and isinstance(own, np.ndarray) and own.shape[:1] == (self._count,)
+        )
+        if is_batch and isinstance(value, np.ndarray) and value.ndim == read(own, "ndim"):
+            return np.resize(value, (self._count, *value.shape[1:]))
+        return value
 
-    def _assign(self, name: str, values: Sequence[object]) -> None:
-        for env, value in zip(self._envs, values, strict=True):
-            setattr(holder(env, name), name, value)
+    def _catch_up(self) -> None:
+        for level in self._levels:
+            level.catch_up()
+
+    def _assign(self, path: str, values: Sequence[object]) -> None:
+        befores = [level.read(path) for level in self._levels]
+        self._write(path, values)
+        for level, before, value in zip(self._levels, befores, values, strict=True):
+            level.note(path, before, value)
+
+    def _write(self, path: str, values: Sequence[object]) -> None:
+        for level, value in zip(self._levels, values, strict=True):
+            level.write(path, value)
 
 
 class AsyncMembers(LocalMembers):
@@ -100,6 +145,7 @@ class AsyncMembers(LocalMembers):
     def __init__(self, vector: AsyncVectorEnv, example: Callable[[], object]) -> None:
         super().__init__([vector] * vector.num_envs, vector.num_envs)
         self._vector, self._make_example = vector, example
+        self._levels = [Level(lambda: _stack(example())) for _ in self._envs]
 
     def _example(self) -> object:
         return self._make_example()
@@ -115,9 +161,10 @@ class AsyncMembers(LocalMembers):
         _method(name, getattr(holder(self._example(), name), name))
         return [*self._vector.call(name, *args, **kwargs)]
 
-    def _assign(self, name: str, values: Sequence[object]) -> None:
-        holder(self._example(), name)
-        self._vector.set_attr(name, [*values])
+    def _write(self, path: str, values: Sequence[object]) -> None:
+        if not path.isidentifier():
+            raise InvalidInputError(f"The level's {path} cannot be set in an AsyncVectorEnv.")
+        self._vector.set_attr(path, [*values])
 
 
 def holder(env: object, name: str) -> object:

@@ -14,7 +14,7 @@ from symrl.errors import InvalidInputError
 
 _MARK, _TAP = "_symrl_is_task", "_symrl_tap"
 _CHANGING = (gym.RewardWrapper, VectorRewardWrapper)
-_NORMALIZING = (wrappers.NormalizeReward, wrappers.vector.NormalizeReward)
+REWARD_WRAPPERS = (*_CHANGING, wrappers.NormalizeReward, wrappers.vector.NormalizeReward)
 
 Score = Callable[[dict[str, float]], float | None]
 """What one environment's task has paid since the last call, given the numbers in its `info`."""
@@ -48,7 +48,7 @@ def _task(found: Sequence[Env]) -> Env | None:
             task = layer
         if _reverses(layer):
             break
-        if isinstance(layer, (*_CHANGING, *_NORMALIZING)):
+        if isinstance(layer, REWARD_WRAPPERS):
             task = layer.env
     return task
 

@@ -7,8 +7,9 @@ import gymnasium as gym
 import numpy as np
 from gymnasium.wrappers import OrderEnforcing, PassiveEnvChecker, TimeLimit
 
+from symrl.envs.levels import Configurable
 from symrl.envs.wrapper_stack import layers
-from symrl.utils.types import State, Stateful
+from symrl.utils.types import Stateful
 
 Arrays = dict[str, np.ndarray]
 
@@ -36,11 +37,11 @@ class Simulated(Stateful, Protocol):
 
     def reseed(self, seed: int) -> None: ...
 
+    def is_outdated(self) -> bool: ...
 
-class Simulable(Protocol):
+
+class Simulable(Configurable, Protocol):
     def simulator(self, count: int) -> Simulated: ...
-
-    def get_settings(self) -> State: ...
 
     def to_gymnasium(self) -> gym.Env: ...
 
@@ -52,19 +53,10 @@ class GraphTask:
         self.env, self.limit = env, limit
         self.idle: dict[int, Simulated] = {}
         """By their number of copies, so that each evaluation need not compile again."""
-        self._first = env.get_settings()
 
-    def changes(self) -> State:
-        """Each setting that has been assigned since it was made: its first and present value."""
-        pairs = {name: [self._first[name], x] for name, x in self.env.get_settings().items()}
-        return {name: pair for name, pair in pairs.items() if not np.array_equal(*pair)}
-
-    def repeat(self, changes: State) -> None:
-        """A setting that began with another value is one that the user has chosen anew."""
-        for name, (first, value) in changes.items():
-            if any(np.array_equal(self._first.get(name, []), x) for x in (first, value)):
-                self._first[name] = first
-                setattr(self.env, name, value)
+    def simulator(self, count: int) -> Simulated:
+        idle = self.idle.pop(count, None)
+        return self.env.simulator(count) if idle is None or idle.is_outdated() else idle
 
     @classmethod
     def within(cls, env: gym.Env) -> "GraphTask | None":

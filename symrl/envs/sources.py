@@ -8,10 +8,12 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeGuard, cast
 
 import gymnasium as gym
-import numpy as np
 from gymnasium.wrappers import OrderEnforcing, TimeLimit
 
 from symrl.envs import wrappers as wrapping
+from symrl.envs.attributes import summary
+from symrl.envs.levels import SharedSettings
+from symrl.envs.members import LocalMembers
 from symrl.envs.simulated import GraphTask, Simulable, graph_within
 from symrl.envs.wrappers import Wrapper
 from symrl.errors import InvalidInputError, MissingExtraError, SymrlError, UsageError
@@ -48,7 +50,7 @@ class EnvSource:
         self.instance = env if hasattr(env, "step") and not self.can_make else None
         self.factory = env if self.can_make and self.id is None else None
         if _is_graph(env) and not isinstance(env, type):  # all its copies share its settings
-            self.factory = env.to_gymnasium
+            self.factory, self.shared = env.to_gymnasium, SharedSettings(env)
         self.origin = _origin(self.id, self.kwargs)
         """The id and keywords as JSON data, if they are enough to make the environment again."""
         self.inherited: State | None = None
@@ -58,6 +60,8 @@ class EnvSource:
         self._spare: gym.Env | None = None
         self._stand_in: gym.Env | None = None
         """For a member of a vector environment that runs in another process."""
+        self._leader: gym.Env | State = {"assigned": {}, "own": None}
+        self.on_new_level: list[Callable[[], object]] = []
         if self.kwargs and not self.can_make:
             raise InvalidInputError("env_kwargs needs an environment id, or a function to call.")
         if self.wrappers and not self.can_make:
@@ -80,7 +84,7 @@ class EnvSource:
             self._spare = self._construct()
             self.spec = _inspected(self._spare)
             if graph_within(self._spare):
-                self.graph = GraphTask.within(self._spare)
+                self.shared  # noqa: B018 - notes the first settings
 
     @property
     def at_hand(self) -> gym.Env | gym.vector.VectorEnv | None:
@@ -93,17 +97,22 @@ class EnvSource:
         env = self.example() if self.can_make else None
         return GraphTask.within(env) if isinstance(env, gym.Env) else None
 
+    @functools.cached_property
+    def shared(self) -> SharedSettings | None:
+        """Those of a graph environment that serves all copies, as an instance always does."""
+        return None if self.graph is None else SharedSettings(self.graph.env)
+
     @property
     def settings(self) -> State:
-        """What has been assigned to a graph environment, as `GraphTask.changes` gives it."""
-        graph = vars(self).get("graph")  # without making an environment to find out
-        return self._settings if graph is None else graph.changes()
+        """What has changed in a graph environment, as `SharedSettings.changes` gives it."""
+        shared = vars(self).get("shared")  # without making an environment to find out
+        return self._settings if shared is None else shared.changes()
 
     @settings.setter
     def settings(self, changes: State) -> None:
         self._settings = changes
-        if changes and self.graph is not None:
-            self.graph.repeat(changes)
+        if changes and self.shared is not None:
+            self.shared.repeat(changes)
 
     @property
     def making(self) -> State:
@@ -126,7 +135,12 @@ class EnvSource:
     def description(self) -> State:
         """What tells this task from another, as JSON data."""
         wrappers = [x if isinstance(x, str) else _name(x) for x in self.wrappers]
-        now = {name: np.asarray(x).tolist() for name, (_, x) in self.settings.items()}
+        now = {name: x for name, (_, x) in self.settings.items()}
+        if self.id is None and vars(self).get("shared"):  # whatever its constructor was given
+            now = vars(self)["shared"].present()
+        inner = {path: x for path, x in now.items() if "." in path}  # a model has hundreds
+        now = {name: summary(x) for name, x in now.items() if name not in inner}
+        now |= {"within": summary(inner)} if inner else {}
         return {"env": self.making, "wrappers": wrappers} | ({"settings": now} if now else {})
 
     @property
@@ -177,6 +191,20 @@ class EnvSource:
         if isinstance(inner, gym.vector.AsyncVectorEnv):
             self._stand_in = self._stand_in or inner.env_fns[0]()
         return self._stand_in or env
+
+    def follow(self, leader: gym.Env | State) -> None:
+        """Takes the first environment that trains, or else its state as one of `Members`."""
+        self._leader = leader
+        for callback in self.on_new_level:
+            callback()
+
+    def example_at_level(self) -> object:
+        """It serves until `on_new_level` is called."""
+        if isinstance(self._leader, gym.Env):
+            return self._leader
+        if isinstance(env := self.example(), gym.Env | gym.vector.VectorEnv):
+            LocalMembers([env], 1, is_shared=True).set_state([self._leader])
+        return env
 
     def close(self) -> None:
         if self._stand_in is not None:

@@ -9,12 +9,12 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from symrl.checkpoint import checkpoints, files
+from symrl.checkpoint import checkpoints, files, migrations
 from symrl.checkpoint.classes import names_a_module
-from symrl.configs import RunOptions
+from symrl.configs import AgentConfig, RunOptions
 from symrl.envs.sources import EnvSource
 from symrl.errors import CheckpointError, UsageError
-from symrl.experiments import planning
+from symrl.experiments import planning, rewards
 from symrl.experiments.records import Launch
 from symrl.training.reporting import Callbacks
 from symrl.training.run_directory import LOCK, RECORD, RunDirectory
@@ -73,7 +73,10 @@ def resume(
     /,
     **overrides: object,
 ) -> None:
-    """Trains to the run's target, or `more` steps beyond its newest checkpoint."""
+    """Trains to the run's target, or `more` steps beyond its newest checkpoint.
+
+    `overrides` are options of the agent, and `target_return`.
+    """
     more = None if more is None else checks.integer("steps", more)
     run = RunDirectory.existing(path)
     with checkpoints.restoring(str(run.path / RECORD)):
@@ -108,10 +111,11 @@ def resume(
     for env in (launch.algo, launch.env, run.record.get("eval_env")):
         planning.permit_import(env, allow_import)
     planning.permit_wrappers(launch.text_wrappers(), allow_import)
-    goal = settings.target_return
-    if more is not None and goal is not None and run.record.get("best_return", goal - 1) >= goal:
-        print(f"The target return of {goal:g} was reached, and no longer stops the run.")
-        settings = dataclasses.replace(settings, target_return=None)
+    if "target_return" in overrides:
+        goal: State = {"target_return": overrides.pop("target_return")}
+    else:
+        goal = {"target_return": _kept_goal(run, launch, settings.target_return, more)}
+    settings = dataclasses.replace(settings, **goal)
     print(f"Resuming {run.path} from step {reached:,}.", flush=True)
     if is_new:
         agent = _construct(launch, run.record, overrides)
@@ -132,10 +136,30 @@ def resume(
         )
 
 
-def is_over(run: RunDirectory) -> bool:
-    """Whether a checkpoint holds the run's target, or the step at which it was stopped early."""
+def _kept_goal(
+    run: RunDirectory, launch: Launch, goal: float | None, more: int | None
+) -> float | None:
+    """The run's target return, if that still holds."""
+    if goal is None:
+        return None
+    is_former = migrations.scored_wrapped_rewards(run.record["options"])
+    is_comparable = is_former or "best_task" in run.record  # else only the goal is in today's units
+    if more is not None and is_comparable and run.record.get("best_return", -math.inf) >= goal:
+        print(f"The target return of {goal:g} was reached, and no longer stops the run.")
+        return None
+    if is_former and (wrapper := rewards.changing_wrapper(launch, run.record.get("eval_env"))):
+        raise UsageError(
+            f"An earlier symrl stored this run's target return of {goal:g} for the rewards that "
+            f"leave the wrapper {wrapper}, but returns are now the task's own. Give it in those "
+            "units with --target-return X, or drop it with --target-return none."
+        )
+    return goal
+
+
+def is_over(run: RunDirectory, target: int | None = None) -> bool:
+    """Whether a checkpoint holds the target, by default the run's own, or its early stop."""
     with checkpoints.restoring(str(run.path / RECORD)):
-        end = run.record.get("stopped_at") or run.record["target_steps"]
+        end = run.record.get("stopped_at") or target or run.record["target_steps"]
         reached = max(run.checkpoints(), default=0)
         return reached >= end and reached != run.record.get("unreported")
 
@@ -169,12 +193,24 @@ def _construct(launch: Launch, record: State, overrides: State) -> "Agent":
         options = {name: launch.config[name] for name in origin["options"]} | task
         return kind.load(origin["path"], env=launch.env, reset=origin["reset"], **options)
     stated = record.get("stated", launch.config)  # a record without the list meant every value
-    return kind(launch.env, **{k: x for k, x in launch.config.items() if k in stated} | task)
+    options = {k: x for k, x in launch.config.items() if k in stated}
+    return kind(launch.env, **_former_defaults(kind.config_type, launch, options) | options | task)
+
+
+def _former_defaults(kind: type[AgentConfig], launch: Launch, stated: State) -> State:
+    """The run's values of the options whose defaults have changed since it was planned."""
+    stored = migrations.with_former_options(kind.completed(launch.config), kind.options())
+    then = kind.from_keywords({k: x for k, x in stored.items() if k in kind.options()}).record()
+    now = kind.from_keywords(stated).record()
+    return {name: value for name, value in then.items() if value != now[name]}
 
 
 def _record_config(run: RunDirectory, agent: "Agent") -> None:
     """Some defaults depend on the task, and so were not known to the plan."""
-    run.update(launch=run.record["launch"] | {"config": agent.config.record()})
+    launch = run.record["launch"]
+    # With the same names as the runs that were planned with it, so that plots group them.
+    config = {k: x for k, x in agent.config.record().items() if k in launch["config"]}
+    run.update(launch=launch | {"config": config})
 
 
 def _train(agent: "Agent", run: RunDirectory, steps: int, settings: State) -> None:

@@ -46,6 +46,8 @@ class Sweep:
     settings: list[Setting] = field(default_factory=list)
     examples: list[State] = field(default_factory=list)
     """Run records with each value of the grid, or with each end and choice of the ranges."""
+    defaults: State = field(default_factory=dict)
+    """Those with which it began, where they have changed since."""
 
     @property
     def trials(self) -> dict[str, State]:
@@ -59,7 +61,16 @@ class Sweep:
         values = env_kwargs.from_record(_recorded(records[self.seeds[0]], chosen))
         folder = f"{len(self.settings) + 1:0{digits}}_{_folder(values)}/" if chosen else ""
         self.settings.append(Setting(values, {f"{folder}seed-{k}": x for k, x in records.items()}))
+        self._apply_defaults(records.values())
         return self.settings[-1]
+
+    def keep_defaults(self, defaults: State) -> None:
+        self.defaults = defaults
+        self._apply_defaults(self.trials.values())
+
+    def _apply_defaults(self, records: Iterable[State]) -> None:
+        for record in records:
+            record["launch"]["config"] |= self.defaults
 
 
 def plan(
@@ -144,6 +155,11 @@ def checked_axes(axes: Sequence[tuple[str, object]], algorithm: str) -> dict[str
     found: dict[str, list[object]] = {}
     for key, values in axes:
         name = axis_name(key)
+        if name.partition(".")[0] == "env_kwargs":
+            raise InvalidInputError(
+                f"A sweep varies a keyword of the environment as env.KEY, not as {key}. Write "
+                "--grid env.g 1.6 9.8, or env.g = [1.6, 9.8] under [grid] in the file."
+            )
         if "=" in name or not (isinstance(values, list | tuple) and values):
             raise InvalidInputError(
                 f"The grid needs a name and a list of values, but has none for {key!r}. Write "
@@ -151,8 +167,10 @@ def checked_axes(axes: Sequence[tuple[str, object]], algorithm: str) -> dict[str
             )
         if name in found:
             raise InvalidInputError(f"The sweep varies {name} twice.")
-        if name == "seed":
-            raise InvalidInputError("A sweep cannot vary the seed. Use --seeds N.")
+        if name in ("seed", "seeds"):
+            raise InvalidInputError(
+                "A sweep cannot vary the seed. Use --seeds N, or seeds = N at the top of the file."
+            )
         if name in ("algo", "env", "steps", "eval_env", "wrappers", *RunOptions.options()):
             raise InvalidInputError(f"A sweep varies the agent's options and env.KEY, not {name}.")
         if name.startswith(ENV):

@@ -6,7 +6,7 @@ import secrets
 import shutil
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
 
@@ -18,7 +18,7 @@ from symrl.distributed import cluster
 from symrl.errors import StorageError, UsageError
 from symrl.sweeps import directory
 from symrl.sweeps.search import Search
-from symrl.sweeps.trial import Trial
+from symrl.sweeps.trial import Trial, surroundings
 from symrl.training.interrupts import Interrupts
 from symrl.training.logs import read_metrics
 from symrl.training.progress import Progress
@@ -63,12 +63,14 @@ def run(
     queue: Queue,
     *,
     steps: int,
+    envs: Sequence[str],
     parallel: int | None,
     gpu: bool,
     allow_import: bool,
     progress: bool,
 ) -> None:
     """Trains each trial of the queue for `steps`, or until it is stopped or fails."""
+    caller = surroundings(envs)
     ray, root = cluster.connect(), root.resolve()
     if gpu and not ray.cluster_resources().get("GPU"):
         raise UsageError("The trials are to use a GPU, but Ray has none. Use --device cpu.")
@@ -85,7 +87,7 @@ def run(
                 Trial,
                 config={
                     "root": str(root),
-                    "cwd": os.getcwd(),
+                    **caller,
                     "stop_file": str(stop_file),
                     "allow_import": allow_import,
                     "gpu": gpu,

@@ -2,17 +2,18 @@
 
 import json
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 
-from symrl.checkpoint import files
+from symrl.checkpoint import files, migrations
 from symrl.checkpoint.classes import names_a_module
 from symrl.configs import CONFIGS, OffPolicyConfig, SHACConfig
 from symrl.distributed import cluster
 from symrl.envs.sources import EnvSource, require_spec
 from symrl.errors import UsageError
-from symrl.experiments import env_kwargs, running
+from symrl.experiments import env_kwargs, rewards, running
 from symrl.experiments.planning import permit_import, permit_wrappers
+from symrl.experiments.records import Launch
 from symrl.plots import curves, plot
 from symrl.sweeps import directory, summary
 from symrl.sweeps.grid import Sweep
@@ -32,11 +33,18 @@ def conduct(sweep: Sweep, path: files.PathLike, parallel: int | None) -> list[su
     parallel = None if parallel is None else checks.integer("parallel", parallel)
     checks.optional_module("matplotlib", extra="plot")  # now, not after hours of training
     _check_environments(sweep.examples)
-    with directory.claim(path, sweep):
+    steps = sweep.identity["steps"]
+    with directory.claim(path, sweep) as stored:
         search = Search(sweep, path) if sweep.ranges else None
         runs = directory.runs_of(path, sweep.trials)
         total = max(len(runs), sweep.draws * len(sweep.seeds))
-        if (count := len(runs) - len(pending := _unfinished(runs))) < total:
+        pending = _unfinished(runs, steps)
+        if migrations.scored_wrapped_rewards(stored):
+            _require_one_unit(sweep, path, runs.values(), is_finished=not pending)
+        for run in pending.values():
+            if run.record["target_steps"] != steps:  # `symrl resume --steps` has moved it
+                run.update(target_steps=steps)
+        if (count := len(runs) - len(pending)) < total:
             done = f", of which {count:,} finished" if count else ""
             print(f"The sweep in {path} has {counted(total, 'trial')}{done}.", file=sys.stderr)
             try:
@@ -44,8 +52,8 @@ def conduct(sweep: Sweep, path: files.PathLike, parallel: int | None) -> list[su
             except (KeyboardInterrupt, SystemExit):
                 print("Stopped. Run the same command again to go on.", file=sys.stderr)
                 raise
-        failed = _unfinished(runs := directory.runs_of(path, sweep.trials))
-        finished = {name: curves.read_run(runs[name].path) for name in runs if name not in failed}
+        failed = _unfinished(runs := directory.runs_of(path, sweep.trials), steps)
+        finished = {x: directory.read_trial(path / x, steps) for x in runs if x not in failed}
         rows = _report(sweep, path, finished) if finished else []
         if failed:
             message = (
@@ -58,15 +66,20 @@ def conduct(sweep: Sweep, path: files.PathLike, parallel: int | None) -> list[su
     return rows
 
 
-def _check_environments(records: Iterable[State]) -> None:
-    """Finds what can be found without TensorFlow, once for each variant of the environment."""
+def _variants(records: Iterable[State]) -> Iterator[tuple[Launch, str | None]]:
+    """A launch and its `eval_env`, for each variant of the environment."""
     for record in {json.dumps(one["launch"]["env_kwargs"]): one for one in records}.values():
-        launch, eval_env = record["launch"], record["eval_env"]
-        kwargs, wrappers = env_kwargs.from_record(launch["env_kwargs"]), launch.get("wrappers", [])
-        spec = _spec(launch["env"], kwargs, wrappers)
-        if issubclass(CONFIGS.get(launch["algo"], object), OffPolicyConfig | SHACConfig):
-            continuous_bounds(launch["algo"], spec.action_space, float)
-        if eval_env not in (None, launch["env"]):
+        kwargs = env_kwargs.from_record(record["launch"]["env_kwargs"])
+        yield Launch(**record["launch"] | {"env_kwargs": kwargs}), record["eval_env"]
+
+
+def _check_environments(records: Iterable[State]) -> None:
+    """Finds what can be found without TensorFlow."""
+    for launch, eval_env in _variants(records):
+        spec = _spec(str(launch.env), launch.env_kwargs, wrappers := launch.text_wrappers())
+        if issubclass(CONFIGS.get(launch.algo, object), OffPolicyConfig | SHACConfig):
+            continuous_bounds(launch.algo, spec.action_space, float)
+        if eval_env is not None and eval_env != launch.env:
             require_spec(_spec(eval_env, {}, wrappers), spec, "The evaluation environment")
 
 
@@ -78,8 +91,23 @@ def _spec(env: str, kwargs: Mapping[str, object], wrappers: list[str]) -> EnvSpe
     return source.spec
 
 
-def _unfinished(runs: Mapping[str, RunDirectory]) -> dict[str, RunDirectory]:
-    return {name: run for name, run in runs.items() if not running.is_over(RunDirectory(run.path))}
+def _unfinished(runs: Mapping[str, RunDirectory], steps: int) -> dict[str, RunDirectory]:
+    return {k: run for k, run in runs.items() if not running.is_over(RunDirectory(run.path), steps)}
+
+
+def _require_one_unit(
+    sweep: Sweep, path: Path, runs: Iterable[RunDirectory], is_finished: bool
+) -> None:
+    """For a sweep whose first scores were taken outside the wrappers."""
+    if is_finished and all(migrations.scored_wrapped_rewards(x.record["options"]) for x in runs):
+        return
+    for launch, eval_env in _variants(sweep.examples):
+        if wrapper := rewards.changing_wrapper(launch, eval_env):
+            raise UsageError(
+                f"An earlier symrl began the sweep in {path}, and scored the rewards that leave "
+                f"the wrapper {wrapper}. Scores are now the task's own, and the two cannot be "
+                "ranked together. Finish it with that release, or choose a new directory."
+            )
 
 
 def _train(
@@ -98,6 +126,7 @@ def _train(
         path,
         ray_tune.Queue(path, runs, search, undrawn),
         steps=sweep.identity["steps"],
+        envs=[sweep.identity[key] for key in ("env", "eval_env") if sweep.identity[key]],
         parallel=parallel,
         gpu=any(record["launch"]["config"]["device"].startswith("gpu") for record in records),
         # The command line vouches for a module, and a file in the directory does not.

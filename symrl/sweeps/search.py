@@ -14,8 +14,7 @@ import numpy as np
 from symrl.checkpoint import files
 from symrl.errors import InvalidInputError, StorageError
 from symrl.experiments import running
-from symrl.plots import curves
-from symrl.sweeps.directory import DRAWS
+from symrl.sweeps.directory import DRAWS, read_trial
 from symrl.sweeps.grid import Setting, Sweep
 from symrl.sweeps.ranges import Range
 from symrl.training.run_directory import RunDirectory
@@ -87,9 +86,10 @@ class Search:
         return self._add(drawn)
 
     def _ended(self) -> dict[str, np.ndarray]:
+        steps = self._sweep.identity["steps"]
         for name in self._sweep.trials.keys() - self._curves.keys():
-            if (run := RunDirectory(self._path / name)).record and running.is_over(run):
-                self._curves[name] = curves.read_run(run.path).points("eval_return", "steps")
+            if (run := RunDirectory(self._path / name)).record and running.is_over(run, steps):
+                self._curves[name] = read_trial(run.path, steps).points("eval_return", "steps")
         return self._curves
 
     def _draw(self, attempt: int) -> dict[str, float]:

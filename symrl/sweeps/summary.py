@@ -49,7 +49,10 @@ class Row:
 def tabulate(
     settings: Sequence[Setting], finished: Mapping[str, Run], *, is_search: bool = False
 ) -> list[Row]:
-    """A row for each setting, the best first. Those that a search stopped early come last."""
+    """A row for each setting, the best first.
+
+    Those that a search stopped early follow the others, and those with a failed seed come last.
+    """
     rows = []
     for setting in settings:
         runs = [finished[name] for name in setting.trials if name in finished]
@@ -58,8 +61,9 @@ def tabulate(
         row = Row.of(setting.values, [score for _, score in lasts])
         steps = min((int(steps) for steps, _ in lasts), default=0)
         is_cut = is_search and any(map(is_outdone, (RunDirectory(run.path) for run in runs)))
-        rows.append((is_cut, dataclasses.replace(row, steps=steps) if is_search else row))
-    rows.sort(key=lambda pair: (not pair[1].n, pair[0], -pair[1].mean))
+        rank = not row.n, row.n < len(setting.trials), is_cut, -row.mean
+        rows.append((rank, dataclasses.replace(row, steps=steps) if is_search else row))
+    rows.sort(key=lambda pair: pair[0])
     return [row for _, row in rows]
 
 

@@ -3,17 +3,21 @@
 import _thread
 import contextlib
 import gc
+import importlib
 import math
 import os
 import signal
+import sys
 import threading
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from ray import tune
+import gymnasium as gym
+from ray import cloudpickle, tune
 
-from symrl.errors import SymrlError
+from symrl.distributed.collector import portable_registration
+from symrl.errors import InvalidInputError, SymrlError
 from symrl.experiments import running
 from symrl.sweeps.directory import LOG
 from symrl.sweeps.search import is_outdone
@@ -47,8 +51,6 @@ class Trial(tune.Trainable):
     def _train(self, path: Path) -> None:
         if not self.config["gpu"]:  # Ray hides GPUs only from those that have reserved another
             os.environ["CUDA_VISIBLE_DEVICES"] = "-1"
-        with contextlib.suppress(OSError):  # relative paths and modules, where this node has them
-            os.chdir(self.config["cwd"])
         with (
             (path / LOG).open("a", 1, "utf-8", "backslashreplace") as log,
             contextlib.redirect_stdout(log),
@@ -64,10 +66,39 @@ class Trial(tune.Trainable):
                 return record["best_return"] < bars.get(step, -math.inf)
 
             try:
+                _adopt(self.config)
                 running.resume(path, None, self.config["allow_import"], [is_poor])
             except Exception:
                 traceback.print_exc()
                 raise
+
+
+def surroundings(envs: Sequence[str]) -> State:
+    """What gives names their meaning in this process, for the config of a trial."""
+    names = [env.rpartition(":") for env in envs]
+    try:
+        specs = cloudpickle.dumps([portable_registration(name) for _, _, name in names])
+    except Exception as error:
+        raise InvalidInputError(
+            f"Trials get the registration of {' and '.join(envs)}, which cannot be pickled: "
+            f"{error}. Register a class or a function from a module, with plain keywords."
+        ) from None
+    return {
+        "cwd": os.getcwd(),
+        "paths": [*map(os.path.abspath, sys.path)],
+        "modules": [module for module, _, _ in names if module],
+        "registrations": specs,
+    }
+
+
+def _adopt(caller: State) -> None:
+    with contextlib.suppress(OSError):  # relative paths and modules, where this node has them
+        os.chdir(caller["cwd"])
+    sys.path[:] = dict.fromkeys([*caller["paths"], *sys.path])
+    for module in caller["modules"]:  # first, since the caller may have registered its id again
+        importlib.import_module(module)
+    for spec in filter(None, cloudpickle.loads(caller["registrations"])):
+        gym.registry[spec.id] = spec
 
 
 @contextlib.contextmanager

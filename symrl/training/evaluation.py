@@ -114,23 +114,23 @@ def _play(
     quota = collections.Counter(i % collector.count for i in range(episodes))
     finished: list[Episode] = []
     running: dict[int, list[Transitions]] = collections.defaultdict(list)
-    slots, waited = collector.slots, 0
+    slots, waited, needs_reset = collector.slots, 0, True
     players = [player_of(agent) for _ in range(collector.count)]
 
     while len(finished) < episodes:
         waited += 1
-        collector.restart(slots.position)
+        if needs_reset:
+            collector.restart(slots.position)
+            for env in np.flatnonzero(slots.lengths.array == 0).tolist():
+                players[env].reset()
         slots.look()
         leaves = slots.seen()
         rows, masks = slots.format.rows(leaves), leaves[len(slots.latest) :]
-        for player, length in zip(players, slots.lengths.array.tolist(), strict=True):
-            if not length:
-                player.reset()
         actions = np.array(
             [slots.action_field.flat(x) for x in map(operator.call, players, rows, *masks)]
         )
         slots.choose(actions, actions)
-        collector.step()
+        needs_reset = collector.step()
         collector.accept()
         if kept is not None:
             steps = dataclasses.replace(slots.steps(), action=slots.action.get()).present()

@@ -13,7 +13,6 @@ import numpy as np
 from symrl.checkpoint import checkpoints, files
 from symrl.checkpoint.classes import names_a_module
 from symrl.configs import RunOptions
-from symrl.envs import infos
 from symrl.envs.sources import Environment
 from symrl.errors import InvalidInputError, StorageError
 from symrl.experience.collectors.base import Episode
@@ -22,7 +21,7 @@ from symrl.training.driver import Driver
 from symrl.training.evaluation import Evaluation, mean_info, success_rate
 from symrl.training.logs import CsvLog, TensorBoardLog
 from symrl.training.run_directory import RunDirectory
-from symrl.training.step_callbacks import StepCallback, StepCallbacks, says_stop
+from symrl.training.step_callbacks import StepCallback, StepCallbacks, metrics_in, says_stop
 from symrl.utils import checks
 from symrl.utils.types import State
 
@@ -91,9 +90,11 @@ class Reporter:
         evaluate: Callable[[], Evaluation],
         can_evaluate: Callable[[], bool],
         task: Callable[[], State],
+        has_reward_wrappers: Callable[[], bool],
         target: int,
     ) -> None:
-        """`task` describes the environment that `evaluate` plays in."""
+        """`task` and `has_reward_wrappers` describe the environment that `evaluate` plays in."""
+        self._has_reward_wrappers = has_reward_wrappers
         options, run_dir, self._callbacks = request.settings, request.run_dir, request.callbacks
         self._driver, self._counts, self.step_callbacks = driver, counts, request.step_callbacks
         self.options, self._evaluate, self._task = options, evaluate, task
@@ -239,13 +240,12 @@ class Reporter:
         return -np.inf
 
     def _is_task_of_unlabelled_best(self, run: RunDirectory) -> bool:
-        """Release 0.2 recorded no task, and scored in the units of any reward wrappers."""
+        """Release 0.2 recorded no task, and took its returns outside all wrappers."""
         if "best_task" in run.record or not checkpoints.exists(run.best):
-            return "best_task" not in run.record
+            return False
         best = checkpoints.read(run.best, None)
-        wrappers = best["wrappers"], best["parts"]["trainer"]["statistics"]
         is_same = self._eval_env is not None or best["env"] in (None, self._task()["env"])
-        return is_same and "Reward" not in str(wrappers)
+        return is_same and not (best["wrappers"] or self._has_reward_wrappers())
 
     def _columns(self, prefix: str, info: Mapping[str, float]) -> dict[str, float]:
         """Each new column rewrites the file, so their number is limited."""
@@ -286,7 +286,7 @@ class Reporter:
                 answer = callback(self._driver.agent, given := dict(row))
                 self.wants_stop |= says_stop(answer)
                 new = {name: x for name, x in given.items() if name not in row}
-                row |= self._added(row, infos.numbers(new) | infos.numbers(answer))
+                row |= self._added(row, metrics_in(new) | metrics_in(answer))
         finally:
             for log in self._logs:
                 log.write(row)

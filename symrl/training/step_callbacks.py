@@ -53,7 +53,7 @@ class StepCallbacks:
         while self._waiting:
             callback, event = self._waiting.popleft()
             stops |= says_stop(answer := callback(agent, event))
-            for name, value in infos.numbers(answer).items():
+            for name, value in metrics_in(answer).items():
                 self._metrics[name].append(value)
         return stops
 
@@ -65,4 +65,15 @@ class StepCallbacks:
 
 
 def says_stop(answer: object) -> bool:
-    return isinstance(answer, bool | np.bool_) and bool(answer)
+    return isinstance(answer := _untensored(answer), bool | np.bool_) and bool(answer)
+
+
+def metrics_in(answer: object) -> dict[str, float]:
+    return infos.numbers(_untensored(answer))
+
+
+def _untensored(value: object, depth: int = 5) -> object:
+    """With NumPy's scalars for any library's. The depth ends a dict that holds itself."""
+    if isinstance(value, Mapping) and depth:
+        return {key: _untensored(x, depth - 1) for key, x in value.items()}
+    return np.asarray(value)[()] if hasattr(value, "__array__") else value

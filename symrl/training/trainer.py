@@ -5,13 +5,20 @@ import secrets
 import threading
 import time
 from collections.abc import Callable, Iterator
+from typing import cast
 
+import gymnasium as gym
 import numpy as np
 
 from symrl.checkpoint import files
 from symrl.envs.inspection import Tripwire
+from symrl.envs.levels import SharedSettings, lost_objects, without_objects
+from symrl.envs.members import LocalMembers
+from symrl.envs.scores import score_of
+from symrl.envs.simulated import graph_within
 from symrl.envs.sources import Environment, EnvSource, require_spec
 from symrl.envs.statistics import Statistics, set_statistics
+from symrl.envs.wrapper_stack import Env
 from symrl.errors import DivergenceError, InvalidInputError, UsageError
 from symrl.experience.collectors.base import Collector, Episode
 from symrl.experience.collectors.graph import GraphCollector
@@ -93,6 +100,7 @@ class Trainer(Counts):
         def on_change() -> None:
             if self._reporter is not None:
                 self._reporter.note_curriculum()
+            self._tell_source()
 
         return TrainingEnvs(lambda: self.open().members, self.step_lock, on_change)
 
@@ -128,6 +136,7 @@ class Trainer(Counts):
         steps = checks.integer("steps", steps, at_least=0)
         with self.alone():
             target, collector = self.steps - self._overshoot + steps, self.open()
+            self._require_whole_level()
             with self.reporting(self, target, request) as (reporter, goes_on):
                 self._overshoot = max(0, self.steps - target)
                 self._loop(collector, target, reporter, goes_on)
@@ -190,10 +199,16 @@ class Trainer(Counts):
         def task() -> State:
             if not (is_shared or source is None or source is self.source):
                 return source.description
-            assigned = recipes.describe_if_plain(values) if (values := self._assigned()) else None
+            assigned = recipes.describe_if_plain(self._level()["assigned"] or None)
             return self.source.description | ({"assigned": assigned} if assigned else {})
 
-        reporter = Reporter(self.driver, counts, request, evaluate, can_evaluate, task, target)
+        def has_reward_wrappers() -> bool:
+            example = (source or self.source).example
+            return score_of(cast(Env, example()), 0, example) is not None
+
+        reporter = Reporter(
+            self.driver, counts, request, evaluate, can_evaluate, task, has_reward_wrappers, target
+        )
         with Interrupts(self.step_lock) as interrupts:
             self._interrupts, self._reporter = interrupts, reporter
             try:
@@ -230,8 +245,9 @@ class Trainer(Counts):
         )
         is_shared = self._collector is not None and any(map(self._collector.uses, collector.envs))
         try:
-            if (is_copy or source is self.source) and self.source.graph is None:
-                collector.members.set_state([{"assigned": self._assigned(), "own": None}])
+            if is_copy or source is self.source:
+                self._require_whole_level()
+                collector.members.set_state([self._level()])
             return evaluation.play(self.agent, collector, episodes, self.statistics, kept)
         finally:
             if is_shared:
@@ -268,9 +284,12 @@ class Trainer(Counts):
             ]
         self.driver.end_episode(None)
 
-    def leave_task(self) -> None:
-        """Forgets the levels and attributes of the environments that it had."""
-        self._saved_members = []
+    def set_level_of(self, env: Env) -> None:
+        """Gives another copy of the task what a curriculum has changed in the training's."""
+        _require_no_lost_objects(self._member_states)
+        LocalMembers([env], 1).set_state([self._level()])
+        if (graph := graph_within(env)) is not None:
+            SharedSettings(graph).repeat(self.source.settings)
 
     def leave_run(self) -> None:
         """From now on, the directory that it came from refuses it."""
@@ -280,11 +299,12 @@ class Trainer(Counts):
         """Closes the environments that symrl made. Training on would open new ones."""
         if self._collector is not None:
             self._paused, self._saved_statistics = self._collector.get_state(), self.statistics
-            self._saved_members = self._members
+            self._saved_members = self._member_states
             for tripwire in self._tripwires:
                 tripwire.clear()
             self._collector.close()
             self._collector, self.native, self._tripwires = None, None, []
+            self._tell_source()
         self.source.close()
 
     def set_state(self, state: State) -> None:
@@ -301,14 +321,19 @@ class Trainer(Counts):
         self._paused = states
 
     @property
-    def _members(self) -> list[State]:
+    def _member_states(self) -> list[State]:
         return (
             self._saved_members if self._collector is None else self._collector.members.get_state()
         )
 
+    @property
+    def _members(self) -> list[State]:
+        return without_objects(self._member_states)
+
     @_members.setter
     def _members(self, states: list[State]) -> None:
         self._saved_members = states
+        self._tell_source()
 
     @property
     def _settings(self) -> State:
@@ -318,9 +343,19 @@ class Trainer(Counts):
     def _settings(self, changes: State) -> None:
         self.source.settings = changes
 
-    def _assigned(self) -> State:
+    def _level(self) -> State:
         """What a curriculum has set on the first environment."""
-        return next((state["assigned"] for state in self._members), {})
+        first: State = next(iter(self._member_states), {"assigned": {}})
+        return first | {"own": None, "by_calls": []}
+
+    def _require_whole_level(self) -> None:
+        if lost_objects(self._saved_members):  # only a checkpoint loses any
+            _require_no_lost_objects(self.open().members.get_state())  # set_state may make them
+
+    def _tell_source(self) -> None:
+        if self.source.on_new_level:
+            first = next(iter(self._collector.envs), None) if self._collector else None
+            self.source.follow(first if isinstance(first, gym.Env) else self._level())
 
     def _let_go(self) -> None:
         for tripwire in self._tripwires:
@@ -425,6 +460,7 @@ class Trainer(Counts):
             for env in collector.resume(self._paused or [], self._saved_statistics):
                 self.driver.end_episode(env)
             self._collector, self._paused = collector, None
+            self._tell_source()
             if isinstance(collector, GraphCollector) and self.driver.can_be_native:
                 self.native = NativeDriver(collector, self.driver)
             if self.source.id is None and len(collector.envs) == 1:  # the user may hold it too
@@ -447,3 +483,11 @@ class Trainer(Counts):
         source = self.source.like(env)
         require_spec(source.spec, self.source.spec, "The evaluation environment")
         return source
+
+
+def _require_no_lost_objects(members: list[State]) -> None:
+    if lost := lost_objects(members):
+        raise UsageError(
+            f"A curriculum had set the environment's {lost[0]}, which a checkpoint cannot hold. "
+            "Set it again with agent.training_envs, or name another environment to evaluate in."
+        )

@@ -30,16 +30,17 @@ class TrainingEnvs:
         if name in ("reset", "step", "close"):
             raise UsageError(f"Only the training may call {name}, or it would lose its place.")
         with self._lock:
+            results = self._members().call(name, args, kwargs)
             self._on_change()
-            return (*self._members().call(name, args, kwargs),)
+            return (*results,)
 
     def set_attr(self, name: str, values: object) -> None:
-        """Sets an attribute that the environments have. Checkpoints keep it, if it is plain data.
+        """Sets an attribute that the environments have. Evaluations and checkpoints follow it.
 
         Args:
             name: The attribute.
             values: One value for all, or a list or tuple with one for each.
         """
         with self._lock:
-            self._on_change()
             self._members().set_attr(name, values)
+            self._on_change()

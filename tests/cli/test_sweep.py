@@ -167,6 +167,20 @@ def test_a_bad_sweep_is_refused_before_anything_is_made(refused, words, message)
     assert not os.listdir()
 
 
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("[grid]\ngamma = [0.9]\nseeds = 3", "move it above [grid]"),
+        ("[ranges]\nepochs = ['int', 1, 9]\ndraws = 3", "move it above [ranges]"),
+        ("[grid]\nseeds = [1, 2]", "seeds = N at the top"),
+        ("[grid.env_kwargs]\ng = [1, 2]", "as env.KEY, not as env_kwargs"),
+    ],
+)
+def test_a_key_in_the_wrong_table_is_told_where_it_belongs(refused, text, message):
+    Path("s.toml").write_text(text)
+    assert message in refused(f"{SWEEP} --config s.toml")
+
+
 def test_an_agent_must_fit_the_environment(refused):
     assert "needs continuous actions" in refused("sweep sac CartPole-v1 --steps 9 --out sweep")
     assert not os.listdir()
@@ -185,6 +199,38 @@ def test_the_table_has_students_interval_of_the_last_evaluations(cli, finished):
     assert (best["gamma"], best["mean"]) == (0.99, 30)
     assert "0.9 2.000 -0.484 to 4.484 3" in " ".join(result.out.split())
     assert Path("sweep/curves.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_trial_is_scored_at_the_sweeps_steps_whatever_its_own_target(cli, finished, monkeypatch):
+    words = f"{SWEEP} --seeds 1 --grid gamma 0.9 0.99"
+    finished([words], [1, 2])
+    longer, shorter = map(RunDirectory, sorted(Path("sweep").glob("*/seed-0")))
+    longer.metrics.write_text("steps,eval_return\n1000,99\n2048,1\n3000,50\n")
+    longer.update(target_steps=9000)
+    shorter.checkpoint_path(2000).rename(shorter.checkpoint_path(1000))
+    shorter.update(target_steps=1000)
+
+    def train(sweep, path, runs, *rest):
+        (run,) = runs.values()
+        run.checkpoint_path(1000).rename(run.checkpoint_path(run.record["target_steps"]))
+
+    monkeypatch.setattr(runner, "_train", train)
+    assert cli(words).status == 0 and [*shorter.checkpoints()] == [2000]
+    assert [(row["gamma"], row["mean"]) for row in table()] == [("0.99", "2.0"), ("0.9", "1.0")]
+
+
+def test_a_setting_with_a_failed_seed_comes_last(cli, monkeypatch):
+    def train(sweep, path, runs, search, *rest):
+        for setting in search:
+            fee, runs = setting.values["env.g"], directory.runs_of(path, setting.trials)
+            for run in [*runs.values()][: 1 if fee == 2 else None]:
+                run.metrics.write_text(f"steps,eval_return\n2000,{fee}\n")
+                run.checkpoint_path(2000).mkdir(parents=True)
+                (run.checkpoint_path(2000) / "checkpoint.json").write_text("{}")
+
+    monkeypatch.setattr(runner, "_train", train)
+    assert cli(f"{SWEEP} --seeds 2 --draws 2 --range env.g choice 1 2").status == 0
+    assert [(row["mean"], row["n"]) for row in table()] == [("1.0", "2"), ("2.0", "1")]
 
 
 def test_text_stays_text_in_the_results(cli, finished):
@@ -274,6 +320,20 @@ def test_a_search_reuses_its_process_and_stops_poor_trials(cli, monkeypatch):
     assert {*steps.values()} == {10, 40} and next(iter(steps)) == min(fees)
     for number, fee in enumerate(fees):
         assert (steps[fee] == 10) == (number >= 3 and fee > np.median(fees[:number]))
+
+
+def test_trials_have_the_scripts_registrations_and_paths(cli, monkeypatch):
+    monkeypatch.delenv("RAY_ADDRESS", raising=False)
+    os.mkdir("lib")
+    Path("lib/paying.py").write_text(PAYING)
+    script = (
+        "import sys; sys.path.insert(0, 'lib')\n"
+        "import gymnasium as gym, paying, symrl.sweeps\n"
+        "gym.register('Paying-v0', 'paying:Paying', kwargs={'fee': 3})\n"
+        "symrl.sweeps.sweep('pgpe', 'paying:Paying-v0', steps=2, seeds=1, out='sweep')"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True)
+    assert float(table()[0]["mean"]) == -3
 
 
 def test_the_ray_address_is_set_and_not_stored(cli, monkeypatch):

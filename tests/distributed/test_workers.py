@@ -330,6 +330,13 @@ def test_a_curriculum_reaches_the_workers_and_outlives_them(cluster, tmp_path):
     assert envs.get_attr("colour") == ("red", "green", "blue")
 
 
+def test_an_object_that_a_curriculum_set_outlives_the_workers(cluster):
+    with small("PPO", "Levelled-v0", workers=1) as agent:
+        agent.training_envs.set_attr("colour", abs)
+        agent.train(32, progress=False).close()
+        assert agent.training_envs.get_attr("colour") == (abs,)
+
+
 def test_workers_take_mixed_actions(cluster):
     with small("PPO", Panel, workers=1, action_masks=True) as agent:
         assert agent.train(32, progress=False).updates == 2

@@ -102,3 +102,17 @@ def test_an_index_outside_an_array_is_an_error():
     env = changed(0, lambda s: s | {"x": tf.gather([0.0, 0.1, 0.2], s["age"])})
     with pytest.raises(symrl.ConditionError, match="Gather"):
         small("PPO", env).train(9, progress=False)
+
+
+def test_a_counter_in_python_is_refused():
+    class Counting(Drift):
+        def initial(self, ctx, n):
+            self.age, self.edge = 0, 1.0  # the second changes nothing
+            return super().initial(ctx, n)
+
+        def transition(self, ctx, state, action):
+            self.age += 1
+            return super().transition(ctx, state, action)[0], 0, self.age > 3
+
+    with pytest.raises(symrl.InvalidInputError, match=r"changes self\.age in a method"):
+        symrl.PPO(Counting).evaluate(1)

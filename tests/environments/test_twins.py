@@ -165,3 +165,32 @@ def test_a_change_of_the_model_is_not_ignored():
     slider.model.opt.gravity[2] = -1
     with pytest.raises(symrl.UsageError, match="model has changed"):
         env.step(env.action_space.sample())
+
+
+def test_a_model_that_changes_before_training_is_followed():
+    agent = symrl.PPO(env := Slider(), n_envs=2)
+    before = agent.evaluate(1).mean
+    env.model.opt.gravity[0] = 1000
+    assert agent.evaluate(1).mean < before - 3
+
+
+def test_mixed_actions_and_applied_forces_reach_a_simulation():
+    class Geared(Slider):
+        action_space = gym.spaces.Tuple([gym.spaces.Discrete(3), gym.spaces.Box(-1, 1, (1,))])
+
+        def initial(self, ctx, n):
+            return {"qfrc_applied": np.full((n, 1), 3.0)}
+
+        def observe(self, state):
+            return state["qvel"] + np.zeros(4)
+
+        def control(self, state, action):
+            return action[1] / 2
+
+        def outcome(self, ctx, before, action, after):
+            return action[0], False
+
+    env = Geared().to_gymnasium()
+    env.reset(seed=0)
+    obs, reward, *_ = env.step((2, np.float32([1])))
+    assert reward == 2 and obs[0] == pytest.approx(0.02 * 3.5)

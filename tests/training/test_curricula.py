@@ -23,6 +23,13 @@ class Batched(CartPoleVectorEnv):
         vars(self).update(state)
 
 
+class Spread(CartPoleVectorEnv):
+    def __init__(self, num_envs):
+        super().__init__(num_envs)
+        self.level = np.zeros(num_envs)
+
+
+gym.register("Spread-v0", vector_entry_point=Spread)
 gym.register("Batched-v0", vector_entry_point=Batched, max_episode_steps=9)
 
 
@@ -68,7 +75,26 @@ def test_a_graph_environments_setting_is_one_for_all_copies():
     assert env.wind.tolist() == [1, 2] and np.shape(envs.get_attr("wind")) == (2, 2)
 
 
-@pytest.mark.parametrize("env", ["Levelled-v0", limited, "Batched-v0"])
+class Gusty(gym.RewardWrapper):
+    def __init__(self, env):
+        super().__init__(env)
+        self.gusts = np.random.default_rng(0)
+
+    def reward(self, reward):
+        return reward + self.gusts.normal()
+
+    def get_state(self):
+        return {"gusts": [self.gusts]}
+
+    def set_state(self, state):
+        [self.gusts] = state["gusts"]
+
+
+def wrapped():
+    return gym.wrappers.ClipReward(Gusty(gym.wrappers.RecordEpisodeStatistics(limited())), -2, 2)
+
+
+@pytest.mark.parametrize("env", ["Levelled-v0", limited, wrapped, "Batched-v0"])
 def test_an_environment_with_a_state_resumes_exactly_level_included(env, tmp_path):
     def curriculum(agent, row):
         if env == "Batched-v0":
@@ -103,8 +129,8 @@ def test_what_get_state_leaves_out_is_named(tmp_path):
         def get_state(self):
             return {"place": self.place, "wind": self.wind}
 
-    agent = idle(Forgetful).train(3, progress=False)
-    agent.training_envs.call("promote")
+    agent = idle(env := Forgetful()).train(3, progress=False)
+    env.promote()
     agent.save(tmp_path)
     with pytest.warns(match="Forgetful.level"):
         symrl.load(tmp_path, env=Forgetful).train(1, progress=False)
@@ -210,6 +236,13 @@ def test_a_get_state_that_fails_does_not_cost_the_checkpoint(tmp_path):
 def test_a_batched_simulator_loads_with_another_number_of_copies(tmp_path):
     idle("Batched-v0", n_envs=4).train(8, progress=False).save(tmp_path)
     assert symrl.load(tmp_path, n_envs=2).train(8, progress=False).steps == 16
+
+
+def test_a_value_for_each_copy_is_repeated_for_more_copies(tmp_path):
+    agent = idle("Spread-v0", n_envs=2)
+    agent.training_envs.set_attr("level", np.array([1, 2]))
+    agent.save(tmp_path)
+    assert symrl.load(tmp_path, n_envs=3).training_envs.get_attr("level")[0].tolist() == [1, 2, 1]
 
 
 def test_evaluating_in_place_needs_one_environment():

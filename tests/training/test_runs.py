@@ -3,6 +3,7 @@ import signal
 import gymnasium as gym
 import numpy as np
 import pytest
+import tensorflow as tf
 
 import symrl
 from symrl.training.logs import read_metrics
@@ -87,6 +88,19 @@ def test_a_target_return_or_a_callback_stops_the_run():
         .steps
         == 20
     )
+
+
+def test_a_callback_may_answer_with_tensors(tmp_path):
+    cartpole().train(
+        20,
+        run_dir=tmp_path,
+        log_every=5,
+        callbacks=[lambda *_: {"a": {"b": tf.constant(2.5)}}, lambda *_: tf.constant(True)],
+        on_step=lambda *_: {"c": tf.Variable([3])},
+        **QUIET,
+    )
+    (row,) = read_metrics(tmp_path / "metrics.csv")
+    assert (row["steps"], row["a/b"], row["c"]) == (5, 2.5, 3)
 
 
 def test_numbers_from_info_are_logged_and_rewards_stay_raw():

@@ -26,9 +26,10 @@ _REWARDS = (-1e3, -1.0, -0.25, 0.0, 0.25, 1.0, 1e3)
 
 def layers_of(source: EnvSource) -> list[Env]:
     """The wrappers, the outermost first, and the environment; through a vector, to a member."""
-    member = source.example()
+    member, outer = source.example_at_level(), source.at_hand
     layers: list[Env] = []
-    for env in [member] if source.at_hand is member else [source.at_hand, member]:
+    is_vector = isinstance(outer, vector.VectorEnv) and outer is not member
+    for env in [outer, member] if is_vector else [member]:
         while isinstance(env, gym.Wrapper | vector.VectorWrapper):
             layers.append(env)
             env = env.env

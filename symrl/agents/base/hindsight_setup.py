@@ -25,6 +25,7 @@ def add_hindsight(builder: Builder, replay: object, source: EnvSource, ratio: in
     if not builder.is_loading:  # a loaded agent needs no environment until it learns
         task.reward  # noqa: B018
     replay.hindsight = Hindsight(ratio, task, builder.seed("hindsight"))
+    source.on_new_level.append(replay.hindsight.forget_functions)
     return replay.hindsight
 
 

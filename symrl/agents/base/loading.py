@@ -204,6 +204,12 @@ class Loader:
             progress.pop("fitted", None)
             if state["parts"]["trainer"]["steps"]:
                 progress |= {"refilled": 0, "updates_due": 0.0}
+        is_other_task = self._source.origin not in (None, state["env"])
+        made, was_made = self._source.made_by, state["made_by"]
+        if is_other_task or (made and (not was_made or made["making"] != was_made["making"])):
+            levels, given = state["parts"]["trainer"], self._source.kwargs
+            levels["settings"] = {k: x for k, x in levels["settings"].items() if k not in given}
+            levels["members"] = []
         saved = state["attributes"]
         own = {k: x for k, x in saved["agent"].items() if k not in self._options}
         registry.set_state(
@@ -229,13 +235,8 @@ class Loader:
         if "seed" in changed:
             registry.explorer.reseed(derive(config.seed, "explore"))
         # The episodes under way can go on only in the very same environments.
-        trainer = cast(Trainer, registry.kept["trainer"])
-        is_other_task = self._source.origin not in (None, state["env"])
-        made, was_made = self._source.made_by, state["made_by"]
-        if is_other_task or (made and (not was_made or made["making"] != was_made["making"])):
-            trainer.leave_task()
         if changed & {"seed", "n_envs"} or is_other_task:
-            trainer.abandon_episodes()
+            cast(Trainer, registry.kept["trainer"]).abandon_episodes()
 
     def _would_cost_the_run_its_replay(self) -> bool:
         if not self._state["omits_replay"] or self._path.parent.name == "checkpoints":

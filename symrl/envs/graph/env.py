@@ -1,6 +1,7 @@
 """`GraphEnv`: an environment written as TensorFlow functions on batches."""
 
 import copy
+import enum
 from typing import ClassVar, Self, overload
 
 import gymnasium as gym
@@ -8,9 +9,13 @@ import numpy as np
 import tensorflow as tf
 from numpy.typing import ArrayLike
 
+from symrl.checkpoint import codec
 from symrl.compiler.frontend.tracing import Cell
+from symrl.envs import attributes
+from symrl.envs.attributes import is_lost, saved_form, summary
 from symrl.envs.graph.adapter import GymnasiumAdapter
 from symrl.envs.graph.simulator import Simulator, Tensors
+from symrl.envs.snapshots import keeps_state
 from symrl.errors import InvalidInputError, UsageError
 from symrl.executors import Context
 from symrl.executors.methods import Array
@@ -18,6 +23,7 @@ from symrl.utils import checks
 from symrl.utils.types import State
 
 _FIXED = ("observation_space", "action_space", "max_episode_steps", "xml", "fields")
+_OWN_STATE = "get_state()"
 
 
 class Setting:
@@ -51,9 +57,9 @@ class Setting:
         self._cell(env).set(value)
 
     def _cell(self, env: object) -> Cell:
-        if self._name not in vars(env):
-            vars(env)[self._name] = Cell(self._name, self._default)
-        return vars(env)[self._name]
+        if (key := f"{self._name} cell") not in vars(env):  # its own name would hide the class's
+            vars(env)[key] = Cell(self._name, self._default)
+        return vars(env)[key]
 
 
 class GraphEnv:
@@ -72,6 +78,14 @@ class GraphEnv:
     def __setattr__(self, name: str, value: object) -> None:
         if self._is_in_use and name in _FIXED:
             raise UsageError(f"{name} cannot change once it is in use. Make another environment.")
+        old = getattr(self, name, None) if tf.inside_function() else None
+        if old is not None and not (codec.is_data([old, value]) and summary(old) == summary(value)):
+            raise InvalidInputError(
+                f"{type(self).__name__} changes self.{name} in a method, whose Python runs once to "
+                "be traced and not at each step. Keep such a value in the state."
+            )
+        if self._is_in_use and not keeps_state(self) and not tf.inside_function():
+            _require_savable(name, value, getattr(self, name, value))
         super().__setattr__(name, value)
 
     def __copy__(self) -> Self:
@@ -119,5 +133,34 @@ class GraphEnv:
         return self._simulator_type(self, count)
 
     def get_settings(self) -> State:
-        names = (name for name in dir(type(self)) if isinstance(getattr(type(self), name), Setting))
-        return {name: getattr(self, name) for name in names}
+        found = {path: _as_data(x) for path, x in attributes.attributes(self).items()}
+        found = {path: x for path, x in found.items() if codec.is_data(x)}
+        del found["_is_in_use"]
+        if keeps_state(self) and codec.is_data(state := self.get_state()):  # type: ignore[attr-defined]
+            found[_OWN_STATE] = state
+        return found
+
+    def set_setting(self, name: str, value: object) -> None:
+        if name == _OWN_STATE:
+            self.set_state(value)  # type: ignore[attr-defined]
+        elif isinstance(old := attributes.read(self, name), tf.Variable):
+            old.assign(value)
+        else:
+            value = tf.constant(value) if tf.is_tensor(old) else attributes.revived(value, old)
+            attributes.write(self, name, value)
+
+
+def _as_data(value: object) -> object:
+    if isinstance(value, enum.Enum):
+        return saved_form(value, value)
+    is_concrete = tf.is_tensor(value) and not tf.is_symbolic_tensor(value)
+    return np.asarray(value) if is_concrete else value
+
+
+def _require_savable(name: str, value: object, old: object) -> None:
+    if value is not old and not tf.is_tensor(value) and is_lost(saved_form(value, old)):
+        raise UsageError(
+            f"{name} cannot become a {type(value).__name__} once the environment is in use, since "
+            "a checkpoint could not hold that. Choose among such objects by a number or a name, "
+            "or give the environment get_state and set_state."
+        )

@@ -21,10 +21,12 @@ from symrl.envs.graph.simulator import Screened, Simulator
 from symrl.envs.simulated import Arrays, Result
 from symrl.errors import InvalidInputError, UsageError
 from symrl.executors import Context
+from symrl.graphs.mixed import nested_tensors
 from symrl.utils import checks
 from symrl.utils.types import State
 
 _WRITTEN = ("qpos", "qvel", "act", "mocap_pos", "mocap_quat", "userdata")
+_APPLIED = ("qfrc_applied", "xfrc_applied")  # in the state only if initial gives them
 _BODY_FORCES = {"cfrc_ext", "cfrc_int", "cacc"}
 _UNSTABLE = {"QPOS": "position", "QVEL": "velocity", "QACC": "acceleration", "CTRL": "control"}
 _CHECK_PERIOD = 256  # in steps, since a model with meshes is large
@@ -51,6 +53,7 @@ class _MujocoSimulator(Simulator):
         self._written = {name: batch.bind(name) for name in _WRITTEN}
         self._fields = {name: x for name, x in self._written.items() if x.size}
         self._fields |= {name: batch.bind(name) for name in names}
+        self._written |= {name: batch.bind(name) for name in _APPLIED}
         self._data = _mujoco().MjData(env.model)
         super().__init__(env, count)
         self._compile(initial=self._initial, control=self._control)
@@ -69,10 +72,7 @@ class _MujocoSimulator(Simulator):
 
     def step(self, action: np.ndarray) -> Result:
         recording.on_host(_ON_HOST)
-        if (
-            next(self._steps) % _CHECK_PERIOD == 0
-            and pickle.dumps(self.env.model) != self._original
-        ):
+        if next(self._steps) % _CHECK_PERIOD == 0 and self.is_outdated():
             raise UsageError(
                 "The model has changed, but the simulations have their own copies. Return the "
                 "field from initial, where it may follow a symrl.Setting."
@@ -81,6 +81,9 @@ class _MujocoSimulator(Simulator):
         self._batch.ctrl = action if is_plain else self._programs["control"](state, action)
         self._simulate(self._batch.step, None, self.env.frame_skip)
         return self._run("step", state, action, self._read(np.arange(self.count)))
+
+    def is_outdated(self) -> bool:
+        return pickle.dumps(self.env.model) != self._original
 
     def get_state(self) -> State:
         return super().get_state() | {"physics": self._batch.state.copy()}
@@ -128,6 +131,8 @@ class _MujocoSimulator(Simulator):
     def _initial(self, ctx: Context) -> Tensors:
         state = self.contract.state("initial", self.env.initial(ctx, self.count))
         for name, values in state.items():
+            if name in self._fields and name not in self._written:
+                raise InvalidInputError(f"initial cannot set {name}, which MuJoCo works out.")
             if name in self._written or name in self._model_fields:
                 own = self._data if name in self._written else self.env.model
                 shape = np.shape(operator.attrgetter(name)(own))
@@ -135,13 +140,14 @@ class _MujocoSimulator(Simulator):
         return state
 
     def _control(self, ctx: Context, state: Tensors, action: tf.Tensor) -> tf.Tensor:
-        return self.contract.rows("control", self.env.control(state, action), (self.env.model.nu,))
+        controls = self.env.control(state, nested_tensors(self._action, action))
+        return self.contract.rows("control", controls, (self.env.model.nu,))
 
     def _reset(self, ctx: Context, state: Tensors, ended: tf.Tensor) -> Screened:
         return self._results("reset", state, {}, {})
 
     def _step(self, ctx: Context, state: Tensors, action: tf.Tensor, *read: Tensors) -> Screened:
-        moved = state | read[0]
+        moved, action = state | read[0], nested_tensors(self._action, action)
         result = self.env.outcome(ctx, dict(state), action, after := dict(moved))
         for name in after.keys() & {*self._fields, *self._written, *self._model_fields}:
             if after[name] is not moved.get(name):
@@ -195,8 +201,12 @@ class MujocoEnv(GraphEnv):
 
     @property
     def dt(self) -> float:
-        """The seconds of one step."""
+        """The seconds of one step, with the timestep of `model`."""
         return self.model.opt.timestep * self.frame_skip
+
+    def get_settings(self) -> State:
+        self.model  # noqa: B018 - its fields count from the start
+        return super().get_settings()
 
     def initial(self, ctx: Context, n: int) -> Tensors:
         """Returns how `n` episodes begin; by default, at rest in the model's own pose.

@@ -79,6 +79,10 @@ class Simulator:
         for name, program in self._programs.items():
             program.set_state({"seed": derive(seed, name), "count": 0})
 
+    def is_outdated(self) -> bool:
+        """Whether the environment has changed in a way that it cannot follow."""
+        return False
+
     def get_state(self) -> State:
         draws = {name: program.get_state() for name, program in self._programs.items()}
         return {"state": self.arrays(), "draws": draws}

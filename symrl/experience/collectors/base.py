@@ -70,8 +70,9 @@ class Collector:
         self._columns = slots.columns.map(lambda buffer: buffer.array)
         self._mask_fields = {x.name: x for x in step_spec.extras if isinstance(x, Mask)}
         self._is_plain = not (step_spec.extras or step_spec.infos)
-        is_array = not self.format.is_nested and self.format.fields[0].counts is None
-        self._usual = self._obs[0].dtype, self._obs[0].shape[1:] if is_array else None
+        field = self.format.fields[0]
+        is_array = not self.format.is_nested and field.counts is None
+        self._usual = np.dtype(field.space.dtype.name), field.shape if is_array else None
         self._episodes = [0] * count
         """How many each environment has begun."""
         self._waiting = set(range(count))

@@ -39,11 +39,9 @@ class GraphCollector(Collector):
         step_spec: StepSpec,
     ) -> None:
         super().__init__(source, [], count, seed, dtype, step_spec)
-        self._task, self.members = (
-            task,
-            LocalMembers([task.env.to_gymnasium()], count, is_shared=True),
-        )
-        self._simulator = task.idle.pop(count) if count in task.idle else task.env.simulator(count)
+        self._task, adapter = task, task.env.to_gymnasium()
+        self.members = LocalMembers([adapter], count, is_shared=True, graph=source.shared)
+        self._simulator = task.simulator(count)
         self._simulator.reseed(derive(seed, "graph"))
         self._simulator.where = self.slots.where
         self._is_over, self._logged = Buffer(np.ones(count, bool)), 0

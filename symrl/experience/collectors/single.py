@@ -47,7 +47,8 @@ class ListCollector(Collector):
         reseed: bool,
     ) -> None:
         super().__init__(source, envs, len(envs), seed, dtype, step_spec)
-        self.statistics, self.members = [*map(Statistics, envs)], LocalMembers(envs, len(envs))
+        self.statistics = [*map(Statistics, envs)]
+        self.members = LocalMembers(envs, len(envs), graph=source.shared)
         self._mask_methods = [method_of(env, "action_masks") for env in envs]
         self._reseed = reseed or source.id is not None
         self._seeded: set[int] = set()

@@ -165,6 +165,11 @@ class Task:
     def _functions(self) -> Functions:
         return self._find()
 
+    def forget_functions(self) -> None:
+        """A curriculum may have changed what they give, or another environment may have them."""
+        vars(self).pop("_functions", None)
+        self._latest = None
+
     @property
     def reward(self) -> GoalFunction:
         return self._functions[0]

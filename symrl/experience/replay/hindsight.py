@@ -1,6 +1,7 @@
 """Hindsight replay (Andrychowicz et al., 2017): goals are relabelled when a batch is drawn."""
 
 import copy
+import operator
 from array import array
 from collections.abc import Iterable
 
@@ -28,6 +29,9 @@ class Hindsight:
         self._infos: list[State] = []
         """By slot. Neighbours that are alike share one dict."""
         self._futures = _Futures()
+
+    def forget_functions(self) -> None:
+        self._task.forget_functions()
 
     def examine(self, step: Step) -> list[State]:
         """Refuses a step that could not be relabelled, before it is stored. Returns its info."""
@@ -100,7 +104,7 @@ class Hindsight:
         for k in range(n_step):
             step: State = ring.gather(slots, gamma, 1)
             achieved, link = step["next_obs"][ACHIEVED], ring.link.array[slots]
-            told = [infos[slot] for slot in slots.tolist()]
+            told = [*map(infos.__getitem__, slots.tolist())]
             is_end = task.ends(achieved, goals, told, step["obs"][DESIRED], link == TERMINATED)
             batch["reward"][rows] += gamma**k * task.reward(achieved, goals, told)
             batch["discount"][rows] = gamma ** (k + 1) * ~is_end
@@ -171,11 +175,10 @@ class _Futures:
 
     def draw(self, slots: np.ndarray, fractions: np.ndarray) -> np.ndarray:
         """For each step, itself or a later one of its episode. None of those is overwritten."""
-        drawn = []
-        for slot, fraction in zip(slots.tolist(), fractions.tolist(), strict=True):
-            episode, place = self._of[slot], self._places[slot]
-            drawn.append(episode[place + int(fraction * (len(episode) - place))])
-        return np.array(drawn, np.intp)
+        episodes = [*map(self._of.__getitem__, slots.tolist())]
+        places, lengths = np.asarray(self._places)[slots], np.fromiter(map(len, episodes), np.intp)
+        drawn = places + (fractions * (lengths - places)).astype(np.intp)
+        return np.fromiter(map(operator.getitem, episodes, drawn.tolist()), np.intp)
 
 
 def _is_same(one: State, other: State) -> bool:
