@@ -54,7 +54,7 @@ def run(args: argparse.Namespace) -> None:
             env = cast(gym.Env, source.example())
         agent = stack.enter_context(running.load_for_acting(path, args.allow_import))
         if args.env is None and not args.env_kwargs:
-            agent._trainer.set_level_of(env)  # noqa: SLF001
+            agent._trainer.envs.set_level_of(env)  # noqa: SLF001
         played_in = cast(Environment, source if env is source.at_hand else env)
         if args.record is None:
             result = agent.evaluate(episodes, seed=seed, env=played_in)

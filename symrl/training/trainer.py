@@ -7,26 +7,20 @@ import time
 from collections.abc import Callable, Iterator
 from typing import cast
 
-import gymnasium as gym
 import numpy as np
 
 from symrl.checkpoint import files
-from symrl.envs.inspection import Tripwire
-from symrl.envs.levels import SharedSettings, lost_objects, without_objects
-from symrl.envs.members import LocalMembers
 from symrl.envs.scores import score_of
-from symrl.envs.simulated import graph_within
 from symrl.envs.sources import Environment, EnvSource, require_spec
-from symrl.envs.statistics import Statistics, set_statistics
 from symrl.envs.wrapper_stack import Env
 from symrl.errors import DivergenceError, InvalidInputError, UsageError
 from symrl.experience.collectors.base import Collector, Episode
-from symrl.experience.collectors.graph import GraphCollector
 from symrl.experience.transitions import Transitions
 from symrl.training import evaluation
 from symrl.training.counts import Counts
 from symrl.training.driver import AgentProtocol, Driver
 from symrl.training.interrupts import Interrupts
+from symrl.training.kept_envs import KeptEnvs
 from symrl.training.native_driver import NativeDriver
 from symrl.training.progress import Progress
 from symrl.training.recordings import Recording
@@ -50,16 +44,7 @@ class Trainer(Counts):
         seed: Decides the environments' episodes; None picks one.
     """
 
-    _SAVED = (
-        "_identity",
-        "_overshoot",
-        "offline",
-        "_recent_returns",
-        "statistics",
-        "_environments",
-        "_settings",
-        "_members",
-    )
+    _SAVED = ("_identity", "_overshoot", "offline", "_recent_returns")
 
     def __init__(
         self,
@@ -74,51 +59,33 @@ class Trainer(Counts):
                 f"An agent needs sample, observe, learn and predict; got {agent!r:.80}."
             )
         super().__init__()
-        self.agent, self.driver, self._seed = agent, Driver(agent, self), check_seed(seed)
+        self.agent, self._seed = agent, check_seed(seed)
         self.source = env if isinstance(env, EnvSource) else EnvSource(env)
-        self._n_envs = checks.integer("n_envs", n_envs, at_most=MAX_ENVS)
-        if self._n_envs != 1 and self.source.fixed_count not in (None, self._n_envs):
+        n_envs = checks.integer("n_envs", n_envs, at_most=MAX_ENVS)
+        if n_envs != 1 and self.source.fixed_count not in (None, n_envs):
             raise InvalidInputError(f"n_envs is {n_envs}, but env holds {self.source.fixed_count}.")
         self.offline = Counts()
         """Of learning from recorded data, whose steps are updates."""
-        self._collector: Collector | None = None
-        self.native: NativeDriver | None = None
-        self._paused: list[State] | None = None
-        """Where the environments stood, until they are opened again."""
-        self._saved_statistics: list[State] = []
-        self._saved_members: list[State] = []
         self._overshoot = 0
         """Steps of the last vector step that lay beyond the target, and count towards the next."""
         self._identity = secrets.token_hex(8)
         self._recent_returns: list[float] = []
         self.step_lock, self._running = StepLock(), threading.Lock()
-        self._tripwires: list[Tripwire] = []
+        self.envs = KeptEnvs(self.source, Driver(agent, self), n_envs, self._seed, self.step_lock)
         self._reporter: Reporter | None = None
+
+    @property
+    def driver(self) -> Driver:
+        return self.envs.driver
 
     @property
     def training_envs(self) -> TrainingEnvs:
         def on_change() -> None:
             if self._reporter is not None:
                 self._reporter.note_curriculum()
-            self._tell_source()
+            self.envs.announce_level()
 
-        return TrainingEnvs(lambda: self.open().members, self.step_lock, on_change)
-
-    @property
-    def statistics(self) -> list[State]:
-        """Those of the normalising wrappers round the first environment."""
-        with self.step_lock:
-            if self._collector is not None:
-                return self._collector.statistics_of(0)
-            if self.source.instance is not None:  # the user may be stepping it
-                return Statistics(self.source.instance).get() or self._saved_statistics
-            return self._saved_statistics
-
-    @statistics.setter
-    def statistics(self, statistics: list[State]) -> None:
-        self._saved_statistics = statistics
-        if self.source.instance is not None:
-            set_statistics(self.source.instance, statistics)
+        return TrainingEnvs(lambda: self.envs.open().members, self.step_lock, on_change)
 
     def train(
         self,
@@ -135,8 +102,8 @@ class Trainer(Counts):
         request = Request(run_dir, eval_env, callbacks, options, on_step, on_episode)
         steps = checks.integer("steps", steps, at_least=0)
         with self.alone():
-            target, collector = self.steps - self._overshoot + steps, self.open()
-            self._require_whole_level()
+            target, collector = self.steps - self._overshoot + steps, self.envs.open()
+            self.envs.require_whole_level()
             with self.reporting(self, target, request) as (reporter, goes_on):
                 self._overshoot = max(0, self.steps - target)
                 self._loop(collector, target, reporter, goes_on)
@@ -163,11 +130,10 @@ class Trainer(Counts):
     @contextlib.contextmanager
     def resting(self) -> Iterator[None]:
         """Lets callbacks and other threads at the agent and its environments."""
-        self._let_go()
+        self.envs.let_go()
         with self.step_lock.resting():
             yield
-        for tripwire in self._tripwires:
-            tripwire.clear()
+        self.envs.take_hold()
 
     @contextlib.contextmanager
     def reporting(
@@ -179,7 +145,7 @@ class Trainer(Counts):
             is_only = self.source.instance is not None and request.eval_env is None
             in_place = is_only or (settings.eval_in_place and self.source.graph is None)
             source = self._evaluation_source(self._only_env() if in_place else request.eval_env)
-        collector = self._collector
+        collector = self.envs.collector
         is_shared = source and collector and collector.uses(source.instance)
         if is_shared and collector and collector.count > 1:
             raise InvalidInputError(
@@ -199,7 +165,7 @@ class Trainer(Counts):
         def task() -> State:
             if not (is_shared or source is None or source is self.source):
                 return source.description
-            assigned = recipes.describe_if_plain(self._level()["assigned"] or None)
+            assigned = recipes.describe_if_plain(self.envs.level["assigned"] or None)
             return self.source.description | ({"assigned": assigned} if assigned else {})
 
         def has_reward_wrappers() -> bool:
@@ -243,15 +209,16 @@ class Trainer(Counts):
         collector = evaluation.open_evaluation(
             source, seed, self.driver.mask, is_kept=kept is not None
         )
-        is_shared = self._collector is not None and any(map(self._collector.uses, collector.envs))
+        training = self.envs.collector
+        is_shared = training is not None and any(map(training.uses, collector.envs))
         try:
             if is_copy or source is self.source:
-                self._require_whole_level()
-                collector.members.set_state([self._level()])
-            return evaluation.play(self.agent, collector, episodes, self.statistics, kept)
+                self.envs.require_whole_level()
+                collector.members.set_state([self.envs.level])
+            return evaluation.play(self.agent, collector, episodes, self.envs.statistics, kept)
         finally:
             if is_shared:
-                self._on_foreign_use()
+                self.envs.abandon_episodes()
             else:
                 collector.close()
 
@@ -273,108 +240,33 @@ class Trainer(Counts):
             result = self._play(episodes, seed, env, played, is_copy)
         return Recording.of(played, self.source.spec, result, video)
 
-    def abandon_episodes(self) -> None:
-        """Ends the episodes under way, so that no return spans the gap."""
-        if self._collector is not None:
-            self._collector.abandon()
-        elif self._paused is not None:
-            self._paused = [
-                saved | {"obs": None, "is_abandoned": True, "episode": None}
-                for saved in self._paused
-            ]
-        self.driver.end_episode(None)
-
-    def set_level_of(self, env: Env) -> None:
-        """Gives another copy of the task what a curriculum has changed in the training's."""
-        _require_no_lost_objects(self._member_states)
-        LocalMembers([env], 1).set_state([self._level()])
-        if (graph := graph_within(env)) is not None:
-            SharedSettings(graph).repeat(self.source.settings)
-
     def leave_run(self) -> None:
         """From now on, the directory that it came from refuses it."""
         self._identity = secrets.token_hex(8)
 
     def close(self) -> None:
         """Closes the environments that symrl made. Training on would open new ones."""
-        if self._collector is not None:
-            self._paused, self._saved_statistics = self._collector.get_state(), self.statistics
-            self._saved_members = self._member_states
-            for tripwire in self._tripwires:
-                tripwire.clear()
-            self._collector.close()
-            self._collector, self.native, self._tripwires = None, None, []
-            self._tell_source()
-        self.source.close()
+        self.envs.close()
+
+    def get_state(self) -> State:
+        """The counts, and where the environments stand."""
+        return super().get_state() | self.envs.get_state()
 
     def set_state(self, state: State) -> None:
         """Restores what `get_state` gave. The environments follow when they are next opened."""
         self.close()
         super().set_state(state)
-
-    @property
-    def _environments(self) -> list[State] | None:
-        return self._paused if self._collector is None else self._collector.get_state()
-
-    @_environments.setter
-    def _environments(self, states: list[State] | None) -> None:
-        self._paused = states
-
-    @property
-    def _member_states(self) -> list[State]:
-        return (
-            self._saved_members if self._collector is None else self._collector.members.get_state()
-        )
-
-    @property
-    def _members(self) -> list[State]:
-        return without_objects(self._member_states)
-
-    @_members.setter
-    def _members(self, states: list[State]) -> None:
-        self._saved_members = states
-        self._tell_source()
-
-    @property
-    def _settings(self) -> State:
-        return self.source.settings
-
-    @_settings.setter
-    def _settings(self, changes: State) -> None:
-        self.source.settings = changes
-
-    def _level(self) -> State:
-        """What a curriculum has set on the first environment."""
-        first: State = next(iter(self._member_states), {"assigned": {}})
-        return first | {"own": None, "by_calls": []}
-
-    def _require_whole_level(self) -> None:
-        if lost_objects(self._saved_members):  # only a checkpoint loses any
-            _require_no_lost_objects(self.open().members.get_state())  # set_state may make them
-
-    def _tell_source(self) -> None:
-        if self.source.on_new_level:
-            first = next(iter(self._collector.envs), None) if self._collector else None
-            self.source.follow(first if isinstance(first, gym.Env) else self._level())
-
-    def _let_go(self) -> None:
-        for tripwire in self._tripwires:
-            tripwire.set()
-
-    def _on_foreign_use(self) -> None:
-        with self.step_lock:
-            self.abandon_episodes()
+        self.envs.set_state(state)
 
     def _loop(
         self, collector: Collector, target: int, reporter: Reporter, goes_on: Callable[[], bool]
     ) -> None:
-        name, driver, native = type(self.agent).__name__, self.driver, self.native
+        name, driver, native = type(self.agent).__name__, self.driver, self.envs.native
         title = f"{name} on {self.source.id}" if self.source.id else name
         progress = Progress(title, self.steps, target, reporter.options.progress)
         if not self.steps and target:
             progress.say(driver.describe())
-        for tripwire in self._tripwires:
-            tripwire.clear()
+        self.envs.take_hold()
         try:
             driver.catch_up()
             while goes_on():
@@ -400,7 +292,7 @@ class Trainer(Counts):
                 if time.monotonic() >= progress.due:
                     progress.show(self.steps, self._scores(reporter))
         finally:
-            self._let_go()
+            self.envs.let_go()
             progress.close(self.steps, self._scores(reporter))
 
     def _collect(self, collector: Collector, reporter: Reporter, end: int, deadline: float) -> None:
@@ -422,7 +314,7 @@ class Trainer(Counts):
                     self._observe(collector, reporter)
             finally:
                 if slots.is_cut or slots.is_pending.get():
-                    self.abandon_episodes()
+                    self.envs.abandon_episodes()
             raise
 
     def _run_natively(self, native: NativeDriver, reporter: Reporter, end: int) -> None:
@@ -433,7 +325,7 @@ class Trainer(Counts):
         finally:
             self._note([episode for _, episode in collector.take_log()], reporter)
             if collector.slots.is_pending.get():
-                self.abandon_episodes()
+                self.envs.abandon_episodes()
 
     def _note(self, episodes: list[Episode], reporter: Reporter) -> None:
         self.episodes += len(episodes)
@@ -453,22 +345,8 @@ class Trainer(Counts):
         scores = {"return": float(np.mean(self._recent_returns))} if self._recent_returns else {}
         return scores | reporter.scores
 
-    def open(self) -> Collector:
-        if self._collector is None:
-            collector = self.driver.open(self.source, self._n_envs, self._seed)
-            collector.members.set_state(self._saved_members)
-            for env in collector.resume(self._paused or [], self._saved_statistics):
-                self.driver.end_episode(env)
-            self._collector, self._paused = collector, None
-            self._tell_source()
-            if isinstance(collector, GraphCollector) and self.driver.can_be_native:
-                self.native = NativeDriver(collector, self.driver)
-            if self.source.id is None and len(collector.envs) == 1:  # the user may hold it too
-                self._tripwires = [Tripwire(collector.envs[0], self._on_foreign_use)]
-        return self._collector
-
     def _only_env(self) -> Environment:
-        if len(envs := self.open().envs) != 1:
+        if len(envs := self.envs.open().envs) != 1:
             raise InvalidInputError("eval_in_place needs one environment, and no workers.")
         return envs[0]
 
@@ -483,11 +361,3 @@ class Trainer(Counts):
         source = self.source.like(env)
         require_spec(source.spec, self.source.spec, "The evaluation environment")
         return source
-
-
-def _require_no_lost_objects(members: list[State]) -> None:
-    if lost := lost_objects(members):
-        raise UsageError(
-            f"A curriculum had set the environment's {lost[0]}, which a checkpoint cannot hold. "
-            "Set it again with agent.training_envs, or name another environment to evaluate in."
-        )

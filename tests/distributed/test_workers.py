@@ -66,7 +66,7 @@ def is_gone(pid):
 
 
 def next_episodes(agent):
-    (collector := agent._trainer.open()).restart(agent.steps)
+    (collector := agent._trainer.envs.open()).restart(agent.steps)
     collector.step()
     return [*collector.take_episodes().values()]
 
@@ -131,7 +131,7 @@ def test_ppo_learns_and_only_from_its_present_policy(cluster, monkeypatch):
     with symrl.PPO("acrobot-v1", **options) as agent:
         for iteration in range(1, 7):
             agent.train(210, progress=False)
-            assert agent.updates == iteration and not agent._trainer._collector._rounds
+            assert agent.updates == iteration and not agent._trainer.envs.collector._rounds
         assert agent.policy([1], 3) > 0.8
 
 

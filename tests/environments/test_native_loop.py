@@ -78,7 +78,7 @@ def test_many_copies_still_have_rollouts_that_look_ahead(copies, steps):
 def test_a_native_run_makes_few_calls_however_many_episodes_end(monkeypatch):
     agent, calls = make("DDPG", updates_per_step=0.01), []
     trained(agent, 300)
-    native = agent._trainer.native
+    native = agent._trainer.envs.native
     monkeypatch.setattr(native, "run", lambda n, run=native.run: calls.append(run(n)))
     trained(agent, 60_000, log_every=60_000)
     assert agent._trainer.episodes > 8192 and 0 < len(calls) < 500
@@ -111,10 +111,10 @@ def test_evaluation_is_seeded_has_infos_and_leaves_training_alone():
 def test_a_setting_changes_without_compiling_and_is_saved(tmp_path):
     agent = make("PPO", env := Drift())
     trained(agent, 200)
-    program = agent._trainer.native.routine._sequence
+    program = agent._trainer.envs.native.routine._sequence
     env.wind = 5
     assert trained(agent, 60, log_every=30)[-1]["episode_length"] == 1
-    assert agent._trainer.native.routine._sequence is program
+    assert agent._trainer.envs.native.routine._sequence is program
     agent.save(tmp_path / "agent")
     assert symrl.load(tmp_path / "agent", env=Drift).evaluate(1).info["wind"] == 5
     copy.deepcopy(agent).save(tmp_path / "copy")

@@ -290,7 +290,7 @@ def test_a_resume_that_cannot_be_exact_says_why(env, wrappers, steps, cause, tmp
 def test_the_record_of_actions_has_one_bound_for_all_environments(monkeypatch):
     monkeypatch.setattr(single, "_ROOM_FOR_ACTIONS", 400)
     agent = small("PPO", "Pendulum-v1", n_envs=4, rollout_steps=999).train(600, progress=False)
-    assert sum(map(len, agent._trainer._collector._history)) == 400
+    assert sum(map(len, agent._trainer.envs.collector._history)) == 400
 
 
 def test_the_scale_is_the_deviation_of_each_environments_discounted_return():

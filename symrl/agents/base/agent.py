@@ -142,7 +142,7 @@ class Agent:
         builder, kept, asked = Builder(name, setup), registry.kept, registry.asked
         trainer = Trainer(self, source, n_envs=config.n_envs, seed=config.seed)
         self._trainer = builder.keep("trainer", trainer)
-        trainer.statistics = setup.statistics
+        trainer.envs.statistics = setup.statistics
         if config.normalize_rewards:
             registry.rewards = builder.keep("reward_scale", RewardScale(config.gamma))
         self.build(builder)
@@ -160,7 +160,7 @@ class Agent:
         if (state := policy.state_field) is not None:
             builder.extra(state.name, state.shape)
         registry.normalizer = policy.normalizer or registry.normalizer
-        self._driver = trainer.driver = AgentDriver(
+        self._driver = trainer.envs.driver = AgentDriver(
             self, registry, source, trainer, trainer.offline
         )
         self._own_loop = OwnLoop(self, registry, trainer)
@@ -199,8 +199,8 @@ class Agent:
             self._trainer.step_lock,
             normalizer.as_if_grown() if normalizer else contextlib.nullcontext(),
         ):
-            self._trainer.open()
-            return cast(NativeDriver, self._trainer.native).routine.reason
+            self._trainer.envs.open()
+            return cast(NativeDriver, self._trainer.envs.native).routine.reason
 
     @property
     def backend(self) -> str:
@@ -239,7 +239,7 @@ class Agent:
 
         Each is a dict with `wrapper`, `mean` and `var`.
         """
-        return [state for state in self._trainer.statistics if "mean" in state]
+        return [state for state in self._trainer.envs.statistics if "mean" in state]
 
     def train(
         self,
@@ -656,7 +656,7 @@ class Agent:
 
     def _require_no_statistics(self, what: str, *kinds: str, hint: str = "") -> None:
         for kind in kinds:
-            if is_applied(kind, self._trainer.statistics):
+            if is_applied(kind, self._trainer.envs.statistics):
                 raise UsageError(
                     f"{what} would miss the statistics of this agent's {kind} wrapper, which are "
                     f"not the agent's own. Train with {OPTIONS[kind]}=True in its place.{hint}"

@@ -236,7 +236,7 @@ class Loader:
             registry.explorer.reseed(derive(config.seed, "explore"))
         # The episodes under way can go on only in the very same environments.
         if changed & {"seed", "n_envs"} or is_other_task:
-            cast(Trainer, registry.kept["trainer"]).abandon_episodes()
+            cast(Trainer, registry.kept["trainer"]).envs.abandon_episodes()
 
     def _would_cost_the_run_its_replay(self) -> bool:
         if not self._state["omits_replay"] or self._path.parent.name == "checkpoints":
