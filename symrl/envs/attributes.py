@@ -7,6 +7,7 @@ import functools
 import operator
 import pickle
 import types
+from collections import ChainMap
 from collections.abc import Mapping
 from typing import TypeGuard
 
@@ -27,7 +28,7 @@ _MUJOCO = {"MjModel", "MjOption"}
 
 def attributes(thing: object, depth: int = _DEPTH) -> State:
     """Its own, its class's, and the public ones of the objects among those. No property is run."""
-    inherited = (x for kind in reversed(type(thing).__mro__[:-1]) for x in vars(kind).items())
+    inherited = ChainMap(*map(dict, map(vars, type(thing).__mro__[:-1]))).items()
     found = {name: x for name, x in inherited if name[:2] != "__" and not isinstance(x, _CODE)}
     found |= {name: x for name, x in _fields(thing).items() if name[:2] != "__"}
     for name, x in [*found.items()]:

@@ -2,20 +2,23 @@
 
 import contextlib
 import copy
+import dataclasses
+import enum
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from types import SimpleNamespace
+from typing import Protocol, cast
 
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv
 
 from symrl.checkpoint import codec
-from symrl.envs.attributes import is_lost, read, revived
+from symrl.envs.attributes import attributes, is_lost, is_open, read, revived, summary
 from symrl.envs.levels import Level, SharedSettings
 from symrl.envs.simulated import graph_within
 from symrl.envs.snapshots import Snapshots
-from symrl.envs.wrapper_stack import Env, layers
+from symrl.envs.wrapper_stack import Env, is_users, layers
 from symrl.errors import InvalidInputError
 from symrl.utils import checks
 from symrl.utils.types import State
@@ -78,7 +81,8 @@ class LocalMembers:
             self._assign(name, [value] if self.is_shared else one_each(name, value, self._count))
 
     def get_state(self) -> list[State]:
-        self._catch_up()
+        for level in self._levels:
+            level.catch_up()
         owns = (x.take() if self.have_begun else None for x in self.snapshots)
         return [x.get_state() | {"own": own} for x, own in zip(self._levels, owns, strict=True)]
 
@@ -124,10 +128,6 @@ class LocalMembers:
             return np.resize(value, (self._count, *value.shape[1:]))
         return value
 
-    def _catch_up(self) -> None:
-        for level in self._levels:
-            level.catch_up()
-
     def _assign(self, path: str, values: Sequence[object]) -> None:
         befores = [level.read(path) for level in self._levels]
         self._write(path, values)
@@ -140,18 +140,16 @@ class LocalMembers:
 
 
 class AsyncMembers(LocalMembers):
-    """Those of an `AsyncVectorEnv`. An `example` is asked first, as an error would end them."""
+    """Those of an `AsyncVectorEnv`. An `example` is asked first, as an error would end them.
+
+    Their levels follow local mirrors, as a save must not wait for processes that may have died.
+    """
 
     def __init__(self, vector: AsyncVectorEnv, example: Callable[[], object]) -> None:
         super().__init__([vector] * vector.num_envs, vector.num_envs)
         self._vector, self._make_example = vector, example
-        self._levels = [Level(lambda: _stack(example())) for _ in self._envs]
-
-    def _example(self) -> object:
-        return self._make_example()
-
-    def _catch_up(self) -> None:
-        """A save must not wait for processes that may have died."""
+        self._mirrors = [SimpleNamespace() for _ in self._envs]
+        self._levels = [Level(functools.partial(self._behind, x)) for x in self._mirrors]
 
     def get_attr(self, name: str) -> list[object]:
         holder(self._example(), name)
@@ -159,12 +157,39 @@ class AsyncMembers(LocalMembers):
 
     def call(self, name: str, args: Sequence[object], kwargs: State) -> list[object]:
         _method(name, getattr(holder(self._example(), name), name))
-        return [*self._vector.call(name, *args, **kwargs)]
+        self._refresh_mirrors()
+        with contextlib.ExitStack() as stack:
+            for level in self._levels:
+                stack.enter_context(level.watching(()))
+            results = [*self._vector.call(name, *args, **kwargs)]
+            self._refresh_mirrors()
+        return results
+
+    def _example(self) -> object:
+        return self._make_example()
+
+    def _behind(self, mirror: SimpleNamespace) -> list[object]:
+        return [mirror, *_stack(self._example())]
+
+    def _refresh_mirrors(self) -> None:
+        for name in self._sendable:
+            for mirror, value in zip(self._mirrors, self._vector.get_attr(name), strict=True):
+                if summary(read(mirror, name)) != summary(value):  # objects are known by identity
+                    setattr(mirror, name, value)
+
+    @functools.cached_property
+    def _sendable(self) -> list[str]:
+        """The attributes that can be asked for. One that pickle refuses would end its process."""
+        own = filter(is_users, layers(example := cast(Env, self._example())))
+        names = dict.fromkeys(name for layer in own for name in attributes(layer, 0))
+        return [name for name in names if _is_plain(getattr(holder(example, name), name))]
 
     def _write(self, path: str, values: Sequence[object]) -> None:
         if not path.isidentifier():
             raise InvalidInputError(f"The level's {path} cannot be set in an AsyncVectorEnv.")
         self._vector.set_attr(path, [*values])
+        for mirror, value in zip(self._mirrors, values, strict=True):
+            setattr(mirror, path, value)
 
 
 def holder(env: object, name: str) -> object:
@@ -178,6 +203,17 @@ def holder(env: object, name: str) -> object:
 
 def _stack(env: object) -> list[object]:
     return [*layers(env), *filter(None, [graph_within(env)])]  # type: ignore[arg-type]
+
+
+def _is_plain(value: object) -> bool:
+    """What begins as None or empty may come to hold a simulator's objects."""
+    if value is None or callable(value) or (isinstance(value, list | tuple | dict) and not value):
+        return False
+    if is_open(value):
+        return dataclasses.is_dataclass(value) and all(
+            map(_is_plain, attributes(value, 0).values())
+        )
+    return isinstance(value, enum.Enum) or codec.is_data(value)
 
 
 def one_each(name: str, value: object, count: int) -> list[object]:

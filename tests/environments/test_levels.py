@@ -193,6 +193,10 @@ DATA = {
 }
 
 
+def in_processes(kind):
+    return gym.vector.AsyncVectorEnv([kind] * 2)
+
+
 def assert_kept(agent, make, path):
     agent.save(path)
     loaded = symrl.load(path, env=make)
@@ -330,3 +334,36 @@ def test_hindsight_judges_at_the_level(tmp_path):
         np.testing.assert_array_equal(batch["reward"], -1.0 * (distance[:, 0] > 0.1))
     agent.training_envs.set_attr("tolerance", 2.0)
     assert agent.train(50, progress=False).steps == 150
+
+
+class Promoted(PaidByParts):
+    def change(self, name):
+        DATA[name](self)
+
+
+@pytest.mark.parametrize("change", DATA)
+def test_a_call_in_another_process_is_saved(change, tmp_path):
+    agent = idle(in_processes(Promoted))
+    agent.training_envs.call("change", change)
+    agent.training_envs.call("count_from", 0)
+    agent.save(tmp_path)
+    loaded = symrl.load(tmp_path, env=in_processes(Promoted))
+    assert loaded.training_envs.get_attr("bonus") == (3, 3)
+
+
+def test_other_processes_keep_their_own_levels_and_not_their_counts(tmp_path):
+    def make():
+        return in_processes(PaidInPython)
+
+    agent = idle(make)
+    agent.training_envs.set_attr("seen", [5, 0])
+    agent.training_envs.call("promote_veterans")
+    assert agent.evaluate(2).mean == 1
+    agent.save(tmp_path)
+    assert symrl.load(tmp_path, env=make).training_envs.get_attr("bonus") == (1, 0)
+
+    agent = idle(make)
+    for start in (5, 50):
+        agent.training_envs.call("count_from", start)
+        agent.train(4, progress=False).save(tmp_path)
+    assert symrl.load(tmp_path, env=make).training_envs.get_attr("seen") == (0, 0)
