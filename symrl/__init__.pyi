@@ -115,6 +115,8 @@ class _TD7Config(_OffPolicyConfig, total=False):
     target_period: int
     embedding_size: int
     exploration_noise: Scheduled | str
+    saturation_penalty: float
+    saturation_limit: float
     policy_delay: int
     target_noise: float
     target_noise_clip: float

@@ -35,6 +35,16 @@ def _critic_only() -> tuple[str, ...]:
     return option((), help, check=checks.names, fixed=True)
 
 
+def _saturation_penalty() -> float:
+    help = "The pull away from the action bounds, against the critic's mean gradient; 0 for none"
+    return option(0.1, help, at_least=0)
+
+
+def _saturation_limit() -> float:
+    help = "Up to this share of a bound, that pull spares actions that the critic pushes outwards"
+    return option(0.998, help, at_least=0, at_most=1)
+
+
 @dataclass(frozen=True, kw_only=True)
 class RunOptions(Options):
     """The options of `train`."""
@@ -268,17 +278,8 @@ class DDPGConfig(OffPolicyConfig):
     exploration_noise: Scheduled = option(
         0.2, "The standard deviation of Gaussian exploration, in half action ranges", at_least=0
     )
-    saturation_penalty: float = option(
-        0.1,
-        "The pull away from the action bounds, against the critic's mean gradient; 0 for none",
-        at_least=0,
-    )
-    saturation_limit: float = option(
-        0.998,
-        "Up to this share of a bound, that pull spares actions that the critic pushes outwards",
-        at_least=0,
-        at_most=1,
-    )
+    saturation_penalty: float = _saturation_penalty()
+    saturation_limit: float = _saturation_limit()
     batch_norm: bool = option(False, "Batch norm in the critics", fixed=True)
     unit_weights: bool = option(
         False, "Keep the incoming weights of the critics' hidden units at length 1", fixed=True
@@ -325,6 +326,8 @@ class TD7Config(OffPolicyConfig):
     exploration_noise: Scheduled = option(
         0.1, "The standard deviation of Gaussian exploration, in half action ranges", at_least=0
     )
+    saturation_penalty: float = _saturation_penalty()
+    saturation_limit: float = _saturation_limit()
     policy_delay: int = option(2, "Critic updates for each one of the policy", at_least=1)
     target_noise: float = option(
         0.2, "The standard deviation of noise on target actions, in half action ranges", at_least=0

@@ -5,13 +5,13 @@ import tensorflow as tf
 from symrl.agents.base.batches import Batch
 from symrl.agents.base.builder import Builder
 from symrl.agents.base.off_policy import OffPolicyAgent
+from symrl.agents.base.saturation import with_inward_pull
 from symrl.configs import DDPGConfig
 from symrl.critics import CategoricalQ, ContinuousMLPQ
 from symrl.executors import Context
 from symrl.experience import NoiseProtocol
 from symrl.policies import DeterministicMLPPolicy
 from symrl.updaters import UnitLength
-from symrl.utils.spaces import ActionBounds
 from symrl.utils.types import State
 
 
@@ -70,25 +70,5 @@ class DDPG(OffPolicyAgent):
         """
         action = self.policy.get_actions(obs)
         gradient = -self.critic.action_gradient(obs, action)
-        if weight := self.config.saturation_penalty:
-            limit = self.config.saturation_limit
-            gradient += weight * _inward_pull(action, gradient, self.action_bounds, limit)
+        gradient = with_inward_pull(gradient, action, self.action_bounds, self.config)
         self.policy.update_params(gradient / action.shape[0], obs=obs)
-
-
-def _inward_pull(
-    action: tf.Tensor, gradient: tf.Tensor, bounds: ActionBounds, limit: float
-) -> tf.Tensor:
-    """The gradient of -log(1 - u²) / 2 for actions u in [-1, 1], at the scale of `gradient`.
-
-    A saturated tanh passes no gradient, so a policy that reaches the bounds stays there. This one
-    grows as fast as tanh flattens, up to where rounding would spoil it, and so holds the policy
-    back in time. Scaling it by the critic's makes the units of reward irrelevant. Within
-    `limit` it never opposes the critic, since the best action may lie on a bound.
-    """
-    radius = bounds.radius + (bounds.radius == 0)
-    unit = (action - bounds.center) / radius
-    scale = tf.reduce_mean(tf.abs(gradient * bounds.radius))
-    pull = scale * unit / (radius * tf.maximum(1 - unit * unit, 1e-4))
-    is_spared = (gradient * unit < 0) & (tf.abs(unit) < limit)
-    return tf.where(is_spared, tf.zeros_like(pull), pull)

@@ -8,6 +8,7 @@ import tensorflow as tf
 from symrl.agents.base.batches import Batch
 from symrl.agents.base.builder import Builder
 from symrl.agents.base.off_policy import OffPolicyAgent
+from symrl.agents.base.saturation import with_inward_pull
 from symrl.configs import TD7Config
 from symrl.errors import InvalidInputError
 from symrl.executors import Context
@@ -91,17 +92,23 @@ class TD7(OffPolicyAgent):
             huber = tf.where(errors < 1, errors**2 / 2, errors - 0.5)
             return 2 * tf.reduce_mean(huber), tf.reduce_max(errors, axis=1)
 
-        def policy_loss() -> tf.Tensor:
-            return -tf.reduce_mean(self._values(obs, self._unit(self.policy.get_actions(obs))))
-
         loss, errors = minimize(critic_loss, self.critics)
-        ctx.every(config.policy_delay, lambda: minimize(policy_loss, self.policy))
+        ctx.every(config.policy_delay, lambda: self._update_policy(obs))
         # With Huber's loss and priorities of at least 1, the draws need no importance weights.
         return ({"td_error": tf.maximum(errors, 1)} if "weight" in batch else {}) | {
             "critic_loss": loss,
             "encoder_loss": encoder_loss,
             "target_q": tf.reduce_mean(y),
         }
+
+    def _update_policy(self, obs: tf.Tensor) -> None:
+        action = self.policy.get_actions(obs)
+        with tf.GradientTape() as tape:
+            tape.watch(action)
+            loss = -tf.reduce_mean(self._values(obs, self._unit(action)))
+        gradient = tape.gradient(loss, action)
+        gradient = with_inward_pull(gradient, action, self.action_bounds, self.config)
+        self.policy.update_params(gradient, obs=obs)
 
     def _values(self, obs: tf.Tensor, action: tf.Tensor) -> tf.Tensor:
         return self.critics(obs, action, *self.fixed_encoder(obs, action))
@@ -156,10 +163,8 @@ def _critics(
     config: TD7Config, params: Scope, obs: tf.Tensor, action: tf.Tensor, *embeddings: tf.Tensor
 ) -> tf.Tensor:
     """Both values, `(B, 2)`."""
-    pair, hidden = (
-        tf.concat([flatten(obs), flatten(action)], 1),
-        config.critic_hidden or config.hidden,
-    )
+    pair = tf.concat([flatten(obs), flatten(action)], axis=1)
+    hidden = config.hidden if config.critic_hidden is None else config.critic_hidden
 
     def value(name: str) -> tf.Tensor:
         x = [_mean_one(dense(params, f"{name}0", pair, config.embedding_size)), *embeddings]

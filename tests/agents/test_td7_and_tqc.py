@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 import symrl
-from tests.envs import SPEC, small
+from tests.envs import SPEC, UNIT, Bandit, small
 
 RNG = np.random.default_rng(0)
 BATCH = {
@@ -35,6 +35,19 @@ def test_td7_clips_values_to_the_targets_of_earlier_periods():
         agent.critics.params[name] = [100.0]
     targets = [agent.learn(**BATCH)["target_q"] for _ in range(6)]
     assert targets == pytest.approx([1.5] * 5 + [1.5 + 7 / 8 * 0.5 * 5])
+
+
+def test_td7_nears_a_bound_but_keeps_a_gradient_there():
+    def distance(**options):
+        agent = small("TD7", Bandit(UNIT, 5), policy_lr=0.03, critic_lr=0.01, **options)
+        return 1 - agent.train(600, progress=False).predict([1]).item()
+
+    assert distance(saturation_penalty=0) < 1e-4 < distance() < 0.02
+
+
+def test_td7s_critics_may_be_linear():
+    names = small("TD7", SPEC, critic_hidden=()).critics.params.keys()
+    assert "first_out_weight" in names and "first1_weight" not in names
 
 
 def test_td7_refuses_what_its_encoder_cannot_serve():
