@@ -6,11 +6,14 @@ import numpy as np
 
 from symrl import search
 from symrl.agents.base.agent import Agent
+from symrl.agents.base.batches import Batch, take
 from symrl.agents.base.builder import Builder
+from symrl.agents.base.cloning import cloning_loss
 from symrl.compiler.frontend.tracing import divergence
 from symrl.configs import PGPEConfig
 from symrl.errors import InvalidInputError, UsageError
 from symrl.executors import Executor
+from symrl.executors.compiled import compile
 from symrl.experience.exploration.explorers import ParameterExplorer
 from symrl.experience.transitions import Transitions
 from symrl.graphs import Graph
@@ -18,9 +21,11 @@ from symrl.graphs.initializers import constant
 from symrl.training.evaluation import MAX_EPISODE_STEPS
 from symrl.updaters import Adam, Updater
 from symrl.utils import checks
+from symrl.utils.seeds import derive
 from symrl.utils.types import Metrics, Stateful
 
 _MAX_LOG_STD = 40  # beyond this, the products of drawn weights overflow float32
+_TOLERANCE = 0.02  # of the cloning loss, for the draws round a cloned policy
 _ENDLESS = 'PGPE learns only when episodes end. If they never do, pass wrappers=["TimeLimit(1000)"]'
 
 
@@ -51,12 +56,13 @@ class PGPE(Agent):
         }[config.covariance]()
         scores = 32 * config.episodes_per_update * self.search.parameters_size
         checks.fits_in_memory("The scores of one update", scores, "Lower episodes_per_update.")
-        builder.explore(ParameterExplorer(space, builder.keep("search", self.search)))
+        self._explorer = ParameterExplorer(space, builder.keep("search", self.search))
+        builder.explore(self._explorer)
         self._running: list[tuple[int, float, int]] = []
         """Each environment, with its discounted return and length so far."""
         self._finished: list[tuple[np.ndarray, float]] = []
         self._waited = 0
-        builder.remember("_running", "_finished", "_waited")
+        builder.remember("_running", "_finished", "_waited", "_scale")
 
         # The policy's updater moves the mean, and one of our own the spread.
         spread = np.append(self.search.get_parameters()[mean.size :], 0)  # never empty
@@ -70,6 +76,34 @@ class PGPE(Agent):
         self._spread_updater.bind(self._spread.params)
         builder.follow_rate(self._spread_updater, "policy_lr")
         self._move_mean = builder.compile("mean", lambda ctx, slope: self.policy.descend(slope))
+
+    @property
+    def _scale(self) -> float:
+        """The factor on the search's deviations and on the steps of its mean."""
+        return self._explorer.scale
+
+    @_scale.setter
+    def _scale(self, scale: float) -> None:
+        self._explorer.scale = scale
+
+    def _start_from_policy(self, demonstrations: Batch) -> None:
+        """Narrows the search until its draws act much as the clone does."""
+        super()._start_from_policy(demonstrations)
+        self._running, self._finished = [], []
+        generator = np.random.default_rng(derive(self.config.seed, "narrowing"))
+        shown = take(demonstrations, generator.integers(len(demonstrations["action"]), size=256))
+        trial = self.policy.clone()
+        self.search.mean = mean = trial.get_parameters_flat().astype(float)
+        offsets = [self.search.sample(generator) - mean for _ in range(16)]
+        measure = compile(lambda ctx, batch: cloning_loss(trial, batch))
+
+        def loss_at(offset: np.ndarray) -> float:
+            trial.set_parameters_flat(mean + offset)
+            return float(measure(shown))
+
+        allowed, self._scale = loss_at(0 * mean) + _TOLERANCE, 1.0
+        while np.mean([loss_at(self._scale * x) for x in offsets]) > allowed:
+            self._scale /= 2
 
     def take_steps(self, steps: Transitions) -> None:
         running = {env: (total, length) for env, total, length in self._running}
@@ -119,7 +153,10 @@ class PGPE(Agent):
             self._spread.set_state(before[0])
             self._spread_updater.set_state(before[1])
             raise divergence("PGPE", "the spread of the search")
+        mean = policy.get_parameters_flat()
         self._move_mean(-gradient[:size])
+        if self._scale != 1:
+            policy.set_parameters_flat(mean + self._scale * (policy.get_parameters_flat() - mean))
         self.search.set_parameters(
             np.append(policy.get_parameters_flat(), self._spread.params["spread"][:-1])
         )

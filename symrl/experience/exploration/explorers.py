@@ -241,7 +241,8 @@ class ParameterExplorer(Explorer):
 
     def __init__(self, space: gym.Space, search: SearchDistribution) -> None:
         super().__init__(space)
-        self.search = search
+        self.search, self.scale = search, 1.0
+        """A factor on each draw's distance from the mean, which its score leaves out."""
         self._draws: dict[int, tuple[np.ndarray, np.ndarray]] = {}
         self._bound: tuple[object, dict[int, tuple[np.ndarray, _Run]]] = None, {}
 
@@ -257,7 +258,8 @@ class ParameterExplorer(Explorer):
             if env not in self._draws:
                 self.search.mean = flat.astype(np.float64)
                 theta = self.search.sample(self.generator)
-                self._draws[env] = theta.astype(flat.dtype), self.search.diff_log(theta)
+                played = theta + (1 - self.scale) * (self.search.mean - theta)
+                self._draws[env] = played.astype(flat.dtype), self.search.diff_log(theta)
             theta, score = self._draws[env]
             if bound.get(env, (None,))[0] is not theta:
                 bound[env] = theta, actor.bind(theta, *state)
@@ -275,12 +277,16 @@ class ParameterExplorer(Explorer):
         self._draws = {i: draw for i, draw in self._draws.items() if env not in (None, i)}
 
     def get_settings(self) -> State:
-        return super().get_settings() | {"search": self.search.get_parameters()}
+        return super().get_settings() | {
+            "search": self.search.get_parameters(),
+            "scale": self.scale,
+        }
 
     def set_settings(self, settings: State) -> None:
         super().set_settings(settings)
         if "search" in settings:
             self.search.set_parameters(settings["search"])
+            self.scale = settings["scale"]
 
     def get_state(self) -> State:
         return super().get_state() | {"draws": [[i, *draw] for i, draw in self._draws.items()]}
