@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from symrl.errors import InvalidInputError
+from symrl.utils import nests
 from symrl.utils.types import State
 
 _MAX_DEPTH, _MAX_ARRAY = 4, 1024
@@ -28,9 +29,17 @@ def of_member(index: int, infos: Mapping[str, Any] | Sequence[State], count: int
             continue
         if isinstance(values, Mapping):
             found[key] = of_member(index, values, count)
+        elif isinstance(values, tuple) and _are_parts(values, count):
+            found[key] = nests.apply(lambda rows: None if rows is None else rows[index], values)
         else:
             found[key] = values[index] if rows_in(values) == count else values
     return found
+
+
+def _are_parts(values: tuple[object, ...], count: int) -> bool:
+    """Whether it has a batch for each part, as a Tuple space has, and not a row for each."""
+    parts = [x for x in nests.flatten(values) if x is not None]
+    return bool(parts) and all(getattr(x, "ndim", 0) > 1 and len(x) == count for x in parts)
 
 
 def of_steps(told: Mapping[str, object] | Sequence[State], count: int) -> list[State]:

@@ -115,3 +115,23 @@ def test_ales_own_gives_the_same_steps_in_either_mode(monkeypatch):
     assert "episode_frame_number" not in same.evaluation.info  # it is the next episode's
     with pytest.raises(symrl.InvalidInputError, match="batch_size"):
         agent.evaluate(1, env=breakout(batch_size=1))
+
+
+@pytest.mark.parametrize("parts", [2, 3])
+def test_a_tuple_of_masks_has_a_batch_for_each_part(parts):
+    allowed = (np.arange(parts)[:, None] + 2 * np.arange(3)) % 4  # by part and environment
+    info, taken = {"action_mask": (*np.eye(4, dtype=bool)[allowed],)}, []
+
+    class Masked(Clocks):
+        def reset(self, **options):
+            return super().reset(**options)[0], info
+
+        def step(self, actions):
+            taken.append(actions)
+            return super().step(actions)
+
+    envs = Masked(lambda *_: info, NEXT, NEXT)
+    envs.single_action_space = gym.spaces.Tuple([gym.spaces.Discrete(4)] * parts)
+    envs.action_space = gym.vector.utils.batch_space(envs.single_action_space, 3)
+    small("PPO", envs, action_masks=True, rollout_steps=4).train(12, progress=False)
+    np.testing.assert_array_equal(taken[:2], [allowed] * 2)
