@@ -120,11 +120,12 @@ def stub():
 
 
 def option_table(config):
-    """The options that it adds, and those whose default it changes."""
+    """The options that it adds, and those whose default or meaning it changes."""
     inherited = config.__bases__[0].options()
     rows = ["| Option | Default | Meaning |", "|---|---|---|"]
     for name, option in config.options().items():
-        if name not in inherited or option.default != inherited[name].default:
+        old = inherited.get(name)
+        if old is None or (option.default, option.help) != (old.default, old.help):
             notes = ["may be a schedule"] if Schedule in option.types else []
             if option.fixed:
                 notes.append("fixed")

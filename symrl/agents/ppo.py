@@ -42,6 +42,9 @@ class PPO(OnPolicyAgent):
             )
         else:
             self.critic = self._build_critic(builder)
+            builder.no_use_for("value_weight")
+        if self.policy.state_field is None:
+            builder.no_use_for("memory_size", "sequence_length")
         self._clip_range = builder.scheduled("clip_range")
         self._entropy_weight = builder.scheduled("entropy_weight")
         self._drift = builder.compile("drift", self._measure_drift)

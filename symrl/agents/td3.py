@@ -25,6 +25,8 @@ class TD3(DDPG):
         super().build(builder)
         self.twin_critic = builder.sibling(self.critic, "twin")
         self.target_twin_critic = builder.target(self.twin_critic)
+        if self.config.bc_weight:
+            builder.no_use_for("saturation_penalty", "saturation_limit")
 
     def update(self, ctx: Context, batch: Batch) -> Batch:
         config, bounds = self.config, self.action_bounds

@@ -224,6 +224,9 @@ class Compiled:
                 "again. Pass it as an argument, hold it in a LearnedScalar, or work it out from "
                 "ctx.count or builder.scheduled."
             )
+        self.forget()
+
+    def forget(self) -> None:
         self._changes += 1
         self._plans, self._guards, self._repeat_of = {}, None, (None, None, 0)
 

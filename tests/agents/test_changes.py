@@ -49,12 +49,28 @@ def test_a_copy_goes_on_alike_when_there_is_nothing_to_normalise():
     assert agent._driver.advance.reason is None
 
 
-def test_a_longer_rollout():
-    agent, sizes = small("PPO", Counter).train(20, **QUIET), []
-    agent.config = dataclasses.replace(agent.config, rollout_steps=50)
-    agent.improve = lambda data: sizes.append(len(data["return"])) or {}
-    agent.train(50, **QUIET)
-    assert sizes == [50]
+def test_a_new_config_holds_as_it_would_after_loading():
+    agent = small("DDPG", "Pendulum-v1").train(20, **QUIET)
+    unchanged = copy.deepcopy(agent)
+    agent.config = dataclasses.replace(agent.config, tau=0.9)
+    agents = agent, copy.deepcopy(agent), unchanged
+    live, loaded, other = (weights(x.train(20, **QUIET)) for x in agents)
+    assert np.array_equal(live, loaded) and not np.array_equal(live, other)
+
+
+@pytest.mark.parametrize("option", [{"hidden": (4,)}, {"policy_lr": 0.5}, {"replay_capacity": 9}])
+def test_a_new_config_cannot_change_what_was_built(option):
+    agent = small("DDPG", Counter)
+    with pytest.raises(symrl.UsageError, match=f"built with its {next(iter(option))}"):
+        agent.config = dataclasses.replace(agent.config, **option)
+
+
+@pytest.mark.parametrize("name", ["policy", "critic", "noise"])
+def test_a_part_cannot_be_swapped_behind_the_agents_back(name):
+    agent, other = (small("DDPG", Counter) for _ in "ab")
+    setattr(agent, name, getattr(agent, name))
+    with pytest.raises(symrl.UsageError, match=f"pass {name}="):
+        setattr(agent, name, getattr(other, name))
 
 
 def test_copies_have_values_of_their_own():

@@ -223,6 +223,10 @@ def test_critic_hidden_shapes_a_critic_that_is_a_network(tmp_path):
         (Quantiles, {"layer_norm": True}),
         (Quantiles, {"critic_activation": "tanh"}),
         (symrl.PenaltyPPO, {"policy_lr": 0.1}),
+        (symrl.PPO, {"memory_size": 7}),
+        (symrl.PPO, {"sequence_length": 4}),
+        (symrl.PPO, {"value_weight": 5}),
+        (symrl.TD3, {"saturation_penalty": 5, "bc_weight": 0.4}),
         (symrl.PolicyGradient, {"critic_lr": 0.1, "baseline": False}),
     ],
 )
@@ -251,9 +255,34 @@ def test_a_new_schedule_begins_at_loading_and_a_restated_one_goes_on(tmp_path):
     assert rates == pytest.approx([3e-3, 2e-3, 1e-3])
 
 
-def test_a_train_without_an_update_says_so():
+def test_a_new_schedule_counts_from_where_its_own_clock_stands(tmp_path):
+    agent = small("DDPG", "Pendulum-v1").train(30, **QUIET)
+    agent.fit(agent.record(1), 20, **QUIET).save(tmp_path)
+    config = symrl.load(tmp_path, exploration_noise="linear:1:0:9", policy_lr="linear:1:0:9").config
+    assert (config.exploration_noise.after, config.policy_lr.after) == (30, 50)
+    assert symrl.load(tmp_path, policy_lr="linear:1:0:9:70").config.policy_lr.after == 70
+    with pytest.raises(symrl.InvalidInputError, match=r"begun at step 40, but .* at 50"):
+        symrl.load(tmp_path, policy_lr="linear:1:0:9:40")
+
+
+def test_a_train_without_an_update_says_so(tmp_path):
     with pytest.warns(UserWarning, match="no update yet: .*warmup_steps=5,000"):
         symrl.SAC("Pendulum-v1").train(10, **QUIET)
+    small("DDPG", "Pendulum-v1").train(30, **QUIET).save(tmp_path, replay=False)
+    with pytest.warns(UserWarning, match="loaded DDPG has made no update yet"):
+        symrl.load(tmp_path).train(8, **QUIET)
+    small("PPO", "CartPole-v1").train(16, **QUIET).save(tmp_path)
+    with pytest.warns(UserWarning, match=r"loaded PPO has made no update yet.* 64 steps"):
+        symrl.load(tmp_path, n_envs=4).train(32, **QUIET)
+
+
+def test_loading_leaves_the_steps_in_a_given_replay_alone(tmp_path):
+    small("DDPG", "Pendulum-v1").train(5, **QUIET).save(tmp_path)
+    replay = small("DDPG", "Pendulum-v1", seed=1).train(9, **QUIET).replay
+    with pytest.raises(symrl.InvalidInputError, match="would replace the 9"):
+        symrl.load(tmp_path, replay=replay)
+    agent = symrl.load(tmp_path, replay=replay, reset="replay").train(1, **QUIET)
+    assert (len(replay), agent.policy.normalizer.count) == (9 + 1, 5 + 9 + 1)
 
 
 SETTINGS = {"bonus": 0.0}

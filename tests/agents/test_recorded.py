@@ -87,6 +87,16 @@ def test_training_holds_a_cloned_policy_at_first_and_then_improves_on_it(name, t
     assert agent.train(3000, progress=False).predict([1]) == pytest.approx(best, abs=0.3)
 
 
+@pytest.mark.parametrize("covariance", ["fixed", "diagonal"])
+def test_pgpe_searches_near_a_cloned_policy_and_improves_on_it(covariance, tmp_path):
+    agent = symrl.PGPE(Bandit(UNIT, 0.5), hidden=(32, 32), covariance=covariance)
+    agent.imitate(shown([-0.5]), 100, progress=False).save(tmp_path)
+    agent = symrl.load(tmp_path, env=(env := Bandit(UNIT, 0.5)))
+    assert agent.train(20, progress=False).predict([1]) == pytest.approx(-0.5, abs=0.3)
+    assert np.abs(np.array(env.actions) + 0.5).mean() < 0.15
+    assert agent.train(2000, progress=False).predict([1]) == pytest.approx(0.5, abs=0.15)
+
+
 @pytest.mark.parametrize("name", ["TD3", "XQC", "DQN"])
 def test_a_resume_is_exact_while_demonstrations_guide_and_after(name, tmp_path):
     agent = small(name, task_of(name), guided_updates=50, **SHORT)
@@ -152,6 +162,19 @@ def test_fit_takes_its_data_again_only_once_some_has_left_a_full_replay(tmp_path
     assert weights(agent).tobytes() == weights(whole).tobytes()
     for more, taken in [(11, 0), (1, 9)]:
         before = agent.train(more, progress=False).replay.added
+        assert agent.fit(data, 0, progress=False).replay.added - before == taken
+
+
+@pytest.mark.parametrize("sigma", [None, 1])
+def test_fit_takes_its_data_again_after_the_replay_was_cleared(sigma):
+    replay = symrl.ReplayBuffer(1000)
+    replay = symrl.GaussianSmoothing(replay, sigma) if sigma else replay
+    agent = small("TD3", "Pendulum-v1", replay=replay, updates_per_step=0, **SHORT)
+    data = agent.record(1)
+    for clears, taken in [(False, 9), (False, 0), (True, 9), (False, 0)]:
+        if clears:
+            replay.clear()
+        before = agent.train(18, progress=False).replay.added
         assert agent.fit(data, 0, progress=False).replay.added - before == taken
 
 

@@ -386,3 +386,22 @@ def test_minaris_infos_reach_the_reward(tmp_path, monkeypatch):
         minari.create_dataset_from_buffers("stairs-v0", [episode], **spaces)
     found = relabelled(trained(kind, 0).fit("stairs-v0", 0))
     assert found == {(x, y): [(x == y) - x / 8 * (x < 3), 0.5] for x, y in found}
+
+
+def test_steps_from_before_hindsight_are_examined_too(tmp_path):
+    def without(kind):
+        agent = small("TD3", kind, warmup_steps=10**4).train(24, progress=False)
+        agent.save(tmp_path)
+        return agent.replay
+
+    replay = without(Line)  # whose rewards need the infos
+    with pytest.raises(symrl.InvalidInputError, match="stored without hindsight"):
+        small("TD3", Line, hindsight=4, replay=replay)
+    assert replay.hindsight is None
+    with pytest.raises(symrl.CheckpointError, match="stored without hindsight"):
+        symrl.load(tmp_path, env=Line, hindsight=4)
+    assert not len(symrl.load(tmp_path, env=Line, hindsight=4, reset="replay").replay)
+
+    without(stopping := lambda: Stairs(goals=(2, 40), stops=True))
+    loaded = symrl.load(tmp_path, env=stopping, hindsight=4)
+    assert relabelled(loaded) == relabelled(trained(stopping))

@@ -55,6 +55,8 @@ from symrl.utils.actions import is_mixed
 from symrl.utils.spaces import ActionBounds, is_continuous
 from symrl.utils.types import MAX_ENVS, Metrics, Observation, State
 
+_BUILT_WITH = ("config", "policy", "critic", "noise")
+
 
 class Agent:
     """The base of all agents. Yours derives from `OffPolicyAgent`, `OnPolicyAgent` or another.
@@ -119,9 +121,9 @@ class Agent:
                     replace_wrappers(setup)
                 warn_of_a_changed_policy(setup)
             setup.parts = parts | setup.parts
-            with setup.config.reads() as read:
+            with setup.config.reads() as setup.read:
                 self._construct(setup)
-            setup.refuse_unused(type(self).__name__, read)
+            setup.refuse_unused(type(self).__name__)
             undo.pop_all()
 
     def _construct(self, setup: Setup) -> None:
@@ -279,8 +281,9 @@ class Agent:
             "on_episode": on_episode,
         }
         self._trainer.train(steps, run_dir=run_dir, eval_env=eval_env, **step_callbacks, **options)
-        if self.steps and not self.updates:
-            message = f"This {type(self).__name__} has made no update yet: {self.waits_for()}."
+        if steps and self.updates == self._setup.earlier_updates:
+            what = f"{'loaded ' * bool(self.updates)}{type(self).__name__}"
+            message = f"This {what} has made no update yet: {self.waits_for()}."
             warnings.warn(message, stacklevel=2)
         return self
 
@@ -520,6 +523,7 @@ class Agent:
         """
         path, state = read_newest(path, lambda found: checkpoints.read(found, "agent"))
         loader = Loader(path, state, (env, env_kwargs, wrappers), reset, allow_import, options)
+        loader.require_empty_replay()
         return cast(Self, loader.load(cls, Agent, checks.flag("acting_only", acting_only)))
 
     def export(
@@ -562,6 +566,8 @@ class Agent:
         )
 
     def __setattr__(self, name: str, value: object) -> None:
+        if name in _BUILT_WITH and "_registry" in vars(self) and self._registry.is_complete:
+            self._allow_for(name, value)
         object.__setattr__(self, name, value)
         if name[0] != "_" and name not in ("updates", "config") and "_registry" in vars(self):
             self._registry.rehome(name, value)
@@ -653,6 +659,18 @@ class Agent:
         self._registry.require_own_class()
         for _, updater in self._registry.rates:
             updater.check_rates()
+
+    def _allow_for(self, name: str, value: object) -> None:
+        """Before a part or the config is assigned."""
+        if name == "config":
+            self._setup.require_changeable(self.config, cast(AgentConfig, value))
+            for step in self._registry.steps:
+                step.forget()
+        elif name in self._registry.asked and value is not self._registry.asked[name][0]:
+            raise UsageError(
+                f"The agent would go on using the {name} that it was built with. Change that one, "
+                f"or pass {name}= to a new agent or to symrl.load."
+            )
 
     def _require_no_statistics(self, what: str, *kinds: str, hint: str = "") -> None:
         for kind in kinds:

@@ -61,7 +61,7 @@ class Builder:
         self._agent, self._registry, self._given = agent, setup.registry, setup.parts
         self._config, self._spec = setup.config, setup.source.spec
         self._recipes, self._device = setup.recipes, find_device(self._config.device)
-        self._widens_networks = setup.widens_networks
+        self._widens_networks, self._idle = setup.widens_networks, setup.idle
         self.stated = setup.stated
         """The options that the user gave, as against defaults and those of a checkpoint."""
         self.is_loading = setup.is_loading
@@ -129,7 +129,8 @@ class Builder:
             raise InvalidInputError(f"{name!r} is the name of what builder.{name} makes.")
         is_critic = rate == "critic_lr" and "critic" not in self._registry.asked
         if is_critic and self._widens_networks and "hidden" not in settings:
-            settings["hidden"] = getattr(self._config, "critic_hidden", None) or self._config.hidden
+            widths = getattr(self._config, "critic_hidden", None)
+            settings["hidden"] = self._config.hidden if widths is None else widths
         return self._network(name, kind, None, rate, settings)
 
     def add(
@@ -268,6 +269,10 @@ class Builder:
     def has_given(self, name: str) -> bool:
         """Whether the user has passed that part, such as "critic"."""
         return name in self._given
+
+    def no_use_for(self, *options: str) -> None:
+        """Refuses these options if the user has given them, as they would have no effect."""
+        self._idle.update(checks.choice("option", x, self._config.options()) for x in options)
 
     def noise(self, default: NoiseProtocol | None = None) -> NoiseProtocol:
         """Explores with noise, and returns that noise.

@@ -135,7 +135,7 @@ class AgentDriver(Driver):
         return collector
 
     def catch_up(self) -> None:
-        self.agent.config = self._registry.scheduled_rates.overruled(self.agent.config)
+        vars(self.agent)["config"] = self._registry.scheduled_rates.overruled(self.agent.config)
         for catch_up in self._registry.catch_ups:
             catch_up()
 

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import cast
 
 from symrl.agents.base.builder import Builder
 from symrl.agents.base.goal_wrappers import layers_of, wrapping_of
@@ -12,6 +13,8 @@ from symrl.errors import InvalidInputError
 from symrl.experience import ReplayBuffer
 from symrl.experience.replay.goals import Functions, GoalFunction, Task, require_goals
 from symrl.experience.replay.hindsight import Hindsight
+
+_ROWS_AT_ONCE = 1024
 
 
 def add_hindsight(builder: Builder, replay: object, source: EnvSource, ratio: int) -> Hindsight:
@@ -26,7 +29,22 @@ def add_hindsight(builder: Builder, replay: object, source: EnvSource, ratio: in
         task.reward  # noqa: B018
     replay.hindsight = Hindsight(ratio, task, builder.seed("hindsight"))
     source.on_new_level.append(replay.hindsight.forget_functions)
+    if not builder.is_loading:
+        examine_stored(replay)
     return replay.hindsight
+
+
+def examine_stored(replay: ReplayBuffer) -> None:
+    """Steps that came before hindsight have no infos, and must be fit to relabel without."""
+    try:
+        for steps in replay.newest(len(replay), _ROWS_AT_ONCE):
+            cast(Hindsight, replay.hindsight).examine_columns(steps, len(steps["reward"]))
+    except InvalidInputError as error:
+        replay.hindsight = None
+        raise InvalidInputError(
+            f"The replay's steps were stored without hindsight, and so without infos. {error} To "
+            'go on without those steps, pass an empty replay or load with reset="replay".'
+        ) from error
 
 
 def _functions(

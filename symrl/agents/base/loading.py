@@ -5,12 +5,14 @@ import copy
 import dataclasses
 import inspect
 import warnings
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sized
 from pathlib import Path
 from typing import Any, ClassVar, Protocol, cast
 
 import numpy as np
 
+from symrl.agents.base.attributes import name_in
+from symrl.agents.base.hindsight_setup import examine_stored
 from symrl.agents.base.setup import Setup, replay_options, settle
 from symrl.agents.base.state_registry import PARTS
 from symrl.checkpoint import checkpoints, classes, migrations
@@ -48,6 +50,8 @@ _SETTINGS = {
     "noise": {"exploration_noise": "sigma"},
 }
 """The options that reach into a part's recipe."""
+_OF_EXPLORERS = ("exploration_noise", "epsilon")
+"""The schedules that updates on recorded data do not move."""
 _OWN_REPLAY = (
     "This agent can predict and export, but not learn or be saved: it had a replay of yours. Pass "
     'one to symrl.load as replay=, or reset="replay" for a plain one.'
@@ -92,6 +96,14 @@ class Loader:
             state["replay"] = None if "replay" in self._resets else state["replay"]
         self._given = {k: part for k in PARTS if (part := options.pop(k, None)) is not None}
         self._options, self._env, self._source = options, task[0], self._open(*task)
+
+    def require_empty_replay(self) -> None:
+        given = self._given.get("replay")
+        if self._state["replay"] is not None and isinstance(given, Sized) and len(given):
+            raise InvalidInputError(
+                f"The checkpoint's steps would replace the {len(given):,} in this replay. Pass an "
+                'empty one, or add reset="replay" to keep these in the place of the saved ones.'
+            )
 
     def load(self, wanted: type[Loadable], root: type[Loadable], acting_only: bool) -> Loadable:
         """An agent of the saved class, or else a stand-in that only acts. `root` is `Agent`."""
@@ -202,8 +214,15 @@ class Loader:
             agent.replay.set_state(state["replay"])
         else:
             progress.pop("fitted", None)
+            if "replay" in self._resets and agent.replay is not None:  # its steps are news
+                progress["intake"] = {"unseen": len(agent.replay), "count": 0}
             if state["parts"]["trainer"]["steps"]:
                 progress |= {"refilled": 0, "updates_due": 0.0}
+        has_infos = state["config"].get("hindsight") and "replay" not in self._resets
+        if getattr(config, "hindsight", 0) and not has_infos:
+            examine_stored(agent.replay)
+        if changed or (state["replay"] is None and agent.replay is not None):
+            setup.earlier_updates = agent.updates
         is_other_task = self._source.origin not in (None, state["env"])
         made, was_made = self._source.made_by, state["made_by"]
         if is_other_task or (made and (not was_made or made["making"] != was_made["making"])):
@@ -211,7 +230,7 @@ class Loader:
             levels["settings"] = {k: x for k, x in levels["settings"].items() if k not in given}
             levels["members"] = []
         saved = state["attributes"]
-        own = {k: x for k, x in saved["agent"].items() if k not in self._options}
+        own = {k: x for k, x in saved["agent"].items() if name_in(k) not in self._options}
         registry.set_state(
             agent, state | {"progress": progress, "attributes": saved | {"agent": own}}
         )
@@ -308,12 +327,19 @@ class Loader:
     def _with_schedules_from_now(self, config: AgentConfig, stored: AgentConfig) -> AgentConfig:
         """A new schedule begins where the agent stands. One that is only restated goes on."""
         trainer, begun = self._state["parts"]["trainer"], State()
-        now = trainer["steps"] + trainer["offline"]["steps"]
         for name in config.options():
             new, old = getattr(config, name), getattr(stored, name)
-            if isinstance(new, Schedule) and new != old and not new.after:
+            if not isinstance(new, Schedule) or new == old:
+                continue
+            now = trainer["steps"] + trainer["offline"]["steps"] * (name not in _OF_EXPLORERS)
+            if not new.after:
                 is_restated = isinstance(old, Schedule) and new == dataclasses.replace(old, after=0)
                 begun[name] = old if is_restated else dataclasses.replace(new, after=now)
+            elif new.after < now:
+                raise InvalidInputError(
+                    f"The new schedule of {name} would have begun at step {new.after:,}, but the "
+                    f"agent stands at {now:,}. Leave after out, or give a later step."
+                )
         return dataclasses.replace(config, **begun)
 
     def _add_parts(self, setup: Setup) -> None:

@@ -128,7 +128,8 @@ class OffPolicyAgent(Agent):
         self._intake.catch_up(self.replay)
         since = self._intake.count - self._fitted_at.get(key, -math.inf)
         held = len(self.replay)
-        if key in self._fitted and (since <= held or size <= held < capacity):
+        is_counted = self._intake.is_exact and key in self._fitted_at
+        if key in self._fitted and (since <= held or (not is_counted and size <= held < capacity)):
             return
         format, extras = self.policy.observation_format, self._registry.extras
         obs, next_obs = (format.split(steps[name]) for name in ("obs", "next_obs"))

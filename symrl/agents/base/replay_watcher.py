@@ -49,8 +49,14 @@ class ReplayWatcher:
         self.skip(unseen)
 
     def skip(self, stored: int) -> None:
-        self._seen = self._added()
-        self.count += stored
+        added = self._added()
+        self.count += added - self._seen if self.is_exact else stored
+        self._seen = added
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether `count` leaves out the steps that the replay holds back."""
+        return self._buffer is not None
 
     def add(self, stored: int) -> None:
         """As `skip`, in a form that can be traced, for a replay that holds no step back."""

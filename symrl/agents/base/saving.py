@@ -21,7 +21,7 @@ class Saveable(Loadable, Protocol):
 def content(agent: Saveable, setup: Setup, replay: bool) -> State:
     registry, source, kind = setup.registry, setup.source, type(agent)
     registry.require_own_class()
-    agent.config = registry.scheduled_rates.overruled(agent.config)
+    vars(agent)["config"] = registry.scheduled_rates.overruled(agent.config)
     recipes, has_replay = registry.recipes(agent), replay and hasattr(agent.replay, "get_state")
     return registry.get_state(agent) | {
         "agent": next(base for base in kind.__mro__ if classes.is_built_in(base)).__name__,

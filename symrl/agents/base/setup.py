@@ -2,7 +2,7 @@
 
 import dataclasses
 import warnings
-from collections.abc import Container, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from numbers import Real
 from typing import Any
@@ -21,7 +21,7 @@ from symrl.configs import (
 from symrl.critics import CategoricalQ, QuantileQ
 from symrl.envs.sources import EnvSource
 from symrl.envs.statistics import OPTIONS, REWARDS, idle_statistics
-from symrl.errors import InvalidInputError
+from symrl.errors import InvalidInputError, UsageError
 from symrl.parts.observing import ObservingPart
 from symrl.parts.view import visible_space
 from symrl.policies import CategoricalMLPPolicy, StochasticPolicy
@@ -47,14 +47,30 @@ class Setup:
     widens_networks: bool = True
     """Whether `critic_hidden` reaches a critic from `builder.network`, as it did not in 0.2."""
 
-    def refuse_unused(self, agent: str, read: Container[str]) -> None:
+    earlier_updates: int = 0
+    """Those of a checkpoint, if it was loaded in a way that may put off the next one."""
+    read: set[str] = field(default_factory=set)
+    """The options that the building has read."""
+    idle: set[str] = field(default_factory=set)
+    """Those that `build` has found to have no effect."""
+
+    def refuse_unused(self, agent: str) -> None:
         """Of symrl's options that only `build` can honour."""
         own = {name for kind in CONFIGS.values() for name in kind.options()}
         for name, option in self.config.options().items():
             is_for_build = name in own and (option.fixed or name.endswith("_lr"))
             is_chosen = name in self.stated and getattr(self.config, name) != option.default
-            if is_for_build and is_chosen and name not in read and not self.is_loading:
+            is_unused = name in self.idle or (is_for_build and name not in self.read)
+            if is_unused and is_chosen and not self.is_loading:
                 raise InvalidInputError(f"This {agent} has no use for {name}. Leave it out.")
+
+    def require_changeable(self, old: AgentConfig, new: AgentConfig) -> None:
+        for name, option in old.options().items():
+            if (option.fixed or name in self.read) and getattr(new, name) != getattr(old, name):
+                raise UsageError(
+                    f"The agent was built with its {name}, so a new config would not change that. "
+                    f"Pass {name}= to symrl.load, or make a new agent."
+                )
 
 
 def replace_wrappers(setup: Setup) -> None:

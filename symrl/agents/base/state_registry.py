@@ -1,6 +1,7 @@
 """All the state of an agent, so that none is lost between a save and a load."""
 
 import copy
+import warnings
 from collections.abc import Callable, Container
 from dataclasses import dataclass, field
 from typing import Any, cast
@@ -74,6 +75,10 @@ class Registry:
     def step_spec(self) -> StepSpec:
         return StepSpec(self.extras, self.keeps_infos)
 
+    @property
+    def is_complete(self) -> bool:
+        return bool(self._plain)
+
     def require_own_class(self) -> None:
         if self.refusal is not None:
             raise UsageError(self.refusal)
@@ -96,7 +101,12 @@ class Registry:
                     f"{kind} is to remember {name!r}, but has no such attribute."
                 )
         private = [name for name in vars(agent) if name[0] == "_"]
-        ignored = {*_TRANSIENT, *self.remembered, *private * classes.is_built_in(type(agent))}
+        ignored = {
+            *_TRANSIENT,
+            *PARTS,
+            *self.remembered,
+            *private * classes.is_built_in(type(agent)),
+        }
         self._plain = {k: PlainAttributes(x, ()) for k, x in self._helpers().items()}
         self._plain["explorer"] = PlainAttributes(self.explorer, ("random_steps",))
         self._plain["agent"] = PlainAttributes(agent, ignored, earlier)
@@ -150,7 +160,12 @@ class Registry:
         self.scheduled_rates.accept()
         self._homeless = {k: copy.deepcopy(x) for k, x in others.items() if k not in places}
         for key, owner in self._owners(agent).items():
-            PlainAttributes.restore(owner, state["attributes"].get(key, {}))
+            if lost := PlainAttributes.restore(owner, state["attributes"].get(key, {})):
+                warnings.warn(
+                    f"The resume is not exact: the {key}'s {', '.join(sorted(lost))} held objects "
+                    "that a new one lacks. Make them in build, or keep such values as plain data.",
+                    stacklevel=2,
+                )
         self.sampled = {env: copy.deepcopy(choice) for env, *choice in state["sampled"]}
         declared.restore(agent, self.remembered, state["progress"])
 
@@ -183,7 +198,8 @@ class Registry:
     def attached(self, agent: object) -> dict[str, Stateful]:
         known = [*self.kept.values(), *(vars(agent).get(k) for k in ("replay", "noise"))]
         known += [self.normalizer, *(getattr(agent, name) for name in self.remembered)]
-        held = vars(agent) | {f"({key})": vars(x) for key, x in self._helpers().items()}
+        held = {k: x for k, x in vars(agent).items() if k not in ("replay", "noise")}
+        held |= {f"({key})": vars(x) for key, x in self._helpers().items()}
         known += [vars(helper).get("_streams") for helper in self._helpers().values()]
         found = (x for x in parts_in(held) if id(x[1]) not in map(id, known))
         return {name: as_stateful(name, part) for name, part in found if name != "_registry"}
