@@ -2,6 +2,7 @@
 
 import argparse
 import collections
+import logging
 
 import numpy as np
 import pytest
@@ -29,6 +30,11 @@ class Owner:
         self.weight, self.terms, self.named = 0.0, [Term()], {"first": Term()}
         self.flags, self.recent = argparse.Namespace(weight=0.0), collections.deque([0.0])
         self.table, self.chosen = np.zeros(20_000), set()
+
+    def with_namesakes(self):
+        self.log = logging.getLogger("owner")
+        self.log.debug("traced with %s", self)
+        return sum(term.weight for term in self.terms)
 
     def by_helper(self):
         return weight_of(self)
@@ -99,12 +105,13 @@ def test_what_it_does_not_read_may_keep_changing():
     @symrl.compile
     def step(ctx, x):
         note(["trace"])
-        return x + owner.in_a_loop() + large[0]
+        return x + owner.with_namesakes() + large[0]
 
     step(np.zeros(1))
     first = traces["trace"]
     for _ in range(30):
         owner.terms[0].calls += 1
         owner.weight += 1
+        owner.log.info("stepped")
         assert step(np.zeros(1)) == 0
     assert traces["trace"] == first

@@ -18,7 +18,7 @@ from gymnasium.wrappers.utils import RunningMeanStd
 
 from symrl.checkpoint import codec
 from symrl.checkpoint.checkpoints import stateful
-from symrl.compiler.frontend.guards import is_installed
+from symrl.utils.origins import is_installed
 from symrl.utils.reseeding import Generator
 from symrl.utils.types import State, Stateful
 

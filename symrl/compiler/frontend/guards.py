@@ -5,29 +5,21 @@ or a global, and likewise in those functions of the user's that such a chain lea
 begins at a local variable is tried on each object that the code has taken into its hands.
 """
 
-import collections
-import dataclasses
 import dis
 import functools
 import inspect
 import itertools
 import operator
-import site
 import sys
-import sysconfig
 import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from pathlib import Path
 
 import numpy as np
-import tensorflow as tf
 
-_OWN = str(Path(__file__).parents[2])
-_LIBRARIES = (sysconfig.get_path("stdlib"), *site.getsitepackages())
-_MAX_ITEMS, _MAX_DEPTH, _MAX_LINKS = 10_000, 3, 6
-_ABSENT = object()
-_CONTAINERS = dict | list | tuple | collections.deque
+from symrl.compiler.frontend.snapshots import ABSENT, MAX_DEPTH, MAX_ITEMS, items_of, snapshot
+from symrl.utils.origins import LIBRARIES, OWN, is_library_module, is_users
 
+_MAX_LINKS = 6
 Read = Callable[[], object]
 
 
@@ -36,8 +28,8 @@ class Guards:
 
     def __init__(self, function: Callable[..., object]) -> None:
         reads = _Search(function).reads
-        snapshots = ((name, read, _snapshot(read())) for (name, _), read in reads.items())
-        self._watched = [each for each in snapshots if each[2] is not _ABSENT]
+        snapshots = ((name, read, snapshot(read())) for (name, _), read in reads.items())
+        self._watched = [each for each in snapshots if each[2] is not ABSENT]
 
     def __len__(self) -> int:
         return len(self._watched)
@@ -45,52 +37,9 @@ class Guards:
     def changed(self) -> str | None:
         """The name of one that has changed since."""
         for name, read, before in self._watched:
-            if (now := read()) is not before and _snapshot(now) != before:
+            if (now := read()) is not before and snapshot(now) != before:
                 return name
         return None
-
-
-def _snapshot(value: object, depth: int = 0) -> object:
-    """Something that is equal for equal data. `_ABSENT` if the value is not data."""
-    if isinstance(value, int | float | str | np.generic | None):
-        return value if value == value else "NaN"
-    if isinstance(value, tf.Tensor) and not tf.is_symbolic_tensor(value):
-        is_small = value.shape.num_elements() <= _MAX_ITEMS
-        return _snapshot(np.array(value)) if is_small else id(value)
-    if isinstance(value, np.ndarray):
-        is_fixed = value.size > _MAX_ITEMS and not value.flags.writeable
-        return id(value) if is_fixed else (value.shape, value.tobytes())
-    if isinstance(value, set | frozenset):
-        return frozenset(value)
-    if dataclasses.is_dataclass(value) and type(value).__dataclass_params__.frozen:  # type: ignore[union-attr]
-        return value
-    value = _contents(value)
-    if isinstance(value, _CONTAINERS) and depth < _MAX_DEPTH:
-        if len(value) > _MAX_ITEMS:
-            return [*map(id, _within(value))]
-        items = value.items() if isinstance(value, dict) else enumerate(value)
-        snapshots = ((key, _snapshot(item, depth + 1)) for key, item in items)
-        return [each for each in snapshots if each[1] is not _ABSENT]
-    return _ABSENT
-
-
-def _contents(value: object) -> object:
-    """A record's fields. Any other object may change in ways that the function never looks at."""
-    is_record = dataclasses.is_dataclass(value) and _is_users(type(value))
-    is_part = hasattr(value, "set_state") or callable(value)
-    if (is_record or isinstance(value, types.SimpleNamespace)) and not is_part:
-        return getattr(value, "__dict__", _ABSENT)
-    return value
-
-
-def is_installed(kind: type) -> bool:
-    """Whether the class is Python's, symrl's or a library's."""
-    is_script = kind.__module__ == "__main__"  # which has no file in a notebook
-    return not is_script and _is_library(sys.modules.get(kind.__module__))
-
-
-def _is_users(kind: type) -> bool:
-    return not kind.__module__.startswith(("symrl.", "tensorflow.", "keras.", "builtins"))
 
 
 class _Search:
@@ -100,16 +49,21 @@ class _Search:
         self._seen: set[object] = set()
         self._held: dict[int, tuple[str, Read]] = {}
         """The objects that a chain ends at, which a local variable may then name."""
-        self._loose: dict[tuple[str, ...], None] = {}
+        self._loose: dict[tuple[tuple[str, ...], frozenset[int]], None] = {}
+        """The chains from local variables, with the objects that their function calls by name."""
         self._named: dict[str, None] = {}
         """The texts in code that calls `getattr`."""
+        owner = getattr(function, "__self__", None)
+        self._package = _package(function if owner is None else type(owner))
+        """The user's, which may be installed like any library."""
         self._enter(function)
         tried: set[object] = set()
         while pending := [x for x in itertools.product(self._held, self._loose) if x not in tried]:
             tried.update(pending)
-            for key, names in pending:
+            for key, (names, known) in pending:
                 label, read = self._held[key]
-                if inspect.getattr_static(read(), names[0], _ABSENT) is not _ABSENT:
+                has_it = inspect.getattr_static(read(), names[0], ABSENT) is not ABSENT
+                if has_it and key not in known:
                     self._watch(label, read, names)
         for (label, read), name in itertools.product(self._held.values(), self._named):
             self.reads[f"{label}.{name}", id(read())] = functools.partial(_or_none, read, name)
@@ -117,19 +71,22 @@ class _Search:
     def _enter(self, callee: object) -> None:
         if isinstance(callee, functools.partial):
             callee = callee.func
-        elif callable(callee) and _is_users(type(callee)):
+        elif callable(callee) and is_users(type(callee)):
             code = getattr(callee.__call__, "__code__", None)
-            callee = code and not code.co_filename.startswith(_LIBRARIES) and callee.__call__
+            callee = code and not code.co_filename.startswith(LIBRARIES) and callee.__call__
         owner, function = getattr(callee, "__self__", None), getattr(callee, "__func__", callee)
         if not isinstance(function, types.FunctionType) or (function, id(owner)) in self._seen:
             return
         self._seen.add((function, id(owner)))
         code = function.__code__
-        is_own = code.co_filename.startswith(_OWN)
-        is_library = code.co_filename.startswith(_LIBRARIES)
-        if is_library and not is_own and len(self._seen) > 1 and owner is None:
+        is_own = code.co_filename.startswith(OWN)
+        is_library = code.co_filename.startswith(LIBRARIES)
+        is_aside = owner is None or _package(function) in sys.stdlib_module_names
+        if is_library and not is_own and len(self._seen) > 1 and is_aside:
             return
+        is_by_user = not is_own and (not is_library or _package(function) == self._package)
         roots = _roots(function, owner, only_self=is_own)
+        known = frozenset(id(roots[root]()) for root, *_ in _chains(code) if root in roots)
         for root, *names in _chains(code):
             if root == "super" and owner is not None:  # whichever method it goes on to call
                 for base in type(owner).__mro__:
@@ -137,9 +94,9 @@ class _Search:
                         self._enter(types.MethodType(method, owner))
             if root in roots:
                 self._watch(root, roots[root], names, owner, is_own)
-            elif names and not is_own:
-                self._loose[*names,] = None
-        if not (is_own or is_library):
+            elif names and is_by_user:
+                self._loose[(*names,), known] = None
+        if is_by_user:
             self._named |= dict.fromkeys(_texts_for_getattr(code))
 
     def _watch(
@@ -152,19 +109,19 @@ class _Search:
     ) -> None:
         value, followed = root(), list[str]()
         for name in names:
-            found = inspect.getattr_static(value, name, _ABSENT)
-            if found is _ABSENT or _snapshot(value) is not _ABSENT or _is_library(value):
+            found = inspect.getattr_static(value, name, ABSENT)
+            if found is ABSENT or snapshot(value) is not ABSENT or is_library_module(value):
                 break
             if getattr(type(found), "is_read_at_each_call", False):
-                value = _ABSENT
+                value = ABSENT
                 break
             if isinstance(found, property | functools.cached_property):
-                if not _is_users(type(value)) or is_own:
+                if not is_users(type(value)) or is_own:
                     break
             elif isinstance(found, types.FunctionType | staticmethod | classmethod):
-                if value is owner or _is_users(type(value)):
+                if value is owner or is_users(type(value)):
                     self._enter(getattr(value, name))
-                value = _ABSENT
+                value = ABSENT
                 break
             value, followed = _follow(lambda value=value: value, name), [*followed, name]  # type: ignore[misc]
         if is_own:  # symrl's own functions read only what cannot change
@@ -177,32 +134,31 @@ class _Search:
     def _hold(self, label: str, read: Read, value: object, depth: int = 0) -> bool:
         """Returns whether it is, or holds, an object or a function."""
         self._enter(value)
-        items = _within(value) if depth < _MAX_DEPTH else []
+        items = (depth < MAX_DEPTH and items_of(value)) or {}
         holds = [
-            self._hold(f"{label}[{place}]", functools.partial(_item, read, place), x, depth + 1)
-            for place, x in enumerate(items if len(items) <= _MAX_ITEMS else [])
+            self._hold(f"{label}[{key!r}]", functools.partial(_item, read, key), x, depth + 1)
+            for key, x in (items.items() if len(items) <= MAX_ITEMS else ())
         ]
         if any(holds):
-            self.reads[f"len({label})", id(value)] = lambda: len(_within(read()))
-        is_object = _is_users(type(value)) and hasattr(value, "__dict__")
+            self.reads[f"len({label})", id(value)] = lambda: len(items_of(read()) or ())
+        is_object = is_users(type(value)) and hasattr(value, "__dict__")
         if is_object and label.count(".") < _MAX_LINKS:  # a property may make ever new ones
             self._held.setdefault(id(value), (label, read))
         return is_object or any(holds) or inspect.isroutine(value)
 
 
-def _within(value: object) -> list[object]:
-    value = _contents(value)
-    if isinstance(value, dict):
-        return [*value.values()]
-    return [*value] if isinstance(value, _CONTAINERS) else []
+def _package(code: object) -> str:
+    return str(getattr(code, "__module__", "")).partition(".")[0]
 
 
-def _item(container: Read, place: int) -> object:
-    return next(iter(_within(container())[place:]), _ABSENT)
+def _item(container: Read, key: object) -> object:
+    if isinstance(items := container(), list | tuple) and isinstance(key, int):  # at once
+        return items[key] if key < len(items) else ABSENT
+    return (items_of(items) or {}).get(key, ABSENT)
 
 
 def _or_none(owner: Read, name: str) -> object:
-    return None if (value := _follow(owner, name)) is _ABSENT else value
+    return None if (value := _follow(owner, name)) is ABSENT else value
 
 
 def _texts_for_getattr(code: types.CodeType) -> Iterator[str]:
@@ -217,13 +173,7 @@ def _follow(root: Read, path: str) -> object:
     try:
         return operator.attrgetter(path)(root())
     except Exception:  # it was deleted, or is a property that works only within a step
-        return _ABSENT
-
-
-def _is_library(value: object) -> bool:
-    if not isinstance(value, types.ModuleType):
-        return False
-    return str(vars(value).get("__file__") or _OWN).startswith((_OWN, *_LIBRARIES))
+        return ABSENT
 
 
 def _roots(function: types.FunctionType, owner: object, only_self: bool) -> Mapping[str, Read]:
