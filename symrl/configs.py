@@ -35,9 +35,9 @@ def _critic_only() -> tuple[str, ...]:
     return option((), help, check=checks.names, fixed=True)
 
 
-def _saturation_penalty() -> float:
+def _saturation_penalty(default: float) -> float:
     help = "The pull away from the action bounds, against the critic's mean gradient; 0 for none"
-    return option(0.1, help, at_least=0)
+    return option(default, help, at_least=0)
 
 
 def _saturation_limit() -> float:
@@ -278,7 +278,7 @@ class DDPGConfig(OffPolicyConfig):
     exploration_noise: Scheduled = option(
         0.2, "The standard deviation of Gaussian exploration, in half action ranges", at_least=0
     )
-    saturation_penalty: float = _saturation_penalty()
+    saturation_penalty: float = _saturation_penalty(0.1)
     saturation_limit: float = _saturation_limit()
     batch_norm: bool = option(False, "Batch norm in the critics", fixed=True)
     unit_weights: bool = option(
@@ -326,7 +326,7 @@ class TD7Config(OffPolicyConfig):
     exploration_noise: Scheduled = option(
         0.1, "The standard deviation of Gaussian exploration, in half action ranges", at_least=0
     )
-    saturation_penalty: float = _saturation_penalty()
+    saturation_penalty: float = _saturation_penalty(0.0)
     saturation_limit: float = _saturation_limit()
     policy_delay: int = option(2, "Critic updates for each one of the policy", at_least=1)
     target_noise: float = option(

@@ -42,7 +42,7 @@ def test_td7_nears_a_bound_but_keeps_a_gradient_there():
         agent = small("TD7", Bandit(UNIT, 5), policy_lr=0.03, critic_lr=0.01, **options)
         return 1 - agent.train(600, progress=False).predict([1]).item()
 
-    assert distance(saturation_penalty=0) < 1e-4 < distance() < 0.02
+    assert distance() < 1e-4 < distance(saturation_penalty=0.1) < 0.02
 
 
 def test_td7s_critics_may_be_linear():
