@@ -220,6 +220,8 @@ def test_pgpe_workers_follow_the_search_and_a_noise_may_anneal_itself(cluster):
             return np.std([next_episodes(agent)[0].total_reward for _ in range(4)])
 
         assert spread_of_rewards(-20.0) < 1e-6 and spread_of_rewards(0.0) > 0.01
+        agent._scale = 1e-9  # as imitate narrows it
+        assert spread_of_rewards(0.0) < 1e-6
 
     class Fading(symrl.GaussianNoise):
         def sample(self, shape):

@@ -286,7 +286,7 @@ class ParameterExplorer(Explorer):
         super().set_settings(settings)
         if "search" in settings:
             self.search.set_parameters(settings["search"])
-            self.scale = settings["scale"]
+        self.scale = settings.get("scale", self.scale)
 
     def get_state(self) -> State:
         return super().get_state() | {"draws": [[i, *draw] for i, draw in self._draws.items()]}
