@@ -182,7 +182,8 @@ class AsyncMembers(LocalMembers):
         """The attributes that can be asked for. One that pickle refuses would end its process."""
         own = filter(is_users, layers(example := cast(Env, self._example())))
         names = dict.fromkeys(name for layer in own for name in attributes(layer, 0))
-        return [name for name in names if _is_plain(getattr(holder(example, name), name))]
+        plain = (name for name in names if _is_plain(getattr(holder(example, name), name)))
+        return [name for name in plain if all(self._vector.call("has_wrapper_attr", name))]
 
     def _write(self, path: str, values: Sequence[object]) -> None:
         if not path.isidentifier():

@@ -367,3 +367,9 @@ def test_other_processes_keep_their_own_levels_and_not_their_counts(tmp_path):
         agent.training_envs.call("count_from", start)
         agent.train(4, progress=False).save(tmp_path)
     assert symrl.load(tmp_path, env=make).training_envs.get_attr("seen") == (0, 0)
+
+
+def test_other_processes_may_differ_in_their_attributes():
+    agent = idle(gym.vector.AsyncVectorEnv([Promoted, PaidInPython]))
+    agent.training_envs.call("count_from", 7)
+    assert agent.training_envs.get_attr("seen") == (7, 7)
