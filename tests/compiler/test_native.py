@@ -337,3 +337,13 @@ print(function.name, function.bind(*values)(obs)[0].tobytes().hex(), "tensorflow
 """
     printed = subprocess.check_output([sys.executable, "-c", code], input=job).decode().split()
     assert printed == ["native", policy.get_action(OBS[0, 0]).tobytes().hex(), "False"]
+
+
+def test_xla_follows_an_input_that_decides_a_slice():
+    """In a process of its own, since other programs in XLA's cache would hide a stale one."""
+    script = (
+        "import symrl, tensorflow as tf\n"
+        "step = symrl.compile(lambda ctx, x: x[tf.cast(x[0], tf.int32)], backend='xla')\n"
+        "print([int(step(x)) for x in ([1.0, 5, 6], [2.0, 5, 6], [1.0, 7, 8], [1.0, 5, 6])])"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "[5, 6, 7, 5]\n"

@@ -1,7 +1,7 @@
 """A block of steps as one XLA program: for GPUs, and for what the native back end lacks."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import tensorflow as tf
@@ -10,7 +10,7 @@ from symrl.compiler import banks
 from symrl.compiler.backends import Explain
 from symrl.compiler.backends.calling import DirectCall
 from symrl.compiler.backends.packing import Packing
-from symrl.compiler.devices import has_gpu, view
+from symrl.compiler.devices import view
 from symrl.compiler.frontend import conditions
 from symrl.compiler.frontend.blocks import Block
 from symrl.compiler.frontend.conditions.rewriting import CheckedCall, CheckedGraph
@@ -32,7 +32,6 @@ class XlaSteps:
         )
         self._buffers = [banks.allocate([n], dtype) for dtype, n in self._inputs.sizes.items()]
         *self.inputs, self._steps = self._inputs.views(self._buffers)
-        self._tensors = _lend(self._buffers)
         self.lock, self.outputs = threading.Lock(), list[np.ndarray]()
         cells = [tf.TensorSpec(cell.shape, cell.dtype) for cell in self._stage.cells]
         self._checked: CheckedCall | None = None
@@ -80,7 +79,9 @@ class XlaSteps:
         self.outputs = outputs
 
     def _execute(self) -> Sequence[tf.Tensor]:
-        return self._call(self._tensors() + [cell.tensor() for cell in self._stage.cells])
+        # Copies, as XLA keeps an input that decides a slice as the key of what it compiled for it.
+        inputs = [tf.constant(buffer.copy()) for buffer in self._buffers]
+        return self._call(inputs + [cell.tensor() for cell in self._stage.cells])
 
     def _pure(self, *tensors: tf.Tensor) -> list[tf.Tensor]:
         block, stage, count = self._block, self._stage, len(self._buffers)
@@ -133,17 +134,3 @@ def _checksum(values: Sequence[tf.Tensor]) -> tf.Tensor:
             alike.setdefault((tuple(value.shape), value.dtype), []).append(value)
     sums = [tf.reduce_sum(tf.add_n(group)) for group in alike.values()]
     return tf.add_n([tf.constant(0.0), *(tf.cast(total - total, tf.float32) for total in sums)])
-
-
-def _lend(arrays: Sequence[np.ndarray]) -> Callable[[], list[tf.Tensor]]:
-    """A function that gives the present values of arrays from `banks.allocate` as tensors."""
-    if has_gpu() or any(array.dtype == bool for array in arrays):  # a copy would go stale
-        return lambda: [_borrow(array) for array in arrays]
-    return [_borrow(array) for array in arrays].copy
-
-
-def _borrow(array: np.ndarray) -> tf.Tensor:
-    """A tensor over the array's own memory, except for bool, which DLPack cannot pass."""
-    if array.dtype == bool:
-        return tf.constant(array)
-    return tf.experimental.dlpack.from_dlpack(array.__dlpack__())
