@@ -80,7 +80,7 @@ class XlaSteps:
 
     def _execute(self) -> Sequence[tf.Tensor]:
         # Copies, as XLA keeps an input that decides a slice as the key of what it compiled for it.
-        inputs = [tf.constant(buffer.copy()) for buffer in self._buffers]
+        inputs = [*map(tf.constant, self._buffers)]
         return self._call(inputs + [cell.tensor() for cell in self._stage.cells])
 
     def _pure(self, *tensors: tf.Tensor) -> list[tf.Tensor]:
