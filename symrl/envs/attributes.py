@@ -30,7 +30,7 @@ def attributes(thing: object, depth: int = _DEPTH) -> State:
     """Its own, its class's, and the public ones of the objects among those. No property is run."""
     inherited = ChainMap(*map(dict, map(vars, type(thing).__mro__[:-1]))).items()
     found = {name: x for name, x in inherited if name[:2] != "__" and not isinstance(x, _CODE)}
-    found |= {name: x for name, x in _fields(thing).items() if name[:2] != "__"}
+    found |= {name: x for name, x in fields_of(thing).items() if name[:2] != "__"}
     for name, x in [*found.items()]:
         if hasattr(type(x), "is_read_at_each_call"):  # a Setting
             found[name] = getattr(thing, name)
@@ -62,8 +62,8 @@ def write(owner: object, path: str, value: object) -> None:
     """An object on the way is copied if it is frozen, or is the class's and so everyone's."""
     name, _, rest = path.partition(".")
     if not rest:
-        (object.__setattr__ if _is_frozen(owner) else setattr)(owner, name, value)
-    elif _is_frozen(inner := getattr(owner, name)) or inner is getattr(type(owner), name, None):
+        (object.__setattr__ if is_frozen(owner) else setattr)(owner, name, value)
+    elif is_frozen(inner := getattr(owner, name)) or inner is getattr(type(owner), name, None):
         write(inner := copy.copy(inner), rest, value)
         write(owner, name, inner)
     else:
@@ -80,7 +80,9 @@ def saved_form(value: object, like: object, depth: int = _DEPTH) -> object:
         return copy.deepcopy(value)
     if not (is_alike and depth and is_open(value)) or marked[OBJECT] in _MUJOCO:
         return marked
-    fields = {k: x for k, x in _fields(value).items() if codec.is_data(x) or x is not read(like, k)}
+    fields = {
+        k: x for k, x in fields_of(value).items() if codec.is_data(x) or x is not read(like, k)
+    }
     content = {k: saved_form(x, read(like, k), depth - 1) for k, x in fields.items()}
     return marked if any(map(is_lost, content.values())) else marked | {"content": content}
 
@@ -123,7 +125,7 @@ def summary(value: object) -> object:
     return joblib.hash(value)
 
 
-def _fields(thing: object) -> State:
+def fields_of(thing: object) -> State:
     kind: type = type(thing)
     if kind.__name__ in _MUJOCO:
         found = {name: getattr(thing, name) for name in _settable(kind)}
@@ -138,7 +140,7 @@ def _settable(kind: type) -> list[str]:
     return [name for name, x in vars(kind).items() if getattr(x, "fset", None) or name == "opt"]
 
 
-def _is_frozen(thing: object) -> bool:
+def is_frozen(thing: object) -> bool:
     return bool(read(thing, "__dataclass_params__.frozen"))
 
 

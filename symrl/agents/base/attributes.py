@@ -18,6 +18,7 @@ from gymnasium.wrappers.utils import RunningMeanStd
 
 from symrl.checkpoint import codec
 from symrl.checkpoint.checkpoints import stateful
+from symrl.envs.attributes import fields_of, is_frozen
 from symrl.utils.origins import is_installed
 from symrl.utils.reseeding import Generator
 from symrl.utils.types import State, Stateful
@@ -103,11 +104,7 @@ def _items(value: object) -> Iterable[tuple[object, object]]:
         return value.items()
     if isinstance(value, _SEQUENCES):
         return enumerate(value)
-    if not _is_record(value):
-        return ()
-    fields = [x.name for x in dataclasses.fields(value)] if dataclasses.is_dataclass(value) else []
-    names = vars(value) if hasattr(value, "__dict__") else fields
-    return [(name, getattr(value, name)) for name in names]
+    return fields_of(value).items() if _is_record(value) else ()
 
 
 def _data_in(
@@ -144,7 +141,7 @@ def _with(old: Any, path: list[Any], value: Any) -> object:
     if not _is_record(old):
         raise TypeError(old)
     value = _with(getattr(old, key), rest, value) if rest else value
-    if dataclasses.is_dataclass(old) and type(old).__dataclass_params__.frozen:  # type: ignore[union-attr]
+    if is_frozen(old):
         old = copy.copy(old)
     object.__setattr__(old, key, value)
     return old
