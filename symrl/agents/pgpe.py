@@ -95,7 +95,11 @@ class PGPE(Agent):
         trial = self.policy.clone()
         self.search.mean = mean = trial.get_parameters_flat().astype(float)
         offsets = [self.search.sample(generator) - mean for _ in range(16)]
-        measure = compile(lambda ctx, batch: cloning_loss(trial, batch))
+        measure = compile(
+            lambda ctx, batch: cloning_loss(trial, batch),
+            backend=self.config.backend,
+            threads=self.config.threads,
+        )
 
         def loss_at(offset: np.ndarray) -> float:
             trial.set_parameters_flat(mean + offset)
